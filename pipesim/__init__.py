@@ -1,0 +1,1 @@
+"""Simulate, verify and plan pipeline-parallel training on a laptop."""

@@ -1,0 +1,54 @@
+"""The exceptions that stand for bad input: the command line prints them and exits with 2."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from os import PathLike
+from typing import Self
+
+
+class InputError(ValueError):
+    """Something the user gave is wrong. `problem` states the cause and the fix."""
+
+    def __init__(
+        self,
+        problem: str,
+        *,
+        key: str | None = None,
+        file: str | PathLike[str] | None = None,
+        line: int | None = None,
+    ) -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.key = key
+        self.file = file
+        self.line = line
+
+    def __str__(self) -> str:
+        line = self.line and f"line {self.line}"
+        place = ", ".join(str(part) for part in (self.file, line) if part)
+        return ": ".join(part for part in (place, self.key, self.problem) if part)
+
+    @classmethod
+    def of(cls, error: InputError, *, file: str | PathLike[str] | None = None) -> Self:
+        """The same error as this class, placed in `file` unless it names a file already."""
+        return cls(error.problem, key=error.key, file=error.file or file, line=error.line)
+
+
+class ScenarioError(InputError):
+    """A scenario, or a file that it names, cannot be run."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The fix for an unknown name: the nearest known one, if any is near, and the full list."""
+    known = list(choices)
+    nearest = difflib.get_close_matches(word.lower(), known, n=1)
+    listing = f"choose from {', '.join(known)}"
+    return f"did you mean {nearest[0]}? Or {listing}" if nearest else listing
+
+
+def shown(value: object, limit: int = 60) -> str:
+    """A user's value, short enough to quote in a message."""
+    text = repr(value)
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."

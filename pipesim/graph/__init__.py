@@ -1,0 +1,1 @@
+"""The task graph: a schedule with its transfers, reductions and update made explicit."""

@@ -1,0 +1,127 @@
+"""The task graph, which holds neither times nor tensors. Engines give it times, numpy values.
+
+As on a GPU stream, a task starts once the task before it on its lane has ended, and at most one
+other task, the one that it `needs`. Where there is more to wait for, WAIT tasks, which take no
+time, stand before it on the lane.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipesim.schedule.actions import Ints, Pass, Schedule
+
+NOTHING = -1
+
+
+class Kind(IntEnum):
+    """The first four are the schedule's passes, with the same numbers."""
+
+    FORWARD = Pass.FORWARD
+    BACKWARD = Pass.BACKWARD
+    INPUT_GRAD = Pass.INPUT_GRAD
+    WEIGHT_GRAD = Pass.WEIGHT_GRAD
+    SEND_ACTIVATION = 4  # from `stage` to the next
+    SEND_GRADIENT = 5  # from `stage` to the one before
+    FILL_BUCKET = 6  # the part of a stage's last backward that completes bucket `index`
+    REDUCE = 7  # bucket `index` of a stage's gradients, over the replicas
+    EXCHANGE_TIED = 8  # one of the two ends of the tied embedding's gradient sum
+    UPDATE = 9  # the optimizer step of a rank; `stage` is the rank's first
+    GATHER = 10  # a stage's sharded weights: `index` 0 is what a forward waits for, 1 the rest
+    WAIT = 11
+
+
+class Lane(NamedTuple):
+    """A serial queue of tasks. A rank has a link lane per neighbour and kind of message."""
+
+    role: Literal["compute", "link", "collective", "bucket", "barrier"]
+    rank: int
+
+
+class Task(NamedTuple):
+    """`index` is the micro-batch of a pass or a send; see `Kind` for the others."""
+
+    kind: Kind
+    stage: int
+    index: int  # type: ignore[assignment]  # hides tuple.index, which nothing needs
+    rank: int
+
+    def __str__(self) -> str:
+        """PyTorch's cell for a pass or a send, such as 2F0 or 2SEND_B0."""
+        if self.kind <= Kind.WEIGHT_GRAD:
+            return f"{self.stage}{Pass(self.kind).letter}{self.index}"
+        if self.kind <= Kind.SEND_GRADIENT:
+            return f"{self.stage}SEND_{'FB'[self.kind - Kind.SEND_ACTIVATION]}{self.index}"
+        return f"{self.stage}{self.kind.name}{self.index or ''}"
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    """What a step holds besides the schedule's passes."""
+
+    free_transfers: bool = False  # asynchronous sends that take no time need no task
+    buckets: tuple[int, ...] = ()  # gradient reductions per stage; empty without replicas
+    overlap_reduce: bool = False  # reduce from a stage's last backward on, not after the rank's
+    gather: Literal["none", "after_update", "overlapped"] = "none"
+    tied_embeddings: bool = False
+    sync_optimizer: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class TaskGraph:
+    """Parallel arrays, one entry per task. A lane's tasks are contiguous and in its order.
+
+    Lane `r` is the compute lane of rank `r`.
+    """
+
+    schedule: Schedule
+    options: StepOptions
+    lanes: tuple[Lane, ...]
+    lane_starts: Ints  # lane i has the tasks from lane_starts[i] up to lane_starts[i + 1]
+    kind: Ints
+    stage: Ints
+    index: Ints
+    paired: NDArray[np.bool_]  # true for both passes of a pair
+    needs: Ints  # a task, or NOTHING
+    order: list[int]  # topological
+
+    def __len__(self) -> int:
+        return len(self.kind)
+
+    @cached_property
+    def lane(self) -> Ints:
+        return np.repeat(np.arange(len(self.lanes)), np.diff(self.lane_starts))
+
+    @cached_property
+    def rank(self) -> Ints:
+        """The rank of each task; that of a send is the sender."""
+        return np.array([lane.rank for lane in self.lanes])[self.lane]
+
+    @cached_property
+    def previous(self) -> Ints:
+        """The task before each on its lane, or NOTHING."""
+        previous = np.arange(len(self)) - 1
+        previous[self.lane_starts[:-1]] = NOTHING
+        return previous
+
+    def passes_of(self, rank: int) -> Ints:
+        """The rank's forwards and backwards, in the order of its row."""
+        first, end = self.lane_starts[rank : rank + 2]
+        tasks: Ints = first + np.flatnonzero(self.kind[first:end] <= Kind.WEIGHT_GRAD)
+        return tasks
+
+    def task(self, number: int) -> Task:
+        return next(self.tasks([number]))
+
+    def tasks(self, numbers: list[int] | Ints) -> Iterator[Task]:
+        kinds = list(Kind)
+        columns = (self.kind, self.stage, self.index, self.rank)
+        for kind, stage, index, rank in zip(*(c[numbers].tolist() for c in columns), strict=True):
+            yield Task(kinds[kind], stage, index, rank)
