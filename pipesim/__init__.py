@@ -1,1 +1,11 @@
-"""Simulate, verify and plan pipeline-parallel training on a laptop."""
+"""Simulate, verify and plan pipeline-parallel training on a laptop.
+
+The names here and those of `pipesim.nn` are the public API. All other modules may change.
+"""
+
+from pipesim.api import load, simulate
+from pipesim.comparison import Comparison
+from pipesim.errors import ScenarioError
+from pipesim.spec.scenario import Scenario
+
+__all__ = ["Comparison", "Scenario", "ScenarioError", "load", "simulate"]

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -90,7 +91,7 @@ class TaskGraph:
     index: Ints
     paired: NDArray[np.bool_]  # true for both passes of a pair
     needs: Ints  # a task, or NOTHING
-    order: list[int]  # topological
+    final_backwards: Ints  # per stage, the pass that completes its gradients
 
     def __len__(self) -> int:
         return len(self.kind)
@@ -110,6 +111,30 @@ class TaskGraph:
         previous = np.arange(len(self)) - 1
         previous[self.lane_starts[:-1]] = NOTHING
         return previous
+
+    @cached_property
+    def order(self) -> list[int]:
+        """A topological order. Tasks that a deadlock keeps from running are left out.
+
+        Each lane runs until it needs a task that has not run, and is parked on that task.
+        """
+        needs = self.needs.tolist()
+        done = [False] * len(needs) + [True]  # the last entry is the one that NOTHING indexes
+        runnable = list(pairwise(self.lane_starts.tolist()))
+        parked: dict[int, list[tuple[int, int]]] = {}
+        order = []
+        while runnable:
+            task, end = runnable.pop()
+            while task < end:
+                if not done[needs[task]]:
+                    parked.setdefault(needs[task], []).append((task, end))
+                    break
+                done[task] = True
+                order.append(task)
+                if task in parked:
+                    runnable += parked.pop(task)
+                task += 1
+        return order
 
     def passes_of(self, rank: int) -> Ints:
         """The rank's forwards and backwards, in the order of its row."""

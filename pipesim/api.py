@@ -1,0 +1,28 @@
+"""The functions of `import pipesim`. None of them prints or writes a file."""
+
+from __future__ import annotations
+
+from typing import get_args
+
+from pipesim.comparison import Comparison
+from pipesim.errors import suggest
+from pipesim.formats.scenario_yaml import Changes, Source, load_scenario
+from pipesim.resolve import simulate_scenario
+from pipesim.sim.timeline import Engine
+from pipesim.spec.scenario import Scenario
+
+
+def load(source: Source, changes: Changes | None = None) -> Scenario:
+    """Read and check a scenario: a YAML file, the same mapping, or the name of an example.
+
+    `changes` sets dotted keys, as `--set` does. Raises ScenarioError.
+    """
+    return load_scenario(source, changes)
+
+
+def simulate(scenario: Source, engine: Engine = "simpy") -> Comparison:
+    """Simulate each of the scenario's schedules, on SimPy or on the `fast` engine."""
+    if engine not in get_args(Engine):
+        raise ValueError(f"unknown engine {engine!r}; {suggest(str(engine), get_args(Engine))}")
+    loaded = load_scenario(scenario)
+    return Comparison(loaded, simulate_scenario(loaded, engine))

@@ -1,0 +1,1 @@
+"""Seconds and bytes for each kind of task, from a model and a cluster or given directly."""

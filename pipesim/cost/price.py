@@ -1,0 +1,16 @@
+"""The one way from a job to its price list."""
+
+from __future__ import annotations
+
+from pipesim.cost.direct import price_direct
+from pipesim.cost.table import Costs
+from pipesim.spec.document import DirectCosts
+from pipesim.spec.job import Job
+
+
+def price(job: Job) -> Costs:
+    if isinstance(job.work, DirectCosts):
+        return price_direct(job.work, job.placement)
+    from pipesim.cost.workload import price_workload
+
+    return price_workload(job, job.work)

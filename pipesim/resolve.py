@@ -1,0 +1,43 @@
+"""From a job to its result: settle what the job leaves open, then lower it and time it."""
+
+from __future__ import annotations
+
+from pipesim.cost.price import price
+from pipesim.errors import InputError, ScenarioError
+from pipesim.graph.lower import lower
+from pipesim.schedule.catalog import AUTO
+from pipesim.sim.graphs import graph_of
+from pipesim.sim.result import Result
+from pipesim.sim.timeline import Engine, time_graph
+from pipesim.spec.job import Job, Workload
+from pipesim.spec.scenario import Scenario
+
+
+def simulate_scenario(scenario: Scenario, engine: Engine = "simpy") -> tuple[Result, ...]:
+    try:
+        return tuple(simulate_job(job, engine) for job in scenario.jobs)
+    except InputError as error:
+        raise ScenarioError.of(error, file=scenario.file) from None
+
+
+def simulate_job(job: Job, engine: Engine = "simpy") -> Result:
+    try:
+        return _simulate(job, engine)
+    except InputError as error:
+        error.key = error.key or job.key
+        raise
+
+
+def _simulate(job: Job, engine: Engine) -> Result:
+    if isinstance(job.work, Workload) and (job.work.balance or job.work.recompute == "auto"):
+        from pipesim.balance.search import balance
+
+        job = balance(job)
+    costs = price(job)
+    options = costs.step_options(job.sync_optimizer)
+    if job.schedule != AUTO:
+        return Result(job, time_graph(graph_of(job, options), costs, engine))
+    from pipesim.synthesis.auto import synthesise
+
+    schedule, lower_bound_s = synthesise(job, costs)
+    return Result(job, time_graph(lower(schedule, options), costs, engine), lower_bound_s)

@@ -1,0 +1,1 @@
+"""Gives a task graph times, and reads step time, bubble and memory from the outcome."""

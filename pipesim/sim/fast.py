@@ -1,0 +1,34 @@
+"""The same graph without SimPy, for searches: one pass in topological order.
+
+It gives every transfer its port to itself, so it equals the reference engine to the bit where no
+port is shared, and is never slower than it elsewhere.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pipesim.graph.tasks import TaskGraph
+from pipesim.sim.durations import Floats
+
+
+def run_fast(graph: TaskGraph, seconds: Floats) -> Floats:
+    """The end time of every task."""
+    needs, previous, durations = graph.needs.tolist(), graph.previous.tolist(), seconds.tolist()
+    end = [0.0] * (len(graph) + 1)  # the last entry is the one that NOTHING indexes
+    for task in graph.order:
+        lane_free, input_ready = end[previous[task]], end[needs[task]]
+        # Measured: a conditional takes half the time of max() here.
+        end[task] = (lane_free if lane_free > input_ready else input_ready) + durations[task]
+    return np.array(end[:-1])
+
+
+def run_many(graph: TaskGraph, seconds: Floats) -> Floats:
+    """As `run_fast`, with a column of `seconds` per case. It pays from about 16 cases."""
+    needs, previous = graph.needs.tolist(), graph.previous.tolist()
+    end = np.zeros((len(graph) + 1, seconds.shape[1]))
+    for task in graph.order:
+        row = end[task]
+        np.maximum(end[previous[task]], end[needs[task]], out=row)
+        row += seconds[task]
+    return end[:-1]

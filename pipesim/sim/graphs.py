@@ -1,0 +1,37 @@
+"""The task graph of a job, cached, since a search prices many layouts on few graphs."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import replace
+
+from pipesim.graph.lower import lower
+from pipesim.graph.tasks import StepOptions, TaskGraph
+from pipesim.schedule.actions import Schedule
+from pipesim.schedule.catalog import generate
+from pipesim.spec.job import Job
+
+MAX_CACHED_TASKS = 2_000_000  # about 200 MB
+_cache: OrderedDict[object, TaskGraph] = OrderedDict()
+
+
+def graph_of(job: Job, options: StepOptions) -> TaskGraph:
+    """For a named schedule or the user's own; `auto` has to be synthesised first."""
+    key = (job.schedule, job.shape, job.blocking, options)
+    if key not in _cache:
+        _cache[key] = lower(schedule_of(job), options)
+    _cache.move_to_end(key)
+    graph = _cache[key]
+    while sum(map(len, _cache.values())) > MAX_CACHED_TASKS:
+        _cache.popitem(last=False)
+    return graph
+
+
+def schedule_of(job: Job) -> Schedule:
+    if isinstance(job.schedule, Schedule):
+        return job.schedule if job.blocking else replace(job.schedule, exchanges=None)
+    return generate(job.schedule, job.shape, job.blocking)
+
+
+def clear_cache() -> None:
+    _cache.clear()

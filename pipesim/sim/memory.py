@@ -1,0 +1,82 @@
+"""Memory of one rank through a step: a running sum along its row, which needs no times."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pipesim.cost.table import Bytes, Costs, RankCost
+from pipesim.schedule.actions import KIND, MICROBATCH, STAGE, Ints, Schedule
+from pipesim.sim.durations import Floats
+
+_IN_FLIGHT_CHANGE = np.array([1, -1, 0, -1])  # by Pass
+
+
+@dataclass(frozen=True, eq=False)
+class RankMemory:
+    """The arrays have one entry per action of the rank's row, and leave out the static parts."""
+
+    cost: RankCost
+    row: Ints
+    during: Floats  # bytes at the highest point of the action
+    after: Floats
+    parts_at_peak: Bytes
+
+    @cached_property
+    def static_bytes(self) -> float:
+        return sum(self.cost.static_bytes.values())
+
+    @property
+    def peak_in_flight(self) -> int:
+        return int(_IN_FLIGHT_CHANGE[self.row[:, KIND]].cumsum().max())
+
+    @property
+    def peak_parts(self) -> dict[str, float]:
+        """What the rank holds at its peak, which is in a pass or in the optimizer step."""
+        in_update = Bytes(workspace=self.cost.update_scratch_bytes)
+        return {**self.cost.static_bytes, **max(self.parts_at_peak, in_update, key=sum)._asdict()}
+
+    @property
+    def peak_bytes(self) -> float:
+        return sum(self.peak_parts.values())
+
+    @property
+    def device_bytes(self) -> float:
+        return self.cost.device_bytes(self.peak_bytes)
+
+    @property
+    def fits(self) -> bool | None:
+        capacity = self.cost.capacity_bytes
+        return None if capacity is None else self.device_bytes <= capacity
+
+
+def rank_memories(schedule: Schedule, costs: Costs) -> tuple[RankMemory, ...]:
+    change, rise = _tables(costs)
+    change_total, rise_total = change.sum(axis=1), rise.sum(axis=1)
+    variant_of = np.array(costs.variant_of_microbatch or [0] * schedule.microbatches)
+    memories = []
+    for row, cost in zip(schedule.rows, costs.ranks, strict=True):
+        variant = variant_of[row[:, MICROBATCH]]
+        slot = (variant * len(costs.stages) + row[:, STAGE]) * len(_IN_FLIGHT_CHANGE) + row[:, KIND]
+        after = change_total[slot].cumsum()
+        during = np.concatenate([[0.0], after[:-1]]) + rise_total[slot]
+        peak = int(during.argmax())
+        parts = np.maximum(change[slot[:peak]].sum(axis=0) + rise[slot[peak]], 0.0)
+        memories.append(RankMemory(cost, row, during, after, Bytes(*parts.tolist())))
+    return tuple(memories)
+
+
+def _tables(costs: Costs) -> tuple[Floats, Floats]:
+    """By variant, stage and pass: the lasting change in bytes, and the rise at the pass's peak."""
+    stages = [cost for variant in costs.variants for cost in variant]
+    held = np.array([cost.held for cost in stages], dtype=np.float64)
+    kept = np.array([cost.kept_for_weight for cost in stages], dtype=np.float64)
+    change = np.stack([held, -held, kept - held, -kept], axis=1)
+    rise = np.array([cost.scratch for cost in stages], dtype=np.float64)
+    rise[:, 0] += held
+    ends_higher = change.sum(axis=2) > rise.sum(axis=2)  # an input gradient that recomputes
+    rise[ends_higher] = change[ends_higher]
+    parts = len(Bytes._fields)
+    return change.reshape(-1, parts), rise.reshape(-1, parts)

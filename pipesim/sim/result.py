@@ -1,0 +1,124 @@
+"""The outcome of simulating one job."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from pipesim.cost.table import Costs
+from pipesim.schedule.actions import Schedule
+from pipesim.sim.memory import RankMemory, rank_memories
+from pipesim.sim.timeline import Timeline
+from pipesim.spec.job import Job, Workload
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """`job` is as it ran: a balanced split and automatic recomputation are counts by now."""
+
+    job: Job
+    timeline: Timeline
+    lower_bound_s: float | None = None  # of a synthesised schedule: none can be faster
+
+    def __repr__(self) -> str:
+        return f"Result({self.label!r}, step_time_s={self.step_time_s:.6g})"
+
+    @property
+    def label(self) -> str:
+        return self.job.label
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.timeline.graph.schedule
+
+    @property
+    def costs(self) -> Costs:
+        return self.timeline.costs
+
+    @property
+    def workload(self) -> Workload | None:
+        return self.job.work if isinstance(self.job.work, Workload) else None
+
+    @property
+    def step_time_s(self) -> float:
+        return self.timeline.step_time_s
+
+    @property
+    def bubble_fraction(self) -> float:
+        return self.timeline.bubble_fraction
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        return self.costs.tokens and self.costs.tokens / self.step_time_s
+
+    @property
+    def mfu(self) -> float | None:
+        return self.costs.ideal_s and self.costs.ideal_s / self.step_time_s
+
+    @cached_property
+    def memory(self) -> tuple[RankMemory, ...]:
+        return rank_memories(self.schedule, self.costs)
+
+    @property
+    def fullest_rank(self) -> int:
+        """The rank with the least room left, or with the most activations if bytes are unknown."""
+        used = [rank.device_bytes / (rank.cost.capacity_bytes or 1) for rank in self.memory]
+        return used.index(max(used))
+
+    @property
+    def fits(self) -> bool | None:
+        return self.memory[self.fullest_rank].fits
+
+    @property
+    def marginal(self) -> bool | None:
+        """Whether the memory limit lies within the error bar of the fullest rank."""
+        fullest, bars = self.memory[self.fullest_rank], self.costs.error_bars
+        if bars is None or fullest.cost.capacity_bytes is None:
+            return None
+        low, high = (factor * fullest.device_bytes for factor in bars.memory)
+        return low <= fullest.cost.capacity_bytes <= high
+
+    @property
+    def step_time_range_s(self) -> list[float] | None:
+        bars = self.costs.error_bars
+        return [factor * self.step_time_s for factor in bars.time] if bars else None
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self.job.warnings
+
+    def to_dict(self) -> dict[str, Any]:
+        work = self.workload
+        recompute = work and work.recompute
+        return {
+            "label": self.label,
+            "step_time_s": self.step_time_s,
+            "step_time_range_s": self.step_time_range_s,
+            "lower_bound_s": self.lower_bound_s,
+            "bubble_fraction": self.bubble_fraction,
+            "tokens_per_s": self.tokens_per_s,
+            "mfu": self.mfu,
+            "fits": self.fits,
+            "marginal": self.marginal,
+            "layers_per_stage": list(work.layers_per_stage) if work else None,
+            "recompute": list(recompute) if isinstance(recompute, tuple) else recompute,
+            "ranks": [self._rank_dict(rank) for rank in range(len(self.memory))],
+            "warnings": list(self.warnings),
+            "notes": list(self.costs.notes),
+            "verification": None,
+        }
+
+    def _rank_dict(self, rank: int) -> dict[str, Any]:
+        memory, bars = self.memory[rank], self.costs.error_bars
+        known = memory.cost.capacity_bytes is not None
+        parts = {part: round(size) for part, size in memory.peak_parts.items()}
+        device_range = [round(f * memory.device_bytes) for f in bars.memory] if bars else None
+        return {
+            "busy_s": float(self.timeline.busy_s[rank]),
+            "peak_in_flight": memory.peak_in_flight,
+            "peak_memory_bytes": sum(parts.values()) if known else None,
+            "device_memory_bytes": round(memory.device_bytes) if known else None,
+            "device_memory_range_bytes": device_range,
+            "memory_bytes": parts if known else None,
+        }

@@ -1,0 +1,1 @@
+"""Validated descriptions of what is to be trained, on what, and how."""

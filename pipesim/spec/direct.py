@@ -1,0 +1,52 @@
+"""Checks a scenario whose costs are given directly, with no model or cluster."""
+
+from __future__ import annotations
+
+from pipesim.errors import ScenarioError
+from pipesim.spec.document import DirectCosts, Document, ScheduleEntry
+from pipesim.spec.section import Section
+from pipesim.spec.workload import required
+
+_NEEDS_MODEL = "has no effect when costs are given; remove it, or remove costs and name a model"
+
+
+def refuse_unused_keys(document: Document) -> None:
+    """Refuse the keys that describe what the costs already include, unless at their defaults."""
+    _refuse(document, "", ("model", "cluster", "calibration"))
+    _refuse(document.parallel, "parallel.", _all_but(document.parallel, "pp", "transfers"))
+    used = ("framework", "microbatches", "sync_optimizer")
+    _refuse(document.training, "training.", _all_but(document.training, *used))
+    for number, entry in enumerate(document.schedules or ()):
+        _refuse(entry, f"schedules.{number}.", ("layers_per_stage", "recompute"))
+
+
+def _all_but(section: Section, *used: str) -> tuple[str, ...]:
+    return tuple(key for key in type(section).model_fields if key not in used)
+
+
+def _refuse(section: Section, prefix: str, keys: tuple[str, ...]) -> None:
+    for key in keys:
+        if getattr(section, key) != type(section).model_fields[key].default:
+            raise ScenarioError(_NEEDS_MODEL, key=prefix + key)
+
+
+def microbatches(document: Document) -> int:
+    return required(document.training.microbatches, "training.microbatches", 8)
+
+
+def costs_of(document: Document, entry: ScheduleEntry, entry_key: str, stages: int) -> DirectCosts:
+    costs = required(entry.costs or document.costs, "costs", "{forward: 1}")
+    key = f"{entry_key}.costs" if entry.costs else "costs"
+    passes = ("forward", "backward_input", "backward_weight")
+    for name, length in (dict.fromkeys(passes, stages) | {"transfer": stages - 1}).items():
+        times = getattr(costs, name)
+        if isinstance(times, tuple) and len(times) != length:
+            raise ScenarioError(
+                f"lists {len(times)} times, but {entry_key} has {stages} stages (pp × chunks); "
+                f"list {length}, or give one number such as 1",
+                key=f"{key}.{name}",
+            )
+    times = [getattr(costs, name) for name in passes]
+    if not any(any(time) if isinstance(time, tuple) else time for time in times):
+        raise ScenarioError("all passes take no time; give one such as 1", key=f"{key}.forward")
+    return costs

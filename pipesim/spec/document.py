@@ -1,0 +1,183 @@
+"""A scenario as its user writes it: every key, each checked on its own.
+
+`build_scenario` checks the keys against each other and fills in the defaults that depend on others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from pipesim.errors import shown
+from pipesim.schedule.catalog import AUTO, FAMILIES
+from pipesim.spec import values
+from pipesim.spec.model import Model
+from pipesim.spec.profiles import Accelerator, Calibration, Framework
+from pipesim.spec.section import Section
+from pipesim.spec.values import (
+    Count,
+    Flag,
+    NonNegative,
+    Positive,
+    Share,
+    Text,
+    number_between,
+    one_of,
+    whole_between,
+)
+from pipesim.spec.what_if import WhatIf
+
+FORMAT_VERSION = 1
+MAX_RANKS = 1024
+MAX_CHUNKS = 256
+MAX_SCHEDULES = 64
+
+Split = Literal["even", "balanced"] | tuple[int, ...]
+Recompute = Literal["none", "selective", "full", "auto"] | tuple[int, ...]
+Dtype = Literal["bf16", "fp16", "fp32", "fp8"]
+_DTYPE_ALIASES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float8": "fp8"}
+_RECOMPUTE_ALIASES = {"false": "none", "no": "none", "off": "none", "true": "full", "yes": "full"}
+
+
+def _name_or_counts(*names: str, aliases: dict[str, str] | None = None) -> PlainValidator:
+    def read(value: Any) -> str | tuple[int, ...]:
+        if values.is_list(value):
+            return values.each(value, lambda count: values.whole(count, low=0))
+        try:
+            return values.choice(value, names, aliases)
+        except ValueError as error:
+            raise ValueError(f"{error}, or list one count per stage") from None
+
+    return PlainValidator(read, json_schema_input_type=Literal[names] | list[int])
+
+
+def _seconds(value: Any) -> float | tuple[float, ...]:
+    return values.each(value, values.number) if values.is_list(value) else values.number(value)
+
+
+def _rows(value: Any) -> tuple[str, ...]:
+    rows = value.strip().splitlines() if isinstance(value, str) else value
+    if not values.is_list(rows):
+        raise ValueError(f'expected one row per rank, such as ["0F0,0B0"], not {shown(value)}')
+    return tuple(",".join(map(str, row)) if values.is_list(row) else str(row) for row in rows)
+
+
+def _schedule_list(value: Any) -> object:
+    entries = list(value) if values.is_list(value) else [value]
+    if not 1 <= len(entries) <= MAX_SCHEDULES:
+        raise ValueError(f"list from 1 to {MAX_SCHEDULES} schedules, such as [gpipe, 1f1b]")
+    return entries
+
+
+_Split = Annotated[Split, _name_or_counts("even", "balanced")]
+_Recompute = Annotated[
+    Recompute, _name_or_counts("none", "selective", "full", "auto", aliases=_RECOMPUTE_ALIASES)
+]
+_Transfers = Annotated[Literal["async", "blocking"], one_of("async", "blocking")]
+_GradientDtype = Annotated[Dtype, one_of("bf16", "fp16", "fp32", aliases=_DTYPE_ALIASES)]
+_Seconds = Annotated[
+    float | tuple[float, ...], PlainValidator(_seconds, json_schema_input_type=float | list[float])
+]
+
+
+class Cluster(Section):
+    accelerator: Accelerator = Field(examples=["h100"])
+    devices: Count = Field(examples=[64])
+    devices_per_node: Count | None = Field(None, description="size of the fast interconnect domain")
+    network_gbit: Positive | None = Field(None, description="between nodes, per device")
+
+
+class Parallel(Section):
+    pp: Annotated[int, whole_between(1, MAX_RANKS)] = Field(examples=[8], description="ranks")
+    tp: Count = Field(1, description="tensor-parallel size")
+    cp: Count = Field(1, description="context-parallel size")
+    ep: Count = Field(1, description="expert-parallel size, carved out of dp")
+    zero: Annotated[int, whole_between(0, 3)] = Field(
+        1, description="replicas shard: 1 the optimizer state, 2 also gradients, 3 also weights"
+    )
+    zero_group: Count | None = Field(None, description="replicas that shard together; default all")
+    zero_threshold_kib: NonNegative = Field(0, description="smaller parameters stay whole")
+    bucket_mib: Positive | None = Field(None, description="size of a fused gradient reduction")
+    bucket_ends: tuple[values.CountOrZero, ...] | None = Field(
+        None, description="fusion by index: the last parameter of each bucket, within a stage"
+    )
+    sequence_parallel: Flag | None = None
+    tp_overlap: Flag | None = Field(None, description="hide tensor-parallel traffic behind compute")
+    dp_overlap: Flag | None = Field(None, description="hide reductions and gathers behind compute")
+    transfers: _Transfers | None = None
+    interleave_num: Annotated[int, whole_between(1, 64)] = Field(
+        1, description="MicroBatchInterleaved slices"
+    )
+    layers_per_stage: _Split = "even"
+
+
+class Training(Section):
+    framework: Framework = Field(default_factory=lambda: Framework.parse("megatron"))
+    seq_len: Count | None = Field(None, description="tokens per sequence")
+    global_batch: Count | None = Field(None, description="sequences per step")
+    micro_batch: Count = Field(1, description="sequences per micro-batch")
+    microbatches: Annotated[int, whole_between(1, 10**15)] | None = Field(
+        None, description="with costs, in place of global_batch"
+    )
+    dtype: Annotated[Dtype, one_of("bf16", "fp16", "fp32", "fp8", aliases=_DTYPE_ALIASES)] = "bf16"
+    gradient_dtype: _GradientDtype | None = Field(None, description="of the accumulated gradients")
+    reduce_dtype: _GradientDtype | None = Field(None, description="of gradients between replicas")
+    recompute: _Recompute | None = Field(None, description="auto: what each stage needs to fit")
+    flash_attention: Flag | None = None
+    fused_loss: Flag | None = Field(None, description="cross-entropy without float32 logits")
+    dropout: Flag | None = None
+    expert_imbalance: Annotated[float, number_between(1, 1000)] | None = Field(
+        None, description="load of the busiest expert-parallel device over the mean"
+    )
+    sync_optimizer: Flag = Field(True, description="false: no rank waits for the others to step")
+
+
+class DirectCosts(Section):
+    """Seconds: a number is a rank's whole share of one micro-batch, a list is per stage."""
+
+    forward: _Seconds = Field(examples=[1])
+    backward_input: _Seconds = Field(examples=[1])
+    backward_weight: _Seconds = Field(examples=[1])
+    transfer: _Seconds = Field(0.0, description="one message; a list is per boundary of stages")
+    kept_for_weight: Share = Field(1.0, description="activations held until the weight gradient")
+
+
+class ScheduleEntry(Section):
+    name: Annotated[str, one_of(*FAMILIES, AUTO)] | None = None
+    csv: Path | None = Field(None, description="a schedule file in PyTorch's format")
+    rows: (
+        Annotated[
+            tuple[str, ...], PlainValidator(_rows, json_schema_input_type=list[str | list[str]])
+        ]
+        | None
+    ) = Field(None, description="the lines of such a file")
+    label: Text | None = None
+    chunks: Annotated[int, whole_between(1, MAX_CHUNKS)] | None = None
+    group: Count | None = Field(None, description="micro-batches per interleaving group")
+    max_in_flight: Positive | None = Field(None, description="activation budget of auto")
+    layers_per_stage: _Split | None = None
+    recompute: _Recompute | None = None
+    transfers: _Transfers | None = None
+    costs: DirectCosts | None = None
+
+    @classmethod
+    def expand(cls, settings: object) -> object:
+        return settings if isinstance(settings, Mapping) else {"name": settings}
+
+
+class Document(Section):
+    version: Annotated[int, whole_between(1, FORMAT_VERSION)] = Field(
+        FORMAT_VERSION, description="of the scenario format"
+    )
+    name: Text | None = Field(None, description="default: the file's stem")
+    model: Model | None = None
+    cluster: Cluster | None = None
+    parallel: Parallel = Field(examples=["parallel: {pp: 8}"])
+    training: Training = Field(default_factory=lambda: Training.parse({}))
+    costs: DirectCosts | None = None
+    schedules: Annotated[tuple[ScheduleEntry, ...], BeforeValidator(_schedule_list)] | None = None
+    what_if: WhatIf = Field(default_factory=lambda: WhatIf.parse({}))
+    calibration: Calibration | None = Field(None, description="written by pipesim calibrate")

@@ -1,0 +1,86 @@
+"""One schedule on one layout, with every default filled in: what the lower layers work from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+from pipesim.schedule.actions import Schedule
+from pipesim.schedule.shape import Shape
+from pipesim.spec.document import DirectCosts, Dtype, Recompute
+from pipesim.spec.model import Model
+from pipesim.spec.profiles import Accelerator, Framework
+from pipesim.spec.what_if import WhatIf
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A model on a cluster. Where a value is None, the framework's profile decides."""
+
+    model: Model
+    accelerator: Accelerator
+    devices_per_node: int
+    network_gbit: float
+
+    tp: int
+    cp: int
+    ep: int
+    dp: int
+    zero: int
+    zero_group: int | None
+    zero_threshold_kib: float
+    bucket_mib: float | None
+    bucket_ends: tuple[int, ...] | None
+    sequence_parallel: bool
+    tp_overlap: bool
+    dp_overlap: bool
+    interleave_num: int
+
+    seq_len: int
+    micro_batch: int
+    dtype: Dtype
+    gradient_dtype: Dtype | None
+    reduce_dtype: Dtype | None
+    flash_attention: bool
+    fused_loss: bool | None
+    dropout: bool | None
+    expert_imbalance: float | None
+
+    layers_per_stage: tuple[int, ...]
+    balance: bool  # the split is even for now, and a search is to replace it
+    recompute: Recompute  # that search also replaces "auto" with a count per stage
+
+    def layers_of(self, stage: int) -> range:
+        ends = list(accumulate(self.layers_per_stage[: stage + 1]))
+        return range(ends[-1] - self.layers_per_stage[stage], ends[-1])
+
+    def recomputed_layers(self, stage: int) -> int:
+        """How many of the stage's first layers are fully recomputed."""
+        if isinstance(self.recompute, tuple):
+            return self.recompute[stage]
+        return self.layers_per_stage[stage] if self.recompute == "full" else 0
+
+
+@dataclass(frozen=True)
+class Job:
+    label: str
+    key: str  # where the schedule stands in the scenario, for messages
+    schedule: str | Schedule  # a name, or the user's own
+    shape: Shape
+    placement: tuple[int, ...]  # the rank of each stage
+    max_in_flight: float | None
+    blocking: bool
+    sync_optimizer: bool
+    framework: Framework
+    work: Workload | DirectCosts
+    what_if: WhatIf
+    warnings: tuple[str, ...] = ()
+
+    def stages_of(self, rank: int) -> list[int]:
+        return [stage for stage, home in enumerate(self.placement) if home == rank]
+
+
+def even_split(layers: int, stages: int) -> tuple[int, ...]:
+    """Earlier stages take the remainder, since the last also has the output head."""
+    share, rest = divmod(layers, stages)
+    return tuple(share + (stage < rest) for stage in range(stages))

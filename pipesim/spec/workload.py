@@ -1,0 +1,177 @@
+"""Checks a model, a cluster and a layout against each other."""
+
+from __future__ import annotations
+
+import math
+from typing import TypeVar
+
+from pipesim.errors import ScenarioError
+from pipesim.spec.document import Document, Recompute, ScheduleEntry, Split
+from pipesim.spec.job import Workload, even_split
+from pipesim.spec.model import Model
+from pipesim.spec.profiles import Accelerator, Framework
+
+T = TypeVar("T")
+
+
+def required(value: T | None, key: str, example: object) -> T:
+    if value is None:
+        raise ScenarioError(f"missing; add it, for example {example}", key=key)
+    return value
+
+
+def replicas(document: Document) -> int:
+    cluster = required(document.cluster, "cluster", "{accelerator: h100, devices: 64}")
+    parallel = document.parallel
+    one_replica = parallel.pp * parallel.tp * parallel.cp
+    rule = f"pp × tp × cp = {parallel.pp} × {parallel.tp} × {parallel.cp}"
+    pipelines, spare = divmod(cluster.devices, parallel.tp * parallel.cp)
+    or_else = "" if spare else f", or parallel.pp: {nearest_divisor(pipelines, parallel.pp)}"
+    _require_multiple(cluster.devices, one_replica, "cluster.devices", rule, or_else)
+    return cluster.devices // one_replica
+
+
+def microbatches(document: Document) -> int:
+    training, dp = document.training, replicas(document)
+    batch = required(training.global_batch, "training.global_batch", 256)
+    rule = f"dp × micro_batch = {dp} × {training.micro_batch}"
+    _require_multiple(batch, dp * training.micro_batch, "training.global_batch", rule)
+    count = batch // (dp * training.micro_batch)
+    if training.microbatches not in (None, count):
+        problem = f"global_batch gives {count} micro-batches; write {count} or remove this key"
+        raise ScenarioError(problem, key="training.microbatches")
+    return count
+
+
+def build_workload(
+    document: Document,
+    accelerator: Accelerator,
+    framework: Framework,
+    entry: ScheduleEntry,
+    entry_key: str,
+    stages: int,
+) -> Workload:
+    assert document.model and document.cluster
+    model, cluster = document.model, document.cluster
+    parallel, training = document.parallel, document.training
+    if entry.costs:
+        raise ScenarioError("cannot go with a model; remove it", key=f"{entry_key}.costs")
+
+    def own_or_common(name: str, section: str) -> str:
+        return f"{section if getattr(entry, name) is None else entry_key}.{name}"
+
+    split = _first_given(entry.layers_per_stage, parallel.layers_per_stage)
+    counts = _layer_counts(model, split, stages, own_or_common("layers_per_stage", "parallel"))
+    unstated: Recompute = "auto" if split == "balanced" else "none"
+    recompute = _first_given(entry.recompute, _first_given(training.recompute, unstated))
+    if isinstance(recompute, tuple):
+        limits = (model.layers,) * stages if split == "balanced" else counts
+        _check_recomputed(recompute, limits, own_or_common("recompute", "training"))
+    workload = Workload(
+        model=model,
+        accelerator=accelerator,
+        devices_per_node=cluster.devices_per_node or accelerator.devices_per_node,
+        network_gbit=cluster.network_gbit or accelerator.network_gbit,
+        dp=replicas(document),
+        seq_len=required(training.seq_len, "training.seq_len", 8192),
+        sequence_parallel=_first_given(parallel.sequence_parallel, framework.sequence_parallel),
+        tp_overlap=_first_given(parallel.tp_overlap, framework.tp_overlap),
+        dp_overlap=_first_given(parallel.dp_overlap, framework.dp_overlap),
+        flash_attention=_first_given(training.flash_attention, framework.flash_attention),
+        layers_per_stage=counts,
+        balance=split == "balanced",
+        recompute=recompute,
+        **{key: getattr(parallel, key) for key in _PARALLEL_KEYS},
+        **{key: getattr(training, key) for key in _TRAINING_KEYS},
+    )
+    check_divisions(workload)
+    return workload
+
+
+_PARALLEL_KEYS = (
+    *("tp", "cp", "ep", "interleave_num", "bucket_mib", "bucket_ends"),
+    *("zero", "zero_group", "zero_threshold_kib"),
+)
+_TRAINING_KEYS = (
+    *("micro_batch", "dtype", "gradient_dtype", "reduce_dtype"),
+    *("fused_loss", "dropout", "expert_imbalance"),
+)
+
+
+def check_divisions(work: Workload) -> None:
+    """Raise ScenarioError unless every parallel size divides what it splits."""
+    model = work.model
+    heads = model.heads if model.latent_attention else model.kv_heads
+    what = f"the {heads} {'attention' if heads == model.heads else 'key-value'} heads"
+    _require_divisor(work.tp, heads, "parallel.tp", what)
+    _require_divisor(work.cp, work.seq_len, "parallel.cp", f"seq_len {work.seq_len}")
+    if work.ep > 1 and not model.experts:
+        raise ScenarioError("the model has no experts; use 1", key="parallel.ep")
+    both = f"both the {model.experts} experts and dp = {work.dp}"
+    _require_divisor(work.ep, math.gcd(model.experts, work.dp), "parallel.ep", both)
+    sharers = work.dp * work.cp
+    _require_divisor(work.zero_group or 1, sharers, "parallel.zero_group", f"dp × cp = {sharers}")
+    rule = f"interleave_num = {work.interleave_num}"
+    _require_multiple(work.micro_batch, work.interleave_num, "training.micro_batch", rule)
+    if work.dtype == "fp8" and not work.accelerator.fp8_tflops:
+        raise ScenarioError(f"{work.accelerator.name} has no FP8; use bf16", key="training.dtype")
+    if work.bucket_ends and work.bucket_mib:
+        raise ScenarioError("give this or bucket_mib, not both", key="parallel.bucket_ends")
+    if work.bucket_ends and list(work.bucket_ends) != (rising := sorted(set(work.bucket_ends))):
+        raise ScenarioError(f"must increase, as {rising} does", key="parallel.bucket_ends")
+
+
+def _layer_counts(model: Model, split: Split, stages: int, key: str) -> tuple[int, ...]:
+    even = even_split(model.layers, stages)
+    if isinstance(split, tuple):
+        if len(split) != stages or sum(split) != model.layers:
+            raise ScenarioError(
+                f"places {sum(split)} layers on {len(split)} stages, but the model has "
+                f"{model.layers} and the schedule {stages} (pp × chunks); use {list(even)} or even",
+                key=key,
+            )
+        return split
+    if stages <= model.layers:
+        return even
+    if stages <= model.layers + 2:  # the head, and then the embedding, get a stage to themselves
+        return (0,) * (stages - model.layers - 1) + (1,) * model.layers + (0,)
+    raise ScenarioError(
+        f"{model.layers} layers cannot fill {stages} stages (pp × chunks); "
+        f"lower parallel.pp or chunks until their product is at most {model.layers}",
+        key=key,
+    )
+
+
+def _check_recomputed(counts: tuple[int, ...], layers: tuple[int, ...], key: str) -> None:
+    if len(counts) != len(layers) or any(map(int.__gt__, counts, layers)):
+        raise ScenarioError(
+            f"needs one count for each of the {len(layers)} stages, no larger than its layers; "
+            f"use {[min(1, count) for count in layers]} or full",
+            key=key,
+        )
+
+
+def _first_given(value: T | None, default: T) -> T:
+    return default if value is None else value
+
+
+def _require_multiple(value: int, factor: int, key: str, rule: str, or_else: str = "") -> None:
+    if value % factor:
+        below = value - value % factor
+        fix = f"{below} or {below + factor}" if below else str(factor)
+        raise ScenarioError(f"{value} is not a multiple of {rule}; use {fix}{or_else}", key=key)
+
+
+def _require_divisor(value: int, total: int, key: str, what: str) -> None:
+    if total % value:
+        fix = nearest_divisor(total, value)
+        raise ScenarioError(f"{value} does not divide {what}; use {fix}", key=key)
+
+
+def divisors(total: int) -> list[int]:
+    small = [size for size in range(1, math.isqrt(total) + 1) if total % size == 0]
+    return sorted({*small, *(total // size for size in small)})
+
+
+def nearest_divisor(total: int, wanted: int) -> int:
+    return min(divisors(total), key=lambda size: abs(size - wanted), default=1)
