@@ -11,15 +11,23 @@ from pipesim.spec.section import Section
 from pipesim.spec.values import Count, CountOrZero, Flag, Text, one_of, whole_between
 
 MAX_LAYERS = 4096
+MAX_PARAMETERS = 10**15
+
+# Far above any real model, and low enough that products of them stay within 64-bit integers.
+_Width = Annotated[int, whole_between(1, 2**20)]
+_Heads = Annotated[int, whole_between(1, 2**14)]
+_Experts = Annotated[int, whole_between(0, 2**16)]
 
 
 class LatentAttention(Section):
     """DeepSeek's low-rank queries, keys and values. `head_dim` is the part without rotation."""
 
-    query_rank: CountOrZero = Field(0, description="0 for a full-rank query projection")
-    kv_rank: Count = Field(examples=[512])
-    rope_dim: Count = Field(examples=[64])
-    value_dim: Count = Field(examples=[128])
+    query_rank: Annotated[int, whole_between(0, 2**20)] = Field(
+        0, description="0 for a full-rank query projection"
+    )
+    kv_rank: _Width = Field(examples=[512])
+    rope_dim: _Width = Field(examples=[64])
+    value_dim: _Width = Field(examples=[128])
 
 
 class Model(Section):
@@ -28,19 +36,20 @@ class Model(Section):
     name: Text | None = None
     source: str | None = Field(None, description="where the figures come from")
     layers: Annotated[int, whole_between(1, MAX_LAYERS)] = Field(examples=[32])
-    hidden: Count = Field(examples=[4096])
-    heads: Count = Field(examples=[32])
+    hidden: _Width = Field(examples=[4096])
+    heads: _Heads = Field(examples=[32])
     vocab: Count = Field(examples=[128256])
-    kv_heads: Count = Field(0, description="default: heads")
-    head_dim: Count = Field(0, description="default: hidden / heads")
-    ffn_hidden: Count = Field(0, description="default: 4 × hidden")
+    kv_heads: _Heads = Field(0, description="default: heads")
+    head_dim: _Width = Field(0, description="default: hidden / heads")
+    ffn_hidden: _Width = Field(0, description="default: 4 × hidden")
     gated_mlp: Flag = False
     tied_embeddings: Flag = False
 
-    experts: CountOrZero = Field(0, description="routed experts per layer; 0 for a dense model")
+    experts: _Experts = Field(0, description="routed experts per layer; 0 for a dense model")
     top_k: Count = Field(0, description="experts per token; default 2")
-    expert_ffn_hidden: Count = Field(0, description="default: ffn_hidden")
-    shared_experts: CountOrZero = 0
+    expert_ffn_hidden: _Width = Field(0, description="default: ffn_hidden")
+    shared_experts: _Experts = 0
+    shared_expert_gate: Flag = Field(False, description="a learned weight on the shared experts")
     dense_layers: CountOrZero = Field(0, description="leading layers without experts")
 
     latent_attention: LatentAttention | None = None
@@ -48,7 +57,7 @@ class Model(Section):
     full_attention_every: Count | None = Field(None, description="every nth layer has no window")
 
     norm: Annotated[Literal["rms", "layer"], one_of("rms", "layer")] = "rms"
-    norms_per_layer: Count = 2
+    norms_per_layer: Annotated[int, whole_between(1, 8)] = 2
     qk_norm: Flag = False
     qkv_bias: Flag = False
     attention_output_bias: Flag = False
@@ -75,6 +84,17 @@ class Model(Section):
         if self.top_k > max(self.experts, 1):
             problem = f"{self.top_k} is more than the {self.experts} experts; set experts: 8"
             raise InputError(f"{problem} or top_k: 1", key="top_k")
+        for key, needed in (
+            ("shared_experts", "experts"),
+            ("full_attention_every", "sliding_window"),
+        ):
+            if getattr(self, key) and not getattr(self, needed):
+                raise InputError(f"has no effect without {needed}; give that too", key=key)
+        if self.parameters > MAX_PARAMETERS:
+            raise InputError(
+                f"has {self.parameters:.1e} parameters, past the limit of {MAX_PARAMETERS:.0e}; "
+                "check hidden, ffn_hidden, experts and vocab"
+            )
         return self
 
     def has_experts(self, layer: int) -> bool:
@@ -127,4 +147,5 @@ class Model(Section):
         if not self.has_experts(layer):
             return common + self.mlp_parameters(self.ffn_hidden)
         shared = self.shared_experts * self.mlp_parameters(self.expert_ffn_hidden)
-        return common + self.experts * self.hidden + shared + self.routed_parameters(layer)
+        router = (self.experts + self.shared_expert_gate) * self.hidden
+        return common + router + shared + self.routed_parameters(layer)
