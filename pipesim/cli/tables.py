@@ -1,0 +1,38 @@
+"""Laying out a table for the width of the terminal."""
+
+from __future__ import annotations
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from pipesim.report.table import Column, Table
+
+STYLES = {"plain": "", "best": "bold", "good": "", "warn": "yellow", "bad": "bold red"}
+_GAP = 2
+_RULE_UNDER_HEAD = box.Box("    \n    \n ── \n    \n    \n    \n    \n    \n")
+
+
+def print_table(console: Console, table: Table) -> None:
+    """Spare columns are left out, and then text is folded, so that no number is ever cut."""
+    columns = list(table)
+    while _width(columns) > console.width and any(column.spare for column in columns):
+        columns.remove(max(columns, key=lambda column: column.spare))
+    grid = RichTable(box=_RULE_UNDER_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+    for column in columns:
+        grid.add_column(
+            Text(column.title),
+            justify="right" if column.numeric else "left",
+            no_wrap=column.numeric,
+            overflow="fold",
+        )
+    for row in zip(*(column.cells for column in columns), strict=True):
+        grid.add_row(*(Text(cell.text, STYLES[cell.tone]) for cell in row))
+    console.print(grid)
+
+
+def _width(columns: list[Column]) -> int:
+    texts = ([column.title, *(cell.text for cell in column.cells)] for column in columns)
+    return sum(max(map(cell_len, column)) + _GAP for column in texts) - _GAP

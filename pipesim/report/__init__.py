@@ -1,0 +1,1 @@
+"""Tables, pictures and pages. Only the modules that draw import matplotlib."""

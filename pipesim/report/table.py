@@ -1,0 +1,41 @@
+"""A table of text, which the terminal, the page and a notebook each lay out in their own way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypeVar
+
+T = TypeVar("T")
+Tone = Literal["plain", "best", "good", "warn", "bad"]
+
+
+class Cell(NamedTuple):
+    text: str
+    tone: Tone = "plain"
+
+
+class Column(NamedTuple):
+    """Where room is short, the columns with the highest `spare` go first; those with 0 stay."""
+
+    title: str
+    cells: list[Cell]
+    numeric: bool = True
+    spare: int = 0
+
+
+Table = list[Column]
+
+
+def column(
+    title: str,
+    values: list[T | None],
+    show: Callable[[T], str | Cell],
+    *,
+    numeric: bool = True,
+    spare: int = 0,
+) -> Table:
+    """A table of this one column, to add to others; empty if no value is known."""
+    if all(value is None for value in values):
+        return []
+    shown = ("" if value is None else show(value) for value in values)
+    return [Column(title, [Cell(c) if isinstance(c, str) else c for c in shown], numeric, spare)]
