@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from pipesim.errors import ScenarioError
-from pipesim.schedule import blocking, classic, frameworks
-from pipesim.schedule.actions import Exchanges, Schedule, looped_placement
+from pipesim.schedule import blocking, classic, frameworks, looped, v_shaped, zero_bubble
+from pipesim.schedule.actions import Exchanges, Schedule, looped_placement, v_placement
 from pipesim.schedule.shape import Shape
 
 AUTO = "auto"  # not in the catalog, since it is built for the costs and not from a shape
@@ -41,6 +41,46 @@ FAMILIES: dict[str, Family] = {
         any_chunks=True,
         grouped=True,
         exchanges=blocking.megatron_interleaved,
+    ),
+    "interleaved-low-memory": Family(
+        "MindSpore's interleaving: a shorter warm-up, which leaves transfers no slack",
+        looped.low_memory_interleaved,
+        chunks=2,
+        any_chunks=True,
+        grouped=True,
+    ),
+    "looped-bfs": Family(
+        "GPipe over several chunks a rank: every micro-batch finishes a chunk before the next",
+        looped.breadth_first,
+        chunks=2,
+        any_chunks=True,
+    ),
+    "zb-h1": Family(
+        "1F1B with late weight gradients: a third of its bubble at its peak memory",
+        zero_bubble.interleaved_zero_bubble,
+    ),
+    "zb-h2": Family(
+        "no bubble if ranks step on their own, for twice the activations of 1F1B",
+        zero_bubble.zb_h2,
+    ),
+    "interleaved-zb": Family(
+        "ZB-H1 over several chunks a rank",
+        zero_bubble.interleaved_zero_bubble,
+        chunks=2,
+        any_chunks=True,
+        grouped=True,
+    ),
+    "zb-v": Family(
+        "two chunks in a V with split backwards: almost no bubble at 1F1B's peak memory",
+        v_shaped.zb_v,
+        placement=v_placement,
+        chunks=2,
+    ),
+    "dualpipe-v": Family(
+        "a V that pairs forwards with backwards, so that each hides the other's expert traffic",
+        v_shaped.dualpipe_v,
+        placement=v_placement,
+        chunks=2,
     ),
 }
 
