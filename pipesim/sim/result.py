@@ -8,6 +8,7 @@ from typing import Any
 
 from pipesim.cost.table import Costs
 from pipesim.schedule.actions import Schedule
+from pipesim.sim.jitter import StepTimeSpread, jittered
 from pipesim.sim.memory import RankMemory, rank_memories
 from pipesim.sim.timeline import Timeline
 from pipesim.spec.job import Job, Workload
@@ -84,6 +85,13 @@ class Result:
         bars = self.costs.error_bars
         return [factor * self.step_time_s for factor in bars.time] if bars else None
 
+    @cached_property
+    def jitter(self) -> StepTimeSpread | None:
+        if (jitter := self.job.what_if.jitter) is None:
+            return None
+        samples = jitter.samples_for(self.schedule.stages * self.schedule.microbatches)
+        return jittered(self.timeline, jitter.spread, samples, jitter.seed)
+
     @property
     def warnings(self) -> tuple[str, ...]:
         return self.job.warnings
@@ -96,6 +104,7 @@ class Result:
             "step_time_s": self.step_time_s,
             "step_time_range_s": self.step_time_range_s,
             "lower_bound_s": self.lower_bound_s,
+            "jitter": self.jitter._asdict() if self.jitter else None,
             "bubble_fraction": self.bubble_fraction,
             "tokens_per_s": self.tokens_per_s,
             "mfu": self.mfu,

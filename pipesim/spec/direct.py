@@ -16,6 +16,7 @@ def refuse_unused_keys(document: Document) -> None:
     _refuse(document.parallel, "parallel.", _all_but(document.parallel, "pp", "transfers"))
     used = ("framework", "microbatches", "sync_optimizer")
     _refuse(document.training, "training.", _all_but(document.training, *used))
+    document.what_if.check_direct_costs()
     for number, entry in enumerate(document.schedules or ()):
         _refuse(entry, f"schedules.{number}.", ("layers_per_stage", "recompute"))
 

@@ -98,6 +98,7 @@ def _job(document: Document, entry: ScheduleEntry, key: str) -> Job:
         raise ScenarioError(f"{obstacle}; use async", key=transfers_key)
     blocks_by_default = entry.name == "1f1b" and framework.blocking_1f1b and not document.costs
 
+    document.what_if.check_layout(shape.ranks, len(placement), microbatches)
     if document.costs:
         work: Any = direct.costs_of(document, entry, key, len(placement))
     else:

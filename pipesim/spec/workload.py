@@ -85,6 +85,7 @@ def build_workload(
         **{key: getattr(training, key) for key in _TRAINING_KEYS},
     )
     check_divisions(workload)
+    document.what_if.check_workload(workload.seq_len, workload.cp, workload.dtype == "fp8")
     return workload
 
 

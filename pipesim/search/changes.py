@@ -1,0 +1,131 @@
+"""The single changes that advice tries, the likeliest first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from pipesim.schedule import frameworks
+from pipesim.schedule.catalog import FAMILIES
+from pipesim.sim.result import Result
+from pipesim.spec.job import Workload
+from pipesim.spec.scenario import Scenario
+
+_RECOMPUTE_TITLES = {
+    "none": "recompute nothing",
+    "selective": "recompute only attention",
+    "auto": "recompute only as many layers as each stage needs to fit",
+    "full": "recompute every layer",
+}
+
+
+class Change(NamedTuple):
+    kind: str  # advice shows only the best change of a kind
+    description: str
+    settings: dict[str, Any]
+
+
+def speed_ups(scenario: Scenario, result: Result) -> Iterator[Change]:
+    work, microbatches = result.workload, result.job.shape.microbatches
+    more = f"run {2 * microbatches} micro-batches"
+    if work is None:
+        yield Change(
+            "batch", f"{more}, twice the batch", {"training.microbatches": 2 * microbatches}
+        )
+        yield from _other_schedules(scenario, result)
+        return
+    yield _balanced(scenario, result)
+    if work.recompute != "none":
+        yield from _recomputing(scenario, result, "none", "selective", "auto")
+    if work.micro_batch % 2 == 0:
+        yield Change(
+            "batch", f"{more} of half the size", {"training.micro_batch": work.micro_batch // 2}
+        )
+    else:
+        batch = 2 * microbatches * work.dp * work.micro_batch
+        yield Change("batch", f"{more}, twice the global batch", {"training.global_batch": batch})
+    yield from _other_schedules(scenario, result)
+    if not work.dp_overlap and work.dp > 1:
+        yield Change("overlap", "overlap data-parallel traffic", {"parallel.dp_overlap": True})
+    if not work.tp_overlap and work.tp > 1:
+        yield Change("overlap", "overlap tensor-parallel traffic", {"parallel.tp_overlap": True})
+    if not work.flash_attention:
+        yield Change("attention", "use flash attention", {"training.flash_attention": True})
+    yield Change(
+        "batch", "double the micro-batch size", {"training.micro_batch": 2 * work.micro_batch}
+    )
+    yield from _resized(result, work, factor=0.5)
+
+
+def memory_savers(scenario: Scenario, result: Result) -> Iterator[Change]:
+    work = result.workload
+    assert work, "only a model can fail to fit"
+    yield from _recomputing(scenario, result, "auto", "selective", "full")
+    if work.micro_batch % 2 == 0:
+        yield Change(
+            "batch", "halve the micro-batch size", {"training.micro_batch": work.micro_batch // 2}
+        )
+    if not work.flash_attention:
+        yield Change("attention", "use flash attention", {"training.flash_attention": True})
+    if work.tp > 1 and not work.sequence_parallel:
+        yield Change("layout", "use sequence parallelism", {"parallel.sequence_parallel": True})
+    for level in range(work.zero + 1, 4):
+        yield Change("zero", f"use ZeRO level {level}", {"parallel.zero": level})
+    yield _balanced(scenario, result)
+    for factor in (2, 4, 8):
+        yield from _resized(result, work, factor)
+
+
+def _balanced(scenario: Scenario, result: Result) -> Change:
+    key = _own_key(scenario, result, "parallel", "layers_per_stage")
+    return Change("split", "balance the layers over the stages", {key: "balanced"})
+
+
+def _recomputing(scenario: Scenario, result: Result, *modes: str) -> Iterator[Change]:
+    key = _own_key(scenario, result, "training", "recompute")
+    return (Change("recompute", _RECOMPUTE_TITLES[mode], {key: mode}) for mode in modes)
+
+
+def _resized(result: Result, work: Workload, factor: float) -> Iterator[Change]:
+    for name, size in (("pp", result.job.shape.ranks), ("tp", work.tp)):
+        if (size * factor) % 1 == 0:
+            new = int(size * factor)
+            yield Change(
+                "layout", f"use {name} {new} in place of {size}", {f"parallel.{name}": new}
+            )
+
+
+def _other_schedules(scenario: Scenario, result: Result) -> Iterator[Change]:
+    """Those that the framework offers, keeping the entry's choices that suit any schedule."""
+    shape = result.job.shape
+    entry = _entry(scenario, result) or {}
+    kept = {
+        key: entry[key]
+        for key in ("layers_per_stage", "recompute")
+        if isinstance(entry.get(key), str)
+    }
+    tried = {(job.schedule, job.shape.chunks) for job in scenario.jobs} if not kept else set()
+    for name, family in FAMILIES.items():
+        if result.workload and not frameworks.offers(shape.framework, name):
+            continue
+        for chunks in sorted({2, 4, 2 * shape.chunks}) if family.any_chunks else [family.chunks]:
+            if (name, chunks) not in tried | {(result.job.schedule, shape.chunks)}:
+                new = {"name": name} | ({"chunks": chunks} if family.any_chunks else {}) | kept
+                title = f"{name} with {chunks} chunks" if family.any_chunks else name
+                yield Change("schedule", f"use {title}", {"schedules": [new]})
+
+
+def _entry(scenario: Scenario, result: Result) -> dict[str, Any] | None:
+    """The result's entry as the scenario lists it, or None for a default schedule."""
+    entries = scenario.settings.get("schedules")
+    if entries is None:
+        return None
+    entry = (
+        entries[int(result.job.key.rpartition(".")[2])] if isinstance(entries, list) else entries
+    )
+    return entry if isinstance(entry, dict) else {"name": entry}
+
+
+def _own_key(scenario: Scenario, result: Result, section: str, name: str) -> str:
+    """The key that changes this schedule alone, if the scenario lists its schedules."""
+    return f"{section if _entry(scenario, result) is None else result.job.key}.{name}"

@@ -1,0 +1,98 @@
+"""Where a step's time goes, and which tasks set its length.
+
+The parts describe the mean rank. Its busy time divides by what each pass is made of. Its idle
+time divides by experiment: take one cause away, time the graph again, and see what was saved.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from pipesim.graph.tasks import NOTHING, Kind
+from pipesim.sim.durations import Floats, hidden_seconds, variants_of
+from pipesim.sim.fast import run_fast
+from pipesim.sim.timeline import Timeline
+
+PART_TITLES = {
+    "compute": "useful compute",
+    "recomputation": "recomputation",
+    "fill_and_drain": "fill and drain",
+    "imbalance": "stage imbalance",
+    "pipeline_traffic": "pipeline traffic",
+    "tensor_traffic": "tensor-parallel traffic",
+    "context_traffic": "context-parallel traffic",
+    "expert_traffic": "expert traffic",
+    "data_traffic": "data-parallel traffic",
+    "optimizer": "optimizer",
+}
+_PASS_PARTS = (  # the fields of PassTime, in order
+    *("compute", "recomputation"),
+    *("tensor_traffic", "context_traffic", "expert_traffic", "data_traffic"),
+)
+_DATA_TRAFFIC = (Kind.REDUCE, Kind.GATHER)
+_PIPELINE_TRAFFIC = (Kind.SEND_ACTIVATION, Kind.SEND_GRADIENT, Kind.EXCHANGE_TIED)
+
+
+def time_parts(timeline: Timeline) -> dict[str, float]:
+    """Seconds by the keys of PART_TITLES. None is negative, and they sum to the step time."""
+    busy, idle = _busy_parts(timeline), _idle_parts(timeline)
+    return {part: busy.get(part, 0.0) + idle.get(part, 0.0) for part in PART_TITLES}
+
+
+def _busy_parts(timeline: Timeline) -> dict[str, float]:
+    graph, costs = timeline.graph, timeline.costs
+    table = np.array([[cost.times for cost in stages] for stages in costs.variants])
+    passes = np.flatnonzero(graph.kind <= Kind.WEIGHT_GRAD)
+    totals = table[variants_of(graph, costs, passes), graph.stage[passes], graph.kind[passes]]
+    parts = dict(zip(_PASS_PARTS, totals.sum(axis=0), strict=True))
+    parts["expert_traffic"] = max(0.0, parts["expert_traffic"] - hidden_seconds(graph, costs).sum())
+    parts["optimizer"] = timeline.seconds[graph.kind == Kind.UPDATE].sum()
+    return {part: float(seconds) / graph.schedule.ranks for part, seconds in parts.items()}
+
+
+def _idle_parts(timeline: Timeline) -> dict[str, float]:
+    kind = timeline.graph.kind
+    no_data = np.where(np.isin(kind, (*_DATA_TRAFFIC, Kind.FILL_BUCKET)), 0.0, timeline.seconds)
+    no_traffic = np.where(np.isin(kind, _PIPELINE_TRAFFIC), 0.0, no_data)
+    mean_by_kind = np.bincount(kind, no_traffic) / np.maximum(np.bincount(kind), 1)
+    experiments = (
+        ("pipeline_traffic", timeline.seconds),  # the fast pass shares no ports
+        ("data_traffic", no_data),
+        ("pipeline_traffic", no_traffic),
+        ("imbalance", mean_by_kind[kind]),
+    )
+    busy_s = min(float(timeline.busy_s.mean()), timeline.step_time_s)
+    parts = dict.fromkeys((part for part, _ in experiments), 0.0)
+    step_s = timeline.step_time_s
+    for part, seconds in experiments:
+        # Equal stages can be slower than well-chosen unequal ones; such a cause saves nothing.
+        shorter_s = min(max(_step_time_s(timeline, seconds), busy_s), step_s)
+        parts[part] += step_s - shorter_s
+        step_s = shorter_s
+    return parts | {"fill_and_drain": step_s - busy_s}
+
+
+def _step_time_s(timeline: Timeline, seconds: Floats) -> float:
+    return replace(timeline, seconds=seconds, end=run_fast(timeline.graph, seconds)).step_time_s
+
+
+def critical_path(timeline: Timeline) -> list[int]:
+    """The chain of tasks, in order, each of which starts the moment that the one before ends.
+
+    It ends with the rank whose step is longest, and leaves out the tasks that only wait.
+    """
+    graph = timeline.graph
+    end = [*timeline.end.tolist(), -1.0]  # the last entry is the one that NOTHING indexes
+    previous, needs = graph.previous.tolist(), graph.needs.tolist()
+    slowest = np.diff(timeline.windows).argmax()
+    closes_step = np.isin(graph.kind, (Kind.UPDATE, Kind.GATHER))
+    closes_step &= timeline.end == timeline.windows[slowest, 1]
+    task = int(np.flatnonzero(closes_step)[0])
+    path = []
+    while task != NOTHING:
+        path.append(task)
+        task = previous[task] if end[previous[task]] >= end[needs[task]] else needs[task]
+    tasks = np.array(path[::-1])
+    return tasks[graph.kind[tasks] != Kind.WAIT].tolist()  # type: ignore[no-any-return]
