@@ -106,7 +106,7 @@ def _other_schedules(scenario: Scenario, result: Result) -> Iterator[Change]:
     }
     tried = {(job.schedule, job.shape.chunks) for job in scenario.jobs} if not kept else set()
     for name, family in FAMILIES.items():
-        if result.workload and not frameworks.offers(shape.framework, name):
+        if result.workload and frameworks.unavailable(name, shape.framework):
             continue
         for chunks in sorted({2, 4, 2 * shape.chunks}) if family.any_chunks else [family.chunks]:
             if (name, chunks) not in tried | {(result.job.schedule, shape.chunks)}:

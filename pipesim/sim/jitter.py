@@ -21,7 +21,7 @@ class StepTimeSpread(NamedTuple):
 
 
 def jittered(timeline: Timeline, spread: float, samples: int, seed: int) -> StepTimeSpread:
-    """Each pass is scaled by its own log-normal factor of mean 1 and standard deviation `spread`."""
+    """Scale each pass by its own log-normal factor of mean 1 and standard deviation `spread`."""
     graph = timeline.graph
     sigma = np.sqrt(np.log1p(spread**2))
     passes = np.flatnonzero(graph.kind <= Kind.WEIGHT_GRAD)

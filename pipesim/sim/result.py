@@ -8,6 +8,7 @@ from typing import Any
 
 from pipesim.cost.table import Costs
 from pipesim.schedule.actions import Schedule
+from pipesim.schedule.frameworks import unavailable
 from pipesim.sim.jitter import StepTimeSpread, jittered
 from pipesim.sim.memory import RankMemory, rank_memories
 from pipesim.sim.timeline import Timeline
@@ -96,6 +97,14 @@ class Result:
     def warnings(self) -> tuple[str, ...]:
         return self.job.warnings
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What to know before trusting the figures, or before launching the schedule."""
+        job = self.job
+        named = job.schedule if self.workload and isinstance(job.schedule, str) else None
+        missing = named and unavailable(named, job.shape.framework)
+        return (*self.costs.notes, missing) if missing else self.costs.notes
+
     def to_dict(self) -> dict[str, Any]:
         work = self.workload
         recompute = work and work.recompute
@@ -114,7 +123,7 @@ class Result:
             "recompute": list(recompute) if isinstance(recompute, tuple) else recompute,
             "ranks": [self._rank_dict(rank) for rank in range(len(self.memory))],
             "warnings": list(self.warnings),
-            "notes": list(self.costs.notes),
+            "notes": list(self.notes),
             "verification": None,
         }
 
