@@ -1,0 +1,162 @@
+"""The keys of `set_auto_parallel_context`: each is checked, and becomes fields of the context."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+from pipesim.errors import InputError, shown, suggest
+from pipesim.nn import checks
+
+Fields = dict[str, Any]
+
+COMPILED_MODES = ("semi_auto_parallel", "auto_parallel")
+MODES = ("stand_alone", "data_parallel", "hybrid_parallel", *COMPILED_MODES)
+SCHEDULERS = ("1f1b", "gpipe", "seqpipe", "seqvpp", "seqsmartvpp")
+LEVELS = ("level1", "level2", "level3")
+COLLECTIVES = ("allreduce", "allgather", "reducescatter")
+
+# Keys that can be read, and set only to these values.
+UNSUPPORTED: dict[str, Any] = {
+    "auto_parallel_new_interface": False,
+    "auto_parallel_search_mode": "recursive_programming",
+    "communi_parallel_mode": "all_group_parallel",
+    "dump_device_local_norm": False,
+    "dump_local_norm": False,
+    "dump_local_norm_path": "",
+    "enable_alltoall": False,
+    "grad_accumulation_step": 1,
+    "init_param_in_compile": True,
+    "loss_repeated_mean": True,
+    "optimizer_weight_shard_aggregated_save": False,
+    "search_mode": "recursive_programming",
+    "sharding_propagation": False,
+    "strategy_ckpt_config": {"load_file": "", "save_file": "", "only_trainable_params": True},
+    "strategy_ckpt_load_file": "",
+    "strategy_ckpt_save_file": "",
+}
+
+
+def read_key(key: str, value: Any) -> Fields:
+    if key in _PLAIN:
+        return {key: _PLAIN[key](value, key)}
+    if key in _NESTED:
+        return _NESTED[key](value, key)
+    if key not in UNSUPPORTED:
+        raise InputError(f"unknown key; {suggest(key, [*_PLAIN, *_NESTED])}", key=key)
+    default = UNSUPPORTED[key]
+    if type(value) is not type(default):
+        raise TypeError(f"{key}: expected a value such as {default!r}, not {shown(value)}")
+    if value != default:
+        raise InputError(f"{shown(value)} is not supported; leave it at {default!r}", key=key)
+    return {}
+
+
+def _pipeline_config(value: object, key: str) -> Fields:
+    names = ("pipeline_interleave", "pipeline_scheduler")
+    config = checks.mapping(value, key, names)
+    if len(config) < len(names):
+        raise KeyError(f"{key}: needs both {' and '.join(names)}")
+    interleave = checks.flag(config["pipeline_interleave"], "pipeline_interleave")
+    scheduler = checks.choice(config["pipeline_scheduler"], "pipeline_scheduler", SCHEDULERS)
+    if scheduler != "1f1b" and not interleave:
+        raise TypeError(f"{key}: {scheduler} needs pipeline_interleave to be True")
+    return dict(config)
+
+
+def _shard_size(value: object, key: str) -> int:
+    if (size := checks.whole(value, key, low=-1)) == 0:
+        raise InputError("0 replicas cannot shard; use -1 for all of them", key=key)
+    return size
+
+
+def _optimizer_config(value: object, key: str) -> Fields:
+    readers: dict[str, Callable[[object, str], object]] = {
+        "parallel_optimizer_threshold": partial(checks.whole, low=0),
+        "optimizer_weight_shard_size": _shard_size,
+        "optimizer_level": partial(checks.choice, choices=LEVELS),
+        "gradient_accumulation_shard": checks.flag,
+    }
+    given = checks.mapping(value, key, readers)
+    config = {name: readers[name](item, name) for name, item in given.items()}
+    if "gradient_accumulation_shard" in config:
+        if config.get("optimizer_level", "level2") != "level2":
+            problem = "is the older spelling of level2; remove it, and keep optimizer_level"
+            raise InputError(problem, key="gradient_accumulation_shard")
+        shards = config.pop("gradient_accumulation_shard")
+        config.setdefault("optimizer_level", "level2" if shards else "level1")
+    return config
+
+
+def _split_indices(value: object, key: str) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple):
+        raise TypeError(f"{key}: expected a list of indices such as [1, 3], not {shown(value)}")
+    ends = tuple(checks.whole(index, key, low=0) for index in value)
+    if any(before >= after for before, after in pairwise(ends)):
+        raise InputError(f"must increase, as {sorted(set(ends))} does", key=key)
+    return ends
+
+
+def _comm_fusion(value: object, key: str) -> Fields:
+    changes: Fields = {}
+    for name, entry in checks.mapping(value, key, ("openstate", *COLLECTIVES), KeyError).items():
+        place = f"{key}.{name}"
+        if name == "openstate":
+            changes["fusion_open"] = checks.flag(entry, place)
+            continue
+        if len(checks.mapping(entry, place, ("mode", "config"), KeyError)) < 2:
+            raise KeyError(f"{place}: needs both mode and config, which is None for auto")
+        mode, config = entry["mode"], entry["config"]
+        modes = ("auto", "size", "index") if name == "allreduce" else ("auto", "size")
+        if mode not in modes:
+            raise KeyError(f"{place}: mode {shown(mode)} is unknown; {suggest(str(mode), modes)}")
+        changes[f"{name}_mib"] = checks.number(config, place) if mode == "size" else None
+        if name == "allreduce":
+            ends = _split_indices(config, place) if mode == "index" else ()
+            changes["all_reduce_fusion_config"] = ends
+    return changes
+
+
+def _full_batch(value: object, key: str) -> Fields:
+    strategy = "full_batch" if checks.flag(value, key) else "data_parallel"
+    return {"dataset_strategy": strategy, "full_batch_is_set": True}
+
+
+def dataset_strategy(value: object, key: str) -> str | tuple[tuple[int, ...], ...]:
+    if isinstance(value, str):
+        return checks.choice(value, key, ("data_parallel", "full_batch"))
+    if not isinstance(value, tuple) or not all(isinstance(row, tuple) for row in value):
+        example = "'full_batch', or shard counts for each input such as ((2, 1), (2,))"
+        raise TypeError(f"{key}: expected {example}, not {shown(value)}")
+    shards = tuple(tuple(checks.whole(count, key) for count in row) for row in value)
+    is_by_rows = all(row and set(row[1:]) <= {1} for row in shards)
+    if not is_by_rows or len({row[0] for row in shards}) != 1:
+        problem = "only axis 0 can be split, alike for all inputs; use such as ((2, 1), (2,))"
+        raise InputError(f"{shown(value)} is not supported: {problem}", key=key)
+    return shards
+
+
+_PLAIN: dict[str, Callable[[object, str], object]] = {
+    "parallel_mode": partial(checks.choice, choices=MODES),
+    "device_num": checks.whole,
+    "global_rank": partial(checks.whole, low=0, high=4095),
+    "pipeline_stages": checks.whole,
+    "pipeline_segments": checks.whole,
+    "auto_pipeline": checks.flag,
+    "pipeline_result_broadcast": checks.flag,
+    "enable_parallel_optimizer": checks.flag,
+    "all_reduce_fusion_config": _split_indices,
+    "gradients_mean": checks.flag,
+    "gradient_fp32_sync": checks.flag,
+    "force_fp32_communication": checks.flag,
+    "dataset_strategy": dataset_strategy,
+    "parameter_broadcast": checks.flag,
+}
+_NESTED: dict[str, Callable[[object, str], Fields]] = {
+    "pipeline_config": _pipeline_config,
+    "parallel_optimizer_config": _optimizer_config,
+    "comm_fusion": _comm_fusion,
+    "full_batch": _full_batch,
+}

@@ -1,0 +1,265 @@
+"""MindSpore's optimizers.
+
+Each is a pure elementwise rule, so a device can apply it to whatever shard of a weight it owns.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipesim.errors import InputError, shown
+from pipesim.nn import checks
+
+Array = NDArray[Any]
+State = dict[str, Array]
+LearningRate = float | Iterable[float] | Callable[[int], float]
+
+
+class Trainable(Protocol):
+    @property
+    def name(self) -> str: ...
+    def asnumpy(self) -> Array: ...
+    def set_data(self, data: Array, /) -> object: ...
+
+
+Parameters = Iterable[Trainable] | Iterable[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class _Group:
+    rate: Callable[[int], float]  # of the steps already taken
+    weight_decay: float
+
+
+class Optimizer(ABC):
+    """`params` lists parameters, or groups such as `{"params": [...], "weight_decay": 0.1}`.
+
+    A learning rate is a number, one number per step, or a function of `global_step`.
+    """
+
+    state_names: tuple[str, ...] = ()
+
+    def __init__(
+        self,
+        learning_rate: LearningRate,
+        params: Parameters,
+        weight_decay: float = 0.0,
+        loss_scale: float = 1.0,
+    ) -> None:
+        common = _Group(_schedule(learning_rate), checks.number(weight_decay, "weight_decay"))
+        members = list(_members(params, common))
+        if not members:
+            raise InputError("is empty; pass net.trainable_params()", key="params")
+        if len({id(parameter) for parameter, _ in members}) < len(members):
+            raise InputError("lists a parameter twice; keep one", key="params")
+        self.parameters: tuple[Any, ...] = tuple(parameter for parameter, _ in members)
+        self.loss_scale = checks.number(loss_scale, "loss_scale", positive=True)
+        self.global_step = 0
+        self.state: dict[str, State] = {}  # whole arrays, by the parameter's name
+        self._groups = {parameter.name: group for parameter, group in members}
+        if len(self._groups) < len(members):
+            problem = "two parameters share a name; take them from one cell's trainable_params()"
+            raise InputError(problem, key="params")
+
+    def __call__(self, gradients: Sequence[Array]) -> None:
+        """Update the whole parameters, given their gradients in the order of `parameters`."""
+        if len(gradients) != len(self.parameters):
+            problem = f"got {len(gradients)} for {len(self.parameters)} parameters; pass one each"
+            raise InputError(problem, key="gradients")
+        updates = []
+        for parameter, gradient in zip(self.parameters, map(np.asarray, gradients), strict=True):
+            name, weight = parameter.name, parameter.asnumpy()
+            if gradient.shape != weight.shape:
+                problem = f"the gradient has shape {gradient.shape}; it must be {weight.shape}"
+                raise InputError(problem, key=name)
+            state = self.state.get(name) or self.initial_state(weight)
+            updates.append(self.update(name, weight, gradient, state, self.global_step + 1))
+        for parameter, (weight, state) in zip(self.parameters, updates, strict=True):
+            parameter.set_data(weight)
+            self.state[parameter.name] = state
+        self.global_step += 1
+
+    def initial_state(self, weight: Array) -> State:
+        return {name: np.zeros(weight.shape, _precision(weight)) for name in self.state_names}
+
+    def update(
+        self, name: str, weight: Array, gradient: Array, state: State, step: int
+    ) -> tuple[Array, State]:
+        """New values for any part of the named parameter and its state. `step` counts from 1."""
+        group, dtype = self._groups[name], _precision(weight)
+        master = weight.astype(dtype, copy=False)
+        gradient = gradient.astype(dtype, copy=False)
+        if self.loss_scale != 1:
+            gradient = gradient / self.loss_scale
+        direction, state = self._decayed(master, gradient, state, step, group.weight_decay)
+        return (master - group.rate(step - 1) * direction).astype(weight.dtype, copy=False), state
+
+    def _decayed(
+        self, weight: Array, gradient: Array, state: State, step: int, decay: float
+    ) -> tuple[Array, State]:
+        return self._direction(gradient + decay * weight if decay else gradient, state, step)
+
+    @abstractmethod
+    def _direction(self, gradient: Array, state: State, step: int) -> tuple[Array, State]:
+        """What the learning rate multiplies, and the next state."""
+
+
+class SGD(Optimizer):
+    def __init__(
+        self,
+        params: Parameters,
+        learning_rate: LearningRate = 0.1,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        loss_scale: float = 1.0,
+    ) -> None:
+        super().__init__(learning_rate, params, weight_decay, loss_scale)
+        self.momentum = checks.number(momentum, "momentum")
+        self.dampening = checks.number(dampening, "dampening")
+        self.nesterov = checks.flag(nesterov, "nesterov")
+        if nesterov and (not momentum or dampening):
+            raise InputError("needs momentum above 0, such as 0.9, and dampening 0", key="nesterov")
+        self.state_names = ("accum",) if momentum else ()
+
+    def _direction(self, gradient: Array, state: State, step: int) -> tuple[Array, State]:
+        if not self.momentum:
+            return gradient, {}
+        share = 1 if step == 1 else 1 - self.dampening
+        velocity = self.momentum * state["accum"] + share * gradient
+        direction = gradient + self.momentum * velocity if self.nesterov else velocity
+        return direction, {"accum": velocity}
+
+
+class Momentum(Optimizer):
+    state_names = ("moments",)
+
+    def __init__(
+        self,
+        params: Parameters,
+        learning_rate: LearningRate,
+        momentum: float,
+        weight_decay: float = 0.0,
+        loss_scale: float = 1.0,
+        use_nesterov: bool = False,
+    ) -> None:
+        super().__init__(learning_rate, params, weight_decay, loss_scale)
+        if isinstance(momentum, int):
+            raise TypeError(f"momentum: expected a float such as 0.9, not {momentum}")
+        self.momentum = checks.number(momentum, "momentum")
+        self.use_nesterov = checks.flag(use_nesterov, "use_nesterov")
+
+    def _direction(self, gradient: Array, state: State, step: int) -> tuple[Array, State]:
+        velocity = self.momentum * state["moments"] + gradient
+        direction = gradient + self.momentum * velocity if self.use_nesterov else velocity
+        return direction, {"moments": velocity}
+
+
+class _Adaptive(Optimizer):
+    state_names = ("moment1", "moment2")
+
+    def _set_constants(self, beta1: float, beta2: float, eps: float) -> None:
+        self.beta1 = checks.number(beta1, "beta1", positive=True, below=1)
+        self.beta2 = checks.number(beta2, "beta2", positive=True, below=1)
+        self.eps = checks.number(eps, "eps", positive=True)
+
+    def _direction(self, gradient: Array, state: State, step: int) -> tuple[Array, State]:
+        mean = self.beta1 * state["moment1"] + (1 - self.beta1) * gradient
+        square = self.beta2 * state["moment2"] + (1 - self.beta2) * gradient * gradient
+        return mean / (np.sqrt(square) + self.eps), {"moment1": mean, "moment2": square}
+
+
+class Adam(_Adaptive):
+    """Adds `eps` before the bias correction, unlike PyTorch."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        learning_rate: LearningRate = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-8,
+        *,
+        weight_decay: float = 0.0,
+        loss_scale: float = 1.0,
+    ) -> None:
+        super().__init__(learning_rate, params, weight_decay, loss_scale)
+        self._set_constants(beta1, beta2, eps)
+
+    def _direction(self, gradient: Array, state: State, step: int) -> tuple[Array, State]:
+        direction, state = super()._direction(gradient, state, step)
+        return direction * (math.sqrt(1 - self.beta2**step) / (1 - self.beta1**step)), state
+
+
+class AdamWeightDecay(_Adaptive):
+    """Decay stays out of the moments, and there is no bias correction."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        learning_rate: LearningRate = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(learning_rate, params, weight_decay)
+        self._set_constants(beta1, beta2, eps)
+
+    def _decayed(
+        self, weight: Array, gradient: Array, state: State, step: int, decay: float
+    ) -> tuple[Array, State]:
+        direction, state = self._direction(gradient, state, step)
+        return direction + decay * weight if decay else direction, state
+
+
+def _precision(weight: Array) -> np.dtype[Any]:
+    return weight.dtype if weight.itemsize >= 4 else np.dtype(np.float32)
+
+
+def _schedule(rate: Any) -> Callable[[int], float]:
+    if callable(rate):
+        return lambda steps: float(rate(steps))
+    rate = rate.tolist() if isinstance(rate, np.ndarray) else rate
+    if isinstance(rate, Real | str) or not isinstance(rate, Iterable):
+        fixed = checks.number(rate, "learning_rate")
+        return lambda steps: fixed
+    rates = [checks.number(value, "learning_rate") for value in rate]
+
+    def listed(steps: int) -> float:
+        if steps >= len(rates):
+            problem = f"lists {len(rates)} steps, and this is step {steps + 1}; list more"
+            raise InputError(problem, key="learning_rate")
+        return rates[steps]
+
+    return listed
+
+
+def _members(params: Iterable[Any], common: _Group) -> Iterable[tuple[Trainable, _Group]]:
+    for entry in params:
+        if isinstance(entry, Mapping):
+            checks.mapping(entry, "params", ("params", "lr", "weight_decay"), KeyError)
+            group = _Group(
+                _schedule(entry["lr"]) if "lr" in entry else common.rate,
+                checks.number(entry.get("weight_decay", common.weight_decay), "weight_decay"),
+            )
+            yield from ((_trainable(parameter), group) for parameter in entry["params"])
+        else:  # without groups, MindSpore does not decay what looks like a norm's parameter
+            is_norm = any(word in _trainable(entry).name for word in ("gamma", "beta"))
+            yield entry, _Group(common.rate, 0.0) if is_norm else common
+
+
+def _trainable(value: Any) -> Trainable:
+    if not hasattr(value, "set_data"):
+        raise TypeError(f"params: expected net.trainable_params(), which has no {shown(value)}")
+    parameter: Trainable = value
+    return parameter
