@@ -1,6 +1,8 @@
-"""Laying out a table for the width of the terminal."""
+"""Laying out tables and sentences for the width of the terminal."""
 
 from __future__ import annotations
+
+import textwrap
 
 from rich import box
 from rich.cells import cell_len
@@ -31,6 +33,17 @@ def print_table(console: Console, table: Table) -> None:
     for row in zip(*(column.cells for column in columns), strict=True):
         grid.add_row(*(Text(cell.text, STYLES[cell.tone]) for cell in row))
     console.print(grid)
+
+
+def print_item(console: Console, text: str, marker: str = "", style: str = "") -> None:
+    """A sentence, wrapped under its marker for a terminal and left as one line for a pipe."""
+    lines = [marker + text]
+    if console.is_terminal:
+        indent = " " * len(marker)
+        lines = textwrap.wrap(
+            lines[0], console.width, subsequent_indent=indent, break_on_hyphens=False
+        )
+    console.print("\n".join(lines), style=style, soft_wrap=True)
 
 
 def _width(columns: list[Column]) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ Table = list[Column]
 
 def column(
     title: str,
-    values: list[T | None],
+    values: Sequence[T | None],
     show: Callable[[T], str | Cell],
     *,
     numeric: bool = True,
@@ -39,3 +39,13 @@ def column(
         return []
     shown = ("" if value is None else show(value) for value in values)
     return [Column(title, [Cell(c) if isinstance(c, str) else c for c in shown], numeric, spare)]
+
+
+def as_text(table: Table) -> str:
+    """The whole table in aligned columns, however wide."""
+    columns = []
+    for title, cells, numeric, _ in table:
+        texts = [title, *(cell.text for cell in cells)]
+        width = max(map(len, texts))
+        columns.append([text.rjust(width) if numeric else text.ljust(width) for text in texts])
+    return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))

@@ -1,12 +1,90 @@
 from __future__ import annotations
 
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
 from pipesim.api import load, simulate
-from pipesim.cli.console import JsonOption, ScenarioArgument, SetOption, print_json
+from pipesim.cli.console import (
+    CHECK_FAILED,
+    JsonOption,
+    ScenarioArgument,
+    SetOption,
+    console,
+    print_json,
+    warn,
+)
+from pipesim.cli.tables import print_item, print_table
 from pipesim.formats.scenario_yaml import parse_changes
+from pipesim.report import words
+from pipesim.report.findings import Findings
+from pipesim.report.folder import default_folder, write_folder
+from pipesim.report.run_table import run_table
+from pipesim.search.advice import advise
+
+OutOption = Annotated[
+    Path | None,
+    typer.Option("--out", metavar="DIR", help="The report's folder; by default reports/NAME."),
+]
+NoVerifyOption = Annotated[bool, typer.Option("--no-verify", help="Do not check the gradients.")]
+NoReportOption = Annotated[bool, typer.Option("--no-report", help="Write no files.")]
+AdviceOption = Annotated[
+    bool | None,
+    typer.Option(
+        "--advice/--no-advice",
+        show_default=False,
+        help="Simulate single changes, and name the best. On, except with --json --no-report.",
+    ),
+]
 
 
 def command(
-    scenario: ScenarioArgument, changes: SetOption = None, as_json: JsonOption = False
+    scenario: ScenarioArgument,
+    out: OutOption = None,
+    no_verify: NoVerifyOption = False,
+    no_report: NoReportOption = False,
+    advice: AdviceOption = None,
+    changes: SetOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Simulate each schedule, verify its gradients, compare them and write the report."""
-    print_json(simulate(load(scenario, parse_changes(changes or []))).to_dict())
+    loaded = load(scenario, parse_changes(changes or []))
+    results = simulate(loaded).results
+    for warning in words.warnings(results):
+        warn(warning)
+    verifications = None
+    if advice is None:
+        advice = not (as_json and no_report)  # scripts that want figures alone do not wait for it
+    findings = Findings(loaded, results, verifications, advise(loaded, results) if advice else None)
+    folder = None if no_report else out or default_folder(loaded.name)
+    if folder:
+        from pipesim.report.run_report import run_files
+
+        write_folder(folder, run_files(findings))
+    if as_json:
+        print_json(findings.to_dict())
+    else:
+        _print_findings(findings, folder)
+    if findings.wrong:
+        raise typer.Exit(CHECK_FAILED)
+
+
+def _print_findings(findings: Findings, folder: Path | None) -> None:
+    screen, job = console(), findings.best.job
+    print_item(screen, f"{findings.scenario.name}: {words.setting(job)}", style="bold")
+    print_item(screen, words.layout(job))
+    screen.print()
+    print_table(screen, run_table(findings))
+    screen.print()
+    print_item(screen, words.verdict(findings), style="bold")
+    for sentence in words.observations(findings) + words.caveats(findings.results):
+        print_item(screen, sentence, marker="- ")
+    if folder:
+        screen.print(f"\nReport: {folder / 'report.html'}", soft_wrap=True)
+    if findings.advice is not None:
+        title = "What would help" if findings.advice else "No single change that was tried helps."
+        screen.print(f"\n{title}", style="bold" if findings.advice else "")
+    for number, advice in enumerate(findings.advice or (), 1):
+        print_item(screen, words.advice_line(advice), marker=f"{number}. ")
+        screen.print(f"   {advice.set_options}", style="cyan", soft_wrap=True)  # whole, to paste

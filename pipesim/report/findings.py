@@ -1,0 +1,103 @@
+"""All that is known about one run: the source of its table, its JSON, its CSV and its page."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from pipesim.sim.breakdown import time_parts
+from pipesim.sim.result import Result
+from pipesim.spec.scenario import Scenario
+
+if TYPE_CHECKING:
+    from pipesim.search.advice import Advice
+    from pipesim.verification.verify import Verification
+
+RESULTS_VERSION = 1
+SAME_TIME = 1e-9  # step times this close, relatively, differ by rounding alone
+
+
+@dataclass(frozen=True, eq=False)
+class Findings:
+    """`verifications` has one entry a result. It and `advice` are None where they were skipped."""
+
+    scenario: Scenario
+    results: tuple[Result, ...]
+    verifications: tuple[Verification, ...] | None = None
+    advice: tuple[Advice, ...] | None = None
+
+    @cached_property
+    def time_parts(self) -> list[dict[str, float]]:
+        return [time_parts(result.timeline) for result in self.results]
+
+    @cached_property
+    def best(self) -> Result:
+        """The fastest that fits, with ties going to less memory; or else the nearest to fitting."""
+        candidates = [result for result in self.results if result.fits is not False]
+        if candidates:
+            fastest_s = min(result.step_time_s for result in candidates)
+            candidates = [r for r in candidates if r.step_time_s <= fastest_s * (1 + SAME_TIME)]
+        return min(candidates or self.results, key=memory_use)
+
+    @property
+    def wrong(self) -> list[Result]:
+        """The results whose verification failed."""
+        pairs = zip(self.results, self.verifications or (), strict=False)
+        return [result for result, verification in pairs if not verification.passed]
+
+    def to_dict(self) -> dict[str, Any]:
+        model, best = self.scenario.model, self.best
+        verifications = self.verifications or [None] * len(self.results)
+        return {
+            "version": RESULTS_VERSION,
+            "name": self.scenario.name,
+            "model": {"parameters": model.parameters if model else None},
+            "best": None if best.fits is False else best.label,
+            "results": [
+                result.to_dict()
+                | {"time_parts_s": dict(parts), "verification": checked and checked.to_dict()}
+                for result, parts, checked in zip(
+                    self.results, self.time_parts, verifications, strict=True
+                )
+            ],
+            "advice": None if self.advice is None else [item.to_dict() for item in self.advice],
+        }
+
+    def to_rows(self) -> list[dict[str, Any]]:
+        """The JSON, flattened to one row a schedule."""
+        entries = zip(self.results, self.to_dict()["results"], strict=True)
+        return [_row(result, entry) for result, entry in entries]
+
+
+def memory_use(result: Result) -> float:
+    """Device bytes of the fullest rank or, with direct costs, its micro-batches of activations."""
+    rank = result.fullest_rank
+    return result.memory[rank].device_bytes / memory_unit(result, rank)
+
+
+def memory_unit(result: Result, rank: int) -> int:
+    """Direct costs count a stage's activations as 1, and schedules differ in a rank's stages."""
+    return 1 if result.workload else len(result.job.stages_of(rank))
+
+
+def _row(result: Result, entry: dict[str, Any]) -> dict[str, Any]:
+    fullest = entry["ranks"][result.fullest_rank]
+    low_s, high_s = entry["step_time_range_s"] or (None, None)
+    jitter, verification = entry["jitter"] or {}, entry["verification"] or {}
+    copied = ("label", "step_time_s", "bubble_fraction", "tokens_per_s", "mfu", "fits", "marginal")
+    return {key: entry[key] for key in copied} | {
+        "fullest_rank": result.fullest_rank,
+        "peak_memory_bytes": fullest["peak_memory_bytes"],
+        "device_memory_bytes": fullest["device_memory_bytes"],
+        "peak_in_flight": max(rank["peak_in_flight"] for rank in entry["ranks"]),
+        "layers_per_stage": " ".join(map(str, entry["layers_per_stage"] or ())) or None,
+        "verification_passed": verification.get("passed"),
+        "max_relative_error": verification.get("max_relative_error"),
+        "step_time_low_s": low_s,
+        "step_time_high_s": high_s,
+        "lower_bound_s": entry["lower_bound_s"],
+        "jitter_median_s": jitter.get("median_s"),
+        "jitter_p99_s": jitter.get("p99_s"),
+        **{f"{part}_s": seconds for part, seconds in entry["time_parts_s"].items()},
+    }

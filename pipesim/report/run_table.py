@@ -1,0 +1,54 @@
+"""The comparison of a run's schedules, one row each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pipesim.report.findings import Findings, memory_use
+from pipesim.report.table import Cell, Table, column
+from pipesim.sim.result import Result
+from pipesim.units import format_bytes, format_seconds
+
+
+def run_table(findings: Findings) -> Table:
+    results = findings.results
+    best = None if findings.best.fits is False else findings.best
+    labels = [Cell(result.label, "best" if result is best else "plain") for result in results]
+    passed = [verification.passed for verification in findings.verifications or ()]
+    return (
+        column("Schedule", labels, lambda cell: cell, numeric=False)
+        + result_columns(results)
+        + column("Gradients", passed, _gradients)
+    )
+
+
+def result_columns(results: Sequence[Result]) -> Table:
+    """The figures by which schedules, plans and the points of a sweep are all compared."""
+    jitters = [result.jitter for result in results]
+    return (
+        column("Step", [result.step_time_s for result in results], format_seconds)
+        + column("Median", jitters, lambda jitter: format_seconds(jitter.median_s))
+        + column("99th pct", jitters, lambda jitter: format_seconds(jitter.p99_s))
+        + column("Bubble", [result.bubble_fraction for result in results], "{:.1%}".format)
+        + column("Tokens/s", [result.tokens_per_s for result in results], "{:,.0f}".format, spare=3)
+        + column("MFU", [result.mfu for result in results], "{:.1%}".format, spare=2)
+        + _memory_columns(results)
+    )
+
+
+def _memory_columns(results: Sequence[Result]) -> Table:
+    ranks = column("Rank", [result.fullest_rank for result in results], str, spare=1)
+    if all(result.workload for result in results):
+        memory = column("Memory", list(map(memory_use, results)), format_bytes)
+        return memory + ranks + column("Fits", results, _fits)
+    return column("Micro-batches held", list(map(memory_use, results)), "{:.4g}".format) + ranks
+
+
+def _fits(result: Result) -> Cell:
+    if result.marginal:
+        return Cell("barely" if result.fits else "not quite", "warn" if result.fits else "bad")
+    return Cell("yes", "good") if result.fits else Cell("no", "bad")
+
+
+def _gradients(passed: bool) -> Cell:
+    return Cell("right", "good") if passed else Cell("WRONG", "bad")

@@ -1,0 +1,205 @@
+"""A run in sentences: what was simulated, the verdict, and what is worth noticing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pipesim.report.findings import SAME_TIME, Findings, memory_use
+from pipesim.sim.breakdown import PART_TITLES
+from pipesim.sim.result import Result
+from pipesim.spec.job import Job, Workload
+from pipesim.units import format_bytes, format_count, format_seconds
+
+if TYPE_CHECKING:
+    from pipesim.search.advice import Advice
+
+OVERLOAD = 1.1  # a rank this much busier than the median of the others is worth a sentence
+LEAST_SHARE = 0.005  # of the step: smaller parts go unmentioned
+
+
+def setting(job: Job) -> str:
+    """The model and the cluster."""
+    work = job.work
+    if not isinstance(work, Workload):
+        return "costs given directly"
+    devices = job.shape.ranks * work.tp * work.cp * work.dp
+    size = f"{_billions(work.model.parameters)} parameters"
+    model = f"{work.model.name} ({size})" if work.model.name else size
+    return f"{model} on {devices:,} × {work.accelerator.name}"
+
+
+def layout(job: Job) -> str:
+    work = job.work
+    batches = format_count(job.shape.microbatches, "micro-batch", "micro-batches")
+    if not isinstance(work, Workload):
+        return f"{format_count(job.shape.ranks, 'rank')}, {batches}"
+    degrees = {"tp": work.tp, "cp": work.cp, "dp": work.dp, "ep": work.ep}
+    sizes = [f"pp {job.shape.ranks}", *(f"{key} {n}" for key, n in degrees.items() if n > 1)]
+    tokens = f"{work.micro_batch} × {'up to ' * bool(job.what_if.seq_lens)}{work.seq_len:,} tokens"
+    return f"{', '.join(sizes)}; {batches} of {tokens}; {work.dtype}, {job.framework.name}"
+
+
+def verdict(findings: Findings) -> str:
+    best = findings.best
+    if findings.wrong:
+        return f"Verification failed for {_listing(findings.wrong)}; pipesim verify says where."
+    if best.fits is False:
+        if len(findings.results) == 1:
+            return f"{best.label} does not fit: it needs {_need(best)}."
+        return f"No schedule fits: {best.label} comes closest, with {_need(best)}."
+    too_large = [result for result in findings.results if result.fits is False]
+    verb = "does" if len(too_large) == 1 else "do"
+    misfits = f"; {_listing(too_large)} {verb} not fit" if too_large else ""
+    return f"{_standing(best, findings.results)}{misfits}."
+
+
+def _standing(best: Result, results: Sequence[Result]) -> str:
+    time = format_seconds(best.step_time_s)
+    rivals = [result for result in results if result is not best and result.fits is not False]
+    if not rivals:
+        return f"{best.label} {'fits and ' * bool(best.fits)}takes {time} a step"
+    if ties := [r for r in rivals if r.step_time_s <= best.step_time_s * (1 + SAME_TIME)]:
+        is_leanest = all(memory_use(best) < memory_use(tie) for tie in ties)
+        return f"{best.label} ties with {_listing(ties)} at {time}{', in less memory' * is_leanest}"
+    second = min(rivals, key=lambda result: (result.step_time_s, memory_use(result)))
+    is_outrun = any(result.step_time_s < best.step_time_s for result in results)
+    gain = percent(1 - best.step_time_s / second.step_time_s)
+    title = "the fastest that fits" if is_outrun else "fastest"
+    return f"{best.label} is {title}: {time}, {gain} less than {second.label}"
+
+
+def observations(findings: Findings) -> list[str]:
+    return [
+        *_overload(findings),
+        _time_parts(findings),
+        *_memory(findings),
+        *_bounds(findings),
+        *_gradients(findings),
+    ]
+
+
+def _overload(findings: Findings) -> Iterator[str]:
+    """For the best schedule or, if that one is balanced, the fastest that is not."""
+    ranked = sorted(findings.results, key=lambda r: (r is not findings.best, r.step_time_s))
+    for result in ranked:
+        busy_s = result.timeline.busy_s
+        rank = int(busy_s.argmax())
+        typical_s = float(np.median(np.delete(busy_s, rank))) if len(busy_s) > 1 else 0.0
+        if typical_s and busy_s[rank] >= OVERLOAD * typical_s:
+            load = f"it works {busy_s[rank] / typical_s:.2f}× as long as a typical rank"
+            name = f"the last rank ({rank})" if rank == len(busy_s) - 1 else f"rank {rank}"
+            is_head = _has_only_the_head_extra(result, rank)
+            cause = f"The output head overloads {name}" if is_head else f"The bottleneck is {name}"
+            yield f"{cause}: {load} under {result.label}."
+            return
+
+
+def _has_only_the_head_extra(result: Result, rank: int) -> bool:
+    job, work = result.job, result.workload
+    if not work or rank != job.placement[-1] or job.what_if.ranks or job.what_if.stages:
+        return False
+    layers = np.bincount(job.placement, work.layers_per_stage)
+    recomputed = np.bincount(
+        job.placement, [*map(work.recomputed_layers, range(len(job.placement)))]
+    )
+    return all(
+        counts[rank] <= np.median(np.delete(counts, rank)) for counts in (layers, recomputed)
+    )
+
+
+def _time_parts(findings: Findings) -> str:
+    best = findings.best
+    parts = findings.time_parts[findings.results.index(best)]
+    shares = sorted(((s / best.step_time_s, part) for part, s in parts.items()), reverse=True)
+    named = (f"{share:.0%} {PART_TITLES[part]}" for share, part in shares if share > LEAST_SHARE)
+    return f"A step of {best.label} is {', '.join(named)}."
+
+
+def _memory(findings: Findings) -> Iterator[str]:
+    best = findings.best
+    if best.workload:
+        part, size = max(best.memory[best.fullest_rank].peak_parts.items(), key=lambda p: p[1])
+        largest = f"{format_bytes(size)} of it {part_title(part)}"
+        yield f"Memory under {best.label} peaks at {_need(best)}, {largest}."
+    if marginal := [result for result in findings.results if result.marginal]:
+        yield f"The memory limit is within the error bar of {_listing(marginal)}: try a short run."
+
+
+def _bounds(findings: Findings) -> Iterator[str]:
+    for result in findings.results:
+        if bound_s := result.lower_bound_s:
+            bound = f"the proven lower bound of {format_seconds(bound_s)}"
+            gap = result.step_time_s / bound_s - 1
+            yield f"{result.label} {f'is {percent(gap)} above' if gap > SAME_TIME else 'meets'} {bound}."
+
+
+def _gradients(findings: Findings) -> Iterator[str]:
+    if findings.verifications and not findings.wrong:
+        error = max(verification.max_relative_error for verification in findings.verifications)
+        yield (
+            "Every schedule gives the gradients of the unsplit batch, checked on a scaled-down "
+            f"twin of the model (largest relative error {error:.0e})."
+        )
+
+
+def caveats(results: Sequence[Result]) -> list[str]:
+    """How far to trust the figures."""
+    notes = list(dict.fromkeys(note for result in results for note in result.costs.notes))
+    bars = [result.costs.error_bars for result in results if result.costs.error_bars]
+    if bars:
+        time, memory = _span([bar.time for bar in bars]), _span([bar.memory for bar in bars])
+        expected = f"expect 80% of real runs within {time} in time and {memory} in memory"
+        return [f"These are predictions: {expected}.", *map(_sentence, notes)]
+    return list(map(_sentence, notes))
+
+
+def advice_line(advice: Advice) -> str:
+    time = format_seconds(advice.step_time_s)
+    change = f"{percent(abs(advice.gain))} {'less' if advice.gain >= 0 else 'more'} time"
+    outcome = f"{time} a step, {change if abs(advice.gain) > SAME_TIME else 'no slower'}"
+    if advice.makes_fit:
+        return f"To make {advice.label} fit, {advice.description}: {outcome}."
+    return _sentence(f"{advice.description}: {outcome} than {advice.label} now")
+
+
+def warnings(results: Sequence[Result]) -> list[str]:
+    return [f"{result.label}: {warning}" for result in results for warning in result.warnings]
+
+
+def percent(share: float) -> str:
+    return "under 0.1%" if SAME_TIME < share < 0.0005 else f"{share:.1%}"
+
+
+def part_title(part: str) -> str:
+    return "optimizer state" if part == "optimizer" else part.replace("_", " ")
+
+
+def _need(result: Result) -> str:
+    fullest = result.memory[result.fullest_rank]
+    used, limit = format_bytes(fullest.device_bytes), format_bytes(fullest.cost.capacity_bytes or 0)
+    return f"{used} of {limit} on rank {result.fullest_rank}"
+
+
+def _listing(results: Sequence[Result]) -> str:
+    labels = [result.label for result in results]
+    if len(labels) > 3:
+        labels[2:] = [f"{len(labels) - 2} others"]
+    return " and ".join(filter(None, [", ".join(labels[:-1]), labels[-1]]))
+
+
+def _span(factors: Sequence[tuple[float, float]]) -> str:
+    return f"{np.min(factors) - 1:+.0%} to {np.max(factors) - 1:+.0%}".replace("-", "−")
+
+
+def _sentence(text: str) -> str:
+    return f"{text[:1].upper()}{text[1:].removesuffix('.')}."
+
+
+def _billions(count: int) -> str:
+    for letter, scale in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
+        if count >= scale * 0.9995:
+            return f"{count / scale:.3g}{letter}"
+    return f"{count:,}"
