@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import simpy
@@ -55,26 +56,34 @@ class SharedPort:
 def run_simpy(graph: TaskGraph, seconds: Floats, ports: Ints) -> Floats:
     """The end time of every task."""
     env = simpy.Environment()
-    needs, durations, port_of = graph.needs.tolist(), seconds.tolist(), ports.tolist()
+    timeout, event = env.timeout, env.event
     shared: dict[int, SharedPort] = defaultdict(lambda: SharedPort(env))
     end: list[float | None] = [None] * len(graph)
     end.append(0.0)  # the entry that NOTHING indexes
-    awaited: dict[int, simpy.Event] = defaultdict(env.event)  # made on demand: events are costly
+    # A task's event is its timeout once it runs. Before that, an event made on demand collects
+    # those who wait, and hands them over: measured, that is a third faster than triggering it.
+    events: list[Any] = [None] * len(graph)
 
-    def lane(tasks: range) -> Iterator[simpy.Event]:
-        for task in tasks:
-            if end[needs[task]] is None:
-                yield awaited[needs[task]]
-            if duration := durations[task]:
-                port = port_of[task]
-                yield env.timeout(duration) if port == NOTHING else shared[port].transfer(duration)
-            end[task] = env.now
-            if task in awaited:
-                awaited.pop(task).succeed()
+    def lane(first: int, stop: int) -> Generator[simpy.Event, None, None]:
+        columns = (column[first:stop].tolist() for column in (graph.needs, seconds, ports))
+        for task, need, duration, port in zip(range(first, stop), *columns, strict=True):
+            if end[need] is None:
+                if events[need] is None:
+                    events[need] = event()
+                yield events[need]
+            waiting = events[task]
+            if duration:
+                running = timeout(duration) if port == NOTHING else shared[port].transfer(duration)
+                if waiting is not None:
+                    running.callbacks += waiting.callbacks
+                events[task] = running
+                yield running
+            elif waiting is not None:
+                waiting.succeed()
+            end[task], events[task] = env.now, None
 
-    for first, stop in pairwise(graph.lane_starts.tolist()):
-        env.process(lane(range(first, stop)))  # type: ignore[arg-type]
+    lanes = [env.process(lane(*bounds)) for bounds in pairwise(graph.lane_starts.tolist())]
     env.run()
-    if awaited:  # SimPy returns quietly when processes are stuck
-        raise RuntimeError(f"the simulation stopped before {graph.task(min(awaited))}")
+    if any(process.is_alive for process in lanes):  # SimPy returns quietly when they are stuck
+        raise RuntimeError(f"the simulation stopped before {graph.task(end.index(None))}")
     return np.array(end[:-1], dtype=np.float64)
