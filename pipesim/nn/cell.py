@@ -1,0 +1,235 @@
+"""`Cell`, the base of layers, containers and wrappers."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from pipesim.nn.parameter import UNNAMED, Parameter
+from pipesim.runtime.blocks import Block, Chain, Leaf, Recompute, Sum
+from pipesim.runtime.devices import Device
+from pipesim.runtime.lockstep import Group, run_alone
+from pipesim.runtime.precision import Array, Dtype, float_dtype
+from pipesim.runtime.weights import Sharding, Weight, WeightSpec
+
+
+class Cell:
+    """A layer defines `forward`, `backward_input` and, if it has parameters, `backward_weight`.
+
+    Every device runs its own shallow copy of the layer, in which `self.weight.data` is that
+    device's array. These methods must not change their arguments or keep anything on `self`.
+    """
+
+    auto_prefix = True
+    elementwise = False  # so it can stand inside `TensorParallel`
+    is_loss = False  # so its forward also takes the labels
+    tp = 1
+    sequence_parallel = False
+    recomputed = False
+    compute_dtype: Dtype | None = None
+    training = False
+    _pipeline_stage: int | None = None
+
+    def __init__(self, auto_prefix: bool = True) -> None:
+        self.auto_prefix = auto_prefix
+
+    def forward(self, x: Any, /, *labels: Any) -> tuple[Any, Any]:
+        """The output, and the arrays to save for `backward_input`."""
+        raise self._incomplete("forward")
+
+    def backward_input(self, saved: Any, dy: Any, /) -> tuple[Any, Any]:
+        """The input's gradient, and the arrays to keep for `backward_weight`."""
+        raise self._incomplete("backward_input")
+
+    def backward_weight(self, pending: Any, /) -> Mapping[str, Array]:
+        """The gradient of each parameter, under the name of its attribute."""
+        raise self._incomplete("backward_weight")
+
+    def _incomplete(self, method: str) -> NotImplementedError:
+        return NotImplementedError(
+            f"{type(self).__name__} has no {method}, and pipesim does not differentiate construct; "
+            "use a SequentialCell, or define forward, backward_input and backward_weight"
+        )
+
+    def construct(self, *inputs: Any) -> Any:
+        """The output on one device."""
+        x, *labels = (np.asarray(given) for given in inputs)
+        return run_alone(Builder().block(self).forward(x, tuple(labels)))[0]
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.construct(*inputs)
+
+    def chain(self) -> Sequence[Cell] | None:
+        """The cells that this one merely runs in turn, between which a pipeline may be cut."""
+        return None
+
+    def build(self, builder: Builder) -> Block:
+        """How one device computes this cell."""
+        links = self.chain()
+        return builder.leaf(self) if links is None else builder.chain(*links)
+
+    @property
+    def pipeline_stage(self) -> int | None:
+        return self._pipeline_stage
+
+    @pipeline_stage.setter
+    def pipeline_stage(self, stage: int) -> None:
+        if isinstance(stage, bool) or not isinstance(stage, (int, np.integer)):
+            raise TypeError(f"a pipeline stage must be an int, not {stage!r}")
+        if stage < 0:
+            raise ValueError(f"a pipeline stage must be 0 or more, not {stage}")
+        self._pipeline_stage = int(stage)
+
+    def recompute(self, mode: bool = True) -> Self:
+        """Keep only this cell's input, and repeat its forward in the backward pass."""
+        self.recomputed = mode
+        return self
+
+    def to_float(self, dst_type: DTypeLike) -> Self:
+        """Compute in this type. The parameters keep theirs, and serve as master weights."""
+        for _, cell in self.cells_and_names():
+            cell.compute_dtype = float_dtype(dst_type)
+        return self
+
+    def set_train(self, mode: bool = True) -> Self:
+        for _, cell in self.cells_and_names():
+            cell.training = mode
+        return self
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if isinstance(value, Parameter) and value.name == UNNAMED:
+            value.name = name
+        if isinstance(value, Cell) and self.auto_prefix:
+            vars(self).pop(name, None)
+            named = set(self.get_parameters())  # a tied weight keeps its first name
+            for path, parameter in value.parameters_and_names(name):
+                if parameter not in named:
+                    parameter.name = path
+        super().__setattr__(name, value)
+
+    def name_cells(self) -> dict[str, Cell]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Cell)}
+
+    def cells(self) -> list[Cell]:
+        return list(self.name_cells().values())
+
+    def cells_and_names(self, *, name_prefix: str = "") -> Iterator[tuple[str, Cell]]:
+        """This cell and all below it, each once, with its dotted path."""
+        seen: set[int] = set()
+        unseen: list[tuple[str, Cell]] = [(name_prefix, self)]
+        while unseen:
+            path, cell = unseen.pop()
+            if id(cell) not in seen:
+                seen.add(id(cell))
+                yield path, cell
+                unseen += reversed([(_join(path, n), c) for n, c in cell.name_cells().items()])
+
+    def parameters_and_names(self, name_prefix: str = "") -> Iterator[tuple[str, Parameter]]:
+        seen: set[Parameter] = set()
+        for path, cell in self.cells_and_names(name_prefix=name_prefix):
+            for name, value in vars(cell).items():
+                if isinstance(value, Parameter) and value not in seen:
+                    seen.add(value)
+                    yield _join(path, name), value
+
+    def get_parameters(self) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.parameters_and_names())
+
+    def parameters_dict(self) -> dict[str, Parameter]:
+        return {parameter.name: parameter for parameter in self.get_parameters()}
+
+    def trainable_params(self) -> list[Parameter]:
+        return [parameter for parameter in self.get_parameters() if parameter.requires_grad]
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+class Builder:
+    """Turns cells into blocks. This one is for a lone device that reads the parameters in place."""
+
+    group = Group()  # for tensor parallelism
+    in_split_region = False
+
+    def weight(self, parameter: Parameter, layer: Cell) -> Weight:
+        dtype = layer.compute_dtype or parameter.dtype
+        spec = WeightSpec(parameter.name, parameter.shape, parameter.dtype, dtype, dtype)
+        weight = Weight(spec, Device(), 1, Sharding())
+        weight.store(parameter.data)
+        return weight
+
+    def block(self, cell: Cell) -> Block:
+        block = cell.build(self)
+        return Recompute(block) if cell.recomputed else block
+
+    def chain(self, *cells: Cell | None) -> Chain:
+        return Chain(*(self.block(cell) for cell in cells if cell is not None))
+
+    def split(self) -> Self:
+        """The builder for layers that each see a part of the width."""
+        inside = copy.copy(self)
+        inside.in_split_region = True
+        return inside
+
+    def leaf(self, layer: Cell) -> Leaf:
+        weights: dict[str, Weight] = {}
+        return Leaf(self._bound(layer, "", weights), weights, layer.compute_dtype, layer.is_loss)
+
+    def _bound(self, layer: Cell, path: str, weights: dict[str, Weight]) -> Cell:
+        bound = copy.copy(layer)
+        for name, value in vars(layer).items():
+            if isinstance(value, Parameter):
+                vars(bound)[name] = weights[_join(path, name)] = self.weight(value, layer)
+            elif isinstance(value, Cell):
+                vars(bound)[name] = self._bound(value, _join(path, name), weights)
+        return bound
+
+
+class SequentialCell(Cell):
+    """Runs cells in turn. Takes them one by one, as a list, or as a mapping from their names."""
+
+    def __init__(self, *args: Cell | Iterable[Cell] | Mapping[str, Cell]) -> None:
+        super().__init__()
+        self._names: list[str] = []
+        given: Any = args[0] if len(args) == 1 and not isinstance(args[0], Cell) else args
+        for name, cell in given.items() if isinstance(given, Mapping) else enumerate(given):
+            self._add(str(name), cell)
+
+    def _add(self, name: str, cell: Cell) -> None:
+        if not isinstance(cell, Cell):
+            raise TypeError(f"{type(self).__name__} holds cells, but {name} is {cell!r}")
+        if not name or "." in name or hasattr(self, name):
+            raise KeyError(f"{name!r} cannot name a cell: it is empty, dotted or already in use")
+        setattr(self, name, cell)
+        self._names.append(name)
+
+    def append(self, cell: Cell) -> None:
+        self._add(str(len(self)), cell)
+
+    def __iter__(self) -> Iterator[Cell]:
+        return (getattr(self, name) for name in self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, index: int) -> Cell:
+        cell: Cell = getattr(self, self._names[index])
+        return cell
+
+    def chain(self) -> Sequence[Cell] | None:
+        return list(self)
+
+
+class Residual(SequentialCell):
+    """Adds its input to what its cells make of it."""
+
+    def chain(self) -> None:
+        return None
+
+    def build(self, builder: Builder) -> Block:
+        return Sum(Chain(), builder.chain(*self))

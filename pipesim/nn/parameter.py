@@ -1,0 +1,143 @@
+"""A named tensor that takes no memory until someone reads it."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from pipesim.runtime.devices import Region, whole
+from pipesim.runtime.precision import Array, float_dtype, is_float
+
+Initializer = Callable[[np.random.Generator, tuple[int, ...]], ArrayLike]
+Init = ArrayLike | Initializer | str
+UNNAMED = "Parameter"
+
+
+def normal(deviation: float, mean: float = 0.0) -> Initializer:
+    return lambda random, shape: random.normal(mean, deviation, shape)
+
+
+def uniform(bound: float) -> Initializer:
+    return lambda random, shape: random.uniform(-bound, bound, shape)
+
+
+_NAMED: dict[str, Initializer] = {
+    "zeros": lambda random, shape: np.zeros(shape),
+    "ones": lambda random, shape: np.ones(shape),
+    "normal": normal(0.01),
+    "uniform": uniform(0.07),
+}
+
+
+class Parameter:
+    """`default_input` is an array or, with `shape`, a number, an initializer or the name of one.
+
+    An initializer draws the whole tensor from a generator seeded by `seed` and the name, so the
+    values do not depend on how the model is partitioned.
+    """
+
+    def __init__(
+        self,
+        default_input: Init,
+        name: str | None = None,
+        requires_grad: bool = True,
+        layerwise_parallel: bool = False,
+        parallel_optimizer: bool = True,
+        *,
+        shape: tuple[int, ...] | None = None,
+        dtype: DTypeLike | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.name = name or UNNAMED
+        self.requires_grad = requires_grad
+        self.layerwise_parallel = layerwise_parallel
+        self.parallel_optimizer = parallel_optimizer
+        self.comm_fusion = 0
+        self.split_axis: int | None = None  # the axis that tensor parallelism divides
+        self.accu_grad: Parameter | None = None  # a reducer's buffer, which backwards add into
+        self.version = 0  # rises with each change, so that devices notice one made elsewhere
+        self._value: Array | None = None
+        self._read: Callable[[], ArrayLike]
+        if shape is not None and (initializer := _initializer(default_input)):
+            self.shape, self.dtype = tuple(shape), float_dtype(dtype or np.float32)
+            self._read = lambda: initializer(self._generator(seed), self.shape)
+            return
+        if isinstance(default_input, str) or callable(default_input):
+            raise ValueError("a parameter made by an initializer needs a shape")
+        given = np.asarray(default_input)
+        own_dtype = given.dtype if is_float(given.dtype) else np.float32
+        self.shape = given.shape if shape is None else tuple(shape)
+        self.dtype = float_dtype(dtype or own_dtype)
+        self.set_data(given)
+
+    def _generator(self, seed: int) -> np.random.Generator:
+        return np.random.default_rng([seed, zlib.crc32(self.name.encode())])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def region(self) -> Region:
+        """The part of the tensor that `data` holds; on a device, that may be less than all."""
+        return whole(self.shape)
+
+    @property
+    def allocated(self) -> bool:
+        return self._value is not None
+
+    @property
+    def data(self) -> Array:
+        """The value, for reading only."""
+        if self._value is None:
+            self._value = self.peek().view()
+            self._value.flags.writeable = False
+        return self._value
+
+    def peek(self) -> Array:
+        """The value, without keeping it in memory if it is not there already."""
+        if self._value is not None:
+            return self._value
+        return self._fitting(np.asarray(self._read())).astype(self.dtype, copy=False)
+
+    def asnumpy(self) -> Array:
+        """A copy of the whole tensor, wherever its shards are."""
+        return self.data.copy()
+
+    def set_data(self, data: ArrayLike) -> Parameter:
+        value = self._fitting(np.asarray(data)).astype(self.dtype)
+        self.read_from(lambda: value)
+        return self
+
+    def read_from(self, source: Callable[[], ArrayLike]) -> None:
+        """From now on the value is what `source` returns, when it is first needed."""
+        self._read, self._value = source, None
+        self.version += 1
+
+    def _fitting(self, value: Array) -> Array:
+        if value.shape != self.shape:
+            raise ValueError(f"{self.name} has shape {self.shape}, but was given {value.shape}")
+        return value
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return np.array(self.data, dtype=dtype)
+
+    def __float__(self) -> float:
+        return float(self.data.item())
+
+    def __repr__(self) -> str:
+        return f"Parameter(name={self.name}, shape={self.shape}, dtype={self.dtype})"
+
+
+def _initializer(init: Init) -> Initializer | None:
+    if isinstance(init, str):
+        if init.lower() not in _NAMED:
+            raise ValueError(f"unknown initializer {init!r}; choose from {', '.join(_NAMED)}")
+        return _NAMED[init.lower()]
+    if isinstance(init, (int, float)):
+        return lambda random, shape: np.full(shape, init)
+    return init if callable(init) else None

@@ -1,0 +1,1 @@
+"""Gives a task graph values: each device runs its tasks on arrays of its own."""

@@ -1,0 +1,139 @@
+"""A stage is a tree of blocks. Its leaves are layers, which do the arithmetic and nothing else.
+
+The other blocks route values and communicate. `backward` computes input gradients only, and lists
+what each layer still needs for its weight gradient, so a schedule can put that off.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from pipesim.runtime.precision import Array, Dtype, is_float
+from pipesim.runtime.weights import Weight
+
+Labels = tuple[Array, ...]  # the inputs after the first, which only a loss reads
+
+
+class Layer(Protocol):
+    def forward(self, x: Any, /, *labels: Array) -> tuple[Any, Any]: ...
+    def backward_input(self, saved: Any, dy: Any, /) -> tuple[Any, Any]: ...
+    def backward_weight(self, pending: Any, /) -> Mapping[str, Array]: ...
+
+
+class Pending(NamedTuple):
+    leaf: Leaf
+    arrays: Any
+
+
+class Block(Protocol):
+    async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
+        """The output, and what `backward` needs."""
+
+    async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
+        """The input's gradient."""
+
+
+class Leaf:
+    """`weights` has the layer's own names for them. With `dtype`, float inputs are cast to it."""
+
+    def __init__(
+        self, layer: Layer, weights: Mapping[str, Weight], dtype: Dtype | None, is_loss: bool
+    ) -> None:
+        self.layer, self.weights, self.dtype, self.is_loss = layer, weights, dtype, is_loss
+        self._trains = any(weight.spec.trainable for weight in weights.values())
+
+    async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
+        given = x.dtype if isinstance(x, np.ndarray) else None
+        if self.dtype is not None and given is not None and is_float(given):
+            x = x.astype(self.dtype, copy=False)
+        y, saved = self.layer.forward(x, *labels) if self.is_loss else self.layer.forward(x)
+        return y, (saved, given)
+
+    async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
+        saved, given = saved
+        dx, arrays = self.layer.backward_input(saved, dy)
+        if self._trains:
+            pending.append(Pending(self, arrays))
+        if self.dtype is not None and given is not None and dx is not None:
+            return dx.astype(given, copy=False)
+        return dx
+
+    def add_weight_gradients(self, arrays: Any) -> None:
+        gradients = self.layer.backward_weight(arrays)
+        for name, weight in self.weights.items():
+            if not weight.spec.trainable:
+                continue
+            if name not in gradients or gradients[name].shape != weight.shape:
+                raise ValueError(
+                    f"{type(self.layer).__name__}.backward_weight must return a gradient of "
+                    f"shape {weight.shape} under {name!r}"
+                )
+            weight.accumulate(self, gradients[name])
+
+
+class Chain:
+    def __init__(self, *blocks: Block) -> None:
+        self.blocks = blocks
+
+    async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
+        saved = []
+        for block in self.blocks:
+            x, kept = await block.forward(x, labels)
+            saved.append(kept)
+        return x, saved
+
+    async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
+        for block in reversed(self.blocks):
+            dy = await block.backward(saved.pop(), dy, pending)
+        return dy
+
+
+class Branches:
+    """Gives every branch the same input, and returns the tuple of their outputs."""
+
+    def __init__(self, *blocks: Block) -> None:
+        self.blocks = blocks
+
+    async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
+        outputs, saved = zip(*[await b.forward(x, labels) for b in self.blocks], strict=True)
+        return outputs, saved
+
+    async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
+        branches = zip(self.blocks, saved, dy, strict=True)
+        return _total([await block.backward(kept, d, pending) for block, kept, d in branches])
+
+
+class Sum(Branches):
+    """Adds the branches' outputs. With an empty chain among them, it is a residual connection."""
+
+    async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
+        outputs, saved = await super().forward(x, labels)
+        return _total(outputs), saved
+
+    async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
+        return await super().backward(saved, (dy,) * len(self.blocks), pending)
+
+
+class Recompute:
+    """Keeps only the input, and repeats the forward when the backward is due."""
+
+    def __init__(self, body: Block) -> None:
+        self.body = body
+
+    async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
+        y, _ = await self.body.forward(x, labels)
+        return y, (x, labels)
+
+    async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
+        _, recomputed = await self.body.forward(*saved)
+        return await self.body.backward(recomputed, dy, pending)
+
+
+def _total(arrays: Sequence[Array | None]) -> Array | None:
+    """Integer inputs have no gradient, so there may be nothing to add."""
+    present = [array for array in arrays if array is not None]
+    return reduce(np.add, present) if present else None
