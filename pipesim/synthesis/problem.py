@@ -1,0 +1,150 @@
+"""What a schedule has to achieve, as arrays: the time and memory of each pass, and the limits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pipesim.cost.table import Costs, StageSync
+from pipesim.errors import ScenarioError
+from pipesim.schedule.actions import KIND, MICROBATCH, STAGE, Pass, Schedule
+from pipesim.sim.durations import Floats
+from pipesim.sim.memory import _tables as pass_bytes
+from pipesim.spec.job import Job
+
+_ROUNDING = 1e-12  # of a rank's room, so that a sum of floats that just fits is seen to fit
+_SPARE_BYTES = 64  # more than that rounding, so that what fits here fits the device
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """`seconds`, `change` and `need` are indexed by `Pass`, stage and micro-batch."""
+
+    placement: tuple[int, ...]
+    seconds: Floats
+    hidden_s: Floats  # as `seconds`: the part that a pass saves if it is one of a pair
+    send_s: Floats  # by direction (forward first), sending stage and micro-batch
+    change: Floats  # the bytes that a pass leaves behind, or frees
+    need: Floats  # the free bytes that it needs to run
+    room: Floats  # by rank: the bytes that passes may use
+    opening_s: float  # before the first forward
+    closing_s: Floats  # by rank: the least time from its last pass to the end of its step
+    together: bool  # whether ranks step together; if not, a step is the longest span of one rank
+
+    @property
+    def ranks(self) -> int:
+        return len(self.room)
+
+    @property
+    def stages(self) -> int:
+        return len(self.placement)
+
+    @property
+    def microbatches(self) -> int:
+        return int(self.seconds.shape[2])
+
+    def stages_of(self, rank: int) -> list[int]:
+        return [stage for stage, home in enumerate(self.placement) if home == rank]
+
+    def peaks(self, schedule: Schedule) -> Floats:
+        """By rank, the most bytes that the schedule's passes use."""
+        slots = [(row[:, KIND], row[:, STAGE], row[:, MICROBATCH]) for row in schedule.rows]
+        return np.array(
+            [(self.change[at].cumsum() - self.change[at] + self.need[at]).max() for at in slots]
+        )
+
+    def fits(self, schedule: Schedule) -> bool:
+        return bool((self.peaks(schedule) <= self.room).all())
+
+
+def pose(job: Job, costs: Costs) -> Problem:
+    """If a rank cannot hold even one micro-batch, it is given the room for one."""
+    variant_of = list(costs.variant_of_microbatch or [0] * job.shape.microbatches)
+
+    def by_microbatch(table: object) -> Floats:
+        """From values by variant, stage and kind to values by kind, stage and micro-batch."""
+        values = np.reshape(np.array(table, float), (len(costs.variants), len(job.placement), -1))
+        return values[variant_of].transpose(2, 1, 0)
+
+    stages = [cost for variant in costs.variants for cost in variant]
+    seconds = by_microbatch([[time.total_s for time in cost.times] for cost in stages])
+    hidden_s = by_microbatch([cost.hidden_in_pair_s for cost in stages])[[0, 1, 1, 1]]
+    change, need = (by_microbatch(table.sum(axis=1)) for table in pass_bytes(costs))
+    if job.max_in_flight is not None:  # a budget of activations, which leaves out workspace
+        need = np.maximum(change, 0.0)
+    overlaps_gather = costs.overlap_gather and any(sync.gather_s for sync in costs.syncs)
+    problem = Problem(
+        placement=job.placement,
+        seconds=seconds,
+        hidden_s=np.minimum(hidden_s, seconds),
+        send_s=by_microbatch(
+            [(c.send_activation.seconds, c.send_gradient.seconds) for c in stages]
+        ),
+        change=change,
+        need=need,
+        room=_room(job, costs, change[Pass.FORWARD]),
+        opening_s=costs.syncs[0].gather_lead_s if overlaps_gather else 0.0,
+        closing_s=_closing_s(job, costs, seconds.max(axis=(0, 2))),
+        together=job.sync_optimizer,
+    )
+    least = problem.peaks(one_at_a_time(problem))
+    return replace(problem, room=np.maximum(problem.room, least) * (1 + _ROUNDING))
+
+
+def one_at_a_time(problem: Problem) -> Schedule:
+    """The order that needs the least memory: a micro-batch finishes before the next one starts."""
+    rows = []
+    for rank in range(problem.ranks):
+        stages = problem.stages_of(rank)
+        trip = [(Pass.FORWARD, stage, 0, 0) for stage in stages]
+        trip += [(Pass.BACKWARD, stage, 0, 0) for stage in reversed(stages)]
+        row = np.tile(trip, (problem.microbatches, 1))
+        row[:, MICROBATCH] = np.arange(len(row)) // len(trip)
+        rows.append(row)
+    return Schedule.of(rows)
+
+
+def _room(job: Job, costs: Costs, held: Floats) -> Floats:
+    if job.max_in_flight is None:
+        return np.array(
+            [
+                np.inf
+                if rank.allocatable_bytes is None
+                else rank.allocatable_bytes - sum(rank.static_bytes.values()) - _SPARE_BYTES
+                for rank in costs.ranks
+            ]
+        )
+    if job.max_in_flight < 1:
+        raise ScenarioError(
+            f"{job.max_in_flight:g} leaves no room for one micro-batch; give 1 or more "
+            f"(1F1B needs pp = {job.shape.ranks})",
+            key=f"{job.key}.max_in_flight",
+        )
+    shares = [held[job.stages_of(rank)].sum(axis=0).max() for rank in range(job.shape.ranks)]
+    return job.max_in_flight * np.array(shares)
+
+
+def _closing_s(job: Job, costs: Costs, longest_pass_s: Floats) -> Floats:
+    reduce_s, update_s = np.zeros((2, job.shape.ranks))
+    for rank, cost in enumerate(costs.ranks):
+        stages = job.stages_of(rank)
+        exposed = [
+            _exposed_s(costs.syncs[stage], longest_pass_s[stage], costs.overlap_reduce)
+            for stage in stages
+        ]
+        reduce_s[rank] = min(exposed) if costs.overlap_reduce else sum(exposed)
+        gather_s = 0 if costs.overlap_gather else sum(costs.syncs[s].gather_s for s in stages)
+        update_s[rank] = cost.update_s + gather_s
+    if job.placement[0] != job.placement[-1]:
+        reduce_s[[job.placement[0], job.placement[-1]]] += costs.tied_exchange_s
+    closing_s: Floats = reduce_s + (update_s.max() if job.sync_optimizer else update_s)
+    return closing_s
+
+
+def _exposed_s(sync: StageSync, backward_s: float, overlaps: bool) -> float:
+    """How long a stage's reductions outlast its final backward."""
+    end_s = 0.0
+    for bucket in sync.buckets:
+        end_s = max(end_s, (bucket.ready_share if overlaps else 1.0) * backward_s) + bucket.seconds
+    return max(0.0, end_s - backward_s)
