@@ -1,47 +1,191 @@
-"""Accelerators and frameworks: the constants of the cost model, kept as data files."""
+"""Accelerators and frameworks: the constants of the cost model, kept as data files.
+
+In a file, a constant that is not read off a datasheet is a table: the `value` in use, the `prior`
+and the range (`low`, `high`) that a fit starts from and keeps to, and their `source`. The
+defaults here serve profiles that users write themselves.
+"""
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, model_validator
 
+from pipesim.errors import InputError, suggest
 from pipesim.schedule.shape import FrameworkFamily
-from pipesim.spec.section import Section
-from pipesim.spec.values import Count, Flag, Positive, Text, one_of
+from pipesim.spec.section import Section, preset, preset_names
+from pipesim.spec.values import (
+    Count,
+    CountOrZero,
+    Flag,
+    Positive,
+    Text,
+    choice,
+    number_between,
+    one_of,
+    whole_between,
+)
+
+CALIBRATION_VERSION = 1
+_IN_USE = BeforeValidator(lambda given: given.get("value") if isinstance(given, Mapping) else given)
+Efficiency = Annotated[float, number_between(0.001, 1), _IN_USE]
+Part = Annotated[float, number_between(0, 1), _IN_USE]
+Amount = Annotated[float, number_between(0, 1e7), _IN_USE]
+Factor = Annotated[float, number_between(0.1, 10), _IN_USE]
 
 
-class Accelerator(Section):
+class Profile(Section):
+    preset_folder: ClassVar[str]
+
+    name: Text = "custom"
+    source: str | None = Field(None, description="where the figures come from")
+    based_on: Text | None = Field(None, description="the preset that supplies what this one omits")
+
+    @classmethod
+    def expand(cls, settings: object) -> object:
+        settings = super().expand(settings)
+        if not isinstance(settings, Mapping):
+            return settings
+        names = preset_names(cls.preset_folder)
+        given = dict(settings)
+        if "preset" in given:
+            name = choice(given.pop("preset"), names)
+            given = {"name": name} | preset(cls.preset_folder, name) | given
+        if "based_on" in given:
+            given["based_on"] = choice(given["based_on"], names)
+            given = cls.preset_settings(given["based_on"]) | {"name": "custom"} | given
+        return given
+
+    @classmethod
+    def preset_settings(cls, name: str) -> dict[str, Any]:
+        """A preset as its file has it, with what it inherits."""
+        own = preset(cls.preset_folder, name)
+        return (cls.preset_settings(own["based_on"]) if "based_on" in own else {}) | own
+
+    @classmethod
+    def constant_names(cls) -> list[str]:
+        return [name for name, field in cls.model_fields.items() if _IN_USE in field.metadata]
+
+
+class Accelerator(Profile):
     preset_folder = "accelerators"
 
-    name: Text = "custom"
-    source: str | None = None
-    bf16_tflops: Positive = Field(examples=[989])
-    fp8_tflops: Positive | None = None
+    bf16_tflops: Positive = Field(examples=[989], description="dense peak")
+    fp8_tflops: Positive | None = Field(None, description="dense peak")
     memory_gib: Positive = Field(examples=[80])
     memory_gb_per_s: Positive = Field(examples=[3350])
-    link_gb_per_s: Positive = Field(examples=[450])
+    link_gb_per_s: Positive = Field(examples=[450], description="inside a node, one direction")
+    peer_gb_per_s: Positive | None = Field(None, description="to one peer, if links form a mesh")
     devices_per_node: Count = 8
     network_gbit: Positive = 400
+    calibrated_on_runs: CountOrZero = Field(0, description="set by a calibration")
+
+    matmul_efficiency: Efficiency = Field(0.72, description="sustained on large products, of peak")
+    fp8_efficiency: Efficiency = Field(0.68, description="the same, of the FP8 peak")
+    matmul_ramp_depth: Amount = Field(128, description="inner steps lost in starting a tile")
+    matmul_idle_outputs: Amount = Field(1e6, description="outputs forgone in the last wave")
+    attention_efficiency: Efficiency = Field(0.55, description="kernels made for the chip, of peak")
+    portable_attention_efficiency: Efficiency = Field(0.4, description="FlashAttention-2, of peak")
+    memory_efficiency: Efficiency = Field(0.75, description="of the memory bandwidth")
+    kernel_us: Amount = Field(4, description="the device's own cost of starting a kernel")
+    link_efficiency: Efficiency = Field(0.75, description="of the bandwidth inside a node")
+    link_latency_us: Amount = Field(12, description="per doubling of a collective's devices")
+    switch_reduction: Factor = Field(1, description="speed-up of an all-reduce in the switch")
+    network_efficiency: Efficiency = Field(0.8, description="of the bandwidth between nodes")
+    network_latency_us: Amount = Field(20, description="per hop between nodes")
+    speed_spread: Part = Field(0.01, description="standard deviation of the devices' speeds")
+    context_gib: Amount = Field(1, description="driver context and kernel images")
+    communicator_gib: Amount = Field(0.4, description="library buffers per kind of parallelism")
 
 
-class Framework(Section):
+class Framework(Profile):
     preset_folder = "frameworks"
 
-    name: Text = "custom"
-    source: str | None = None
     family: Annotated[FrameworkFamily, one_of("megatron", "torch", "mindspore")] = "megatron"
     blocking_1f1b: Flag = True
     sequence_parallel: Flag = True
     tp_overlap: Flag = False
     dp_overlap: Flag = True
     flash_attention: Flag = True
+    fused_loss: Flag = True
+    dropout: Flag = Field(False, description="in models without a gated MLP")
+
+    native_attention: Flag = Field(True, description="attention kernels made for the chip")
+    selective_recompute: Annotated[
+        Literal["attention", "operators"], one_of("attention", "operators")
+    ] = Field("attention", description="redo the attention core, or every second product")
+    vocab_multiple: Count = Field(1, description="each device's vocabulary is padded to this")
+    splits_messages: Flag = Field(False, description="tensor-parallel peers each send a slice")
+    keeps_receive_buffers: Flag = Field(False, description="one for every micro-batch")
+    fused_accumulation: Flag = Field(True, description="products add into the gradient buffer")
+    placeholder_gradients: Flag = Field(False, description="one unused gradient per weight shape")
+    separate_accumulator: Flag = Field(False, description="fp32 sums beside 16-bit gradients")
+    fp16_gradients: Flag = Field(False, description="fp16 training accumulates in fp16")
+    fp8_weight_copies: Flag = Field(False, description="FP8 weights beside the 16-bit ones")
+    scatters_gradients: Flag = Field(True, description="ZeRO-1 reduce-scatters, not all-reduces")
+    casts_on_gather: Flag = Field(False, description="ZeRO-3 keeps no 16-bit shard of the weights")
+    pipeline_stays_gathered: Flag = Field(False, description="ZeRO-2 and 3 communicate once a step")
+
+    matmul_speed: Factor = Field(1, description="of its libraries, against the accelerator's rate")
+    attention_speed: Factor = Field(1, description="the same for flash attention")
+    elementwise_traffic: Factor = Field(1.3, description="bytes moved, over those of fused kernels")
+    score_traffic: Factor = Field(1.2, description="the same for the scores of plain attention")
+    launch_us: Amount = Field(60, description="host time per operator")
+    pass_us: Amount = Field(300, description="scheduling time per forward or backward")
+    step_ms: Amount = Field(15, description="data loading, gradient norm and logging per step")
+    update_traffic_bytes: Amount = Field(50, description="moved per parameter by the optimizer")
+    collective_speed: Factor = Field(1, description="inside a node, against the accelerator's rate")
+    async_overlap: Part = Field(0.6, description="hidden share of a collective beside a product")
+    tensor_overlap: Part = Field(0.7, description="hidden share of a collective under tp_overlap")
+    prefetch_overlap: Part = Field(0.85, description="hidden share of ZeRO and ring traffic")
+    extra_saved_bytes: Amount = Field(0.5, description="copies kept per layer, token and channel")
+    fragmentation: Part = Field(0.05, description="reserved but unallocated, over the peak")
 
 
 class Calibration(Section):
-    version: Literal[1]
+    """Constants fitted to a user's own runs, by the name of the profile that they adjust."""
+
+    version: Annotated[int, whole_between(1, 10**6)] = Field(examples=[CALIBRATION_VERSION])
+    runs: Count = Field(1, description="how many measured runs it rests on")
+    accelerators: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    frameworks: dict[str, dict[str, Any]] = Field(default_factory=dict)
+
+    @classmethod
+    def expand(cls, settings: object) -> object:
+        """A newer file is refused for its version, before its unknown keys are."""
+        version = str(settings.get("version")) if isinstance(settings, Mapping) else ""
+        if version.isdecimal() and int(version) > CALIBRATION_VERSION:
+            problem = f"{version} is newer than this pipesim reads ({CALIBRATION_VERSION})"
+            raise InputError(f"{problem}; upgrade pipesim or calibrate again", key="version")
+        return settings
+
+    @model_validator(mode="after")
+    def _check_constants(self) -> Self:
+        for kind, examples in ((Accelerator, {"preset": "h100"}), (Framework, {})):
+            known = kind.constant_names()
+            for name, constants in getattr(self, kind.preset_folder).items():
+                key = f"{kind.preset_folder}.{name}"
+                for unknown in sorted(constants.keys() - known):
+                    problem = f"unknown constant; {suggest(unknown, known)}"
+                    raise InputError(problem, key=f"{key}.{unknown}")
+                checked = kind.parse(examples | constants, key)
+                constants.update({constant: getattr(checked, constant) for constant in constants})
+        return self
 
     def apply(
         self, accelerator: Accelerator, framework: Framework
     ) -> tuple[Accelerator, Framework]:
-        return accelerator, framework
+        """Another framework keeps its own constants; another accelerator is refused."""
+        if not self.accelerators and not self.frameworks:
+            return accelerator, framework
+        device = self.accelerators.get(accelerator.name.lower())
+        if device is None and self.accelerators:
+            problem = f"was made for {', '.join(self.accelerators)}, not {accelerator.name}"
+            raise InputError(f"{problem}; remove it, or calibrate on such runs", key="calibration")
+        software = self.frameworks.get(framework.name.lower())
+        runs = {"calibrated_on_runs": self.runs if software is not None else 0}
+        return (
+            accelerator.model_copy(update=(device or {}) | runs),
+            framework.model_copy(update=software),
+        )

@@ -1,0 +1,106 @@
+"""The cost of one block (a layer, the embedding or the head) for one micro-batch.
+
+Blocks add up: a stage's times and held bytes are the sums over its blocks.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pipesim.cost.operators import FORWARD, INPUT, WEIGHT, Exchange, Tally, Tensor
+from pipesim.cost.replicas import Replicas, Share
+from pipesim.cost.setup import Setup
+from pipesim.cost.table import PassTime
+
+Redo = Literal["none", "selective", "full"]
+HOST_CORNER = 6  # how sharply a pass turns from device-bound to host-bound
+_PHASES_OF_PASS = ((FORWARD,), (INPUT, WEIGHT), (INPUT,), (WEIGHT,))
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Tuples of four are indexed by `Pass`: F, B, I, W."""
+
+    times: tuple[PassTime, ...]
+    held_bytes: float
+    kept_bytes: float
+    scratch_bytes: tuple[float, ...]  # above what the block holds when the pass reaches it
+    flops: float
+    tensors: tuple[Tensor, ...]
+    share: Share
+    exchanges: tuple[tuple[Exchange, ...], ...]
+
+
+def make_block(tally: Tally, replicas: Replicas, redo: Redo = "none") -> Block:
+    setup, slices = tally.setup, tally.setup.work.interleave_num
+    redone_s, redone_launches, held, redone_exchanges = _recomputation(tally, redo)
+    share = replicas.share(tally.tensors)
+    times, exchanges = [], []
+    for phases in _PHASES_OF_PASS:
+        redoes = INPUT in phases
+        own = [exchange for exchange in tally.exchanges if exchange.phase in phases]
+        own = [e._replace(count=e.count * slices) for e in own + redone_exchanges * redoes]
+        compute_s = slices * sum(tally.seconds[phase] for phase in phases)
+        recompute_s = slices * redone_s * redoes
+        own += replicas.pass_exchanges(share, phases, compute_s + recompute_s)
+        launches = slices * (sum(tally.launches[p] for p in phases) + redone_launches * redoes)
+        times.append(_pass_time(setup, compute_s, recompute_s, launches, own, len(phases) > 1))
+        exchanges.append(tuple(own))
+    forward, input_grad, weight_grad = tally.scratch_bytes
+    restored = tally.saved_bytes - held
+    scratch = (forward + restored, restored + input_grad + weight_grad, restored + input_grad)
+    return Block(
+        times=tuple(times),
+        held_bytes=slices * held,
+        kept_bytes=slices * tally.kept_bytes,
+        scratch_bytes=(*(slices * size for size in scratch), weight_grad),
+        flops=slices * tally.flops,
+        tensors=tuple(tally.tensors),
+        share=share,
+        exchanges=tuple(exchanges),
+    )
+
+
+def _recomputation(tally: Tally, redo: Redo) -> tuple[float, float, float, list[Exchange]]:
+    """The seconds and launches that are repeated, the bytes still held, the traffic repeated."""
+    if redo == "none":
+        return 0.0, 0.0, tally.saved_bytes, []
+    forward = [exchange for exchange in tally.exchanges if exchange.phase == FORWARD]
+    seconds, launches = tally.seconds[FORWARD], tally.launches[FORWARD]
+    block_input = tally.setup.own_hidden_bytes
+    if redo == "full":
+        return seconds, launches, block_input, forward
+    if tally.setup.framework.selective_recompute == "operators":
+        gathers = [exchange for exchange in forward if exchange.collective == "all_gather"]
+        return seconds - tally.stored_s, launches, block_input + tally.stored_bytes, gathers
+    ring = [exchange for exchange in forward if exchange.cause == "context"]
+    return tally.core_s, tally.core_launches, tally.saved_bytes - tally.core_bytes, ring
+
+
+def _pass_time(
+    setup: Setup,
+    compute_s: float,
+    recompute_s: float,
+    launches: float,
+    exchanges: list[Exchange],
+    whole_backward: bool,
+) -> PassTime:
+    exposed = dict.fromkeys(("tensor", "context", "expert", "data"), 0.0)
+    for exchange in exchanges:
+        seconds = setup.network.seconds(exchange.collective, exchange.payload_bytes, exchange.group)
+        if whole_backward or not exchange.needs_whole_backward:
+            seconds -= exchange.overlap * min(seconds, exchange.beside_s)
+        exposed[exchange.cause] += exchange.count * seconds
+        launches += exchange.count
+    # One slice's traffic runs beside another's compute; the first and the last have no partner.
+    slices, waiting_s = setup.work.interleave_num, exposed["tensor"] + exposed["expert"]
+    if slices > 1 and waiting_s:
+        hidden_s = min(waiting_s, compute_s + recompute_s) * setup.framework.prefetch_overlap
+        for cause in ("tensor", "expert"):
+            exposed[cause] *= 1 - hidden_s / waiting_s * (slices - 1) / slices
+    # The host queues kernels ahead of the device, so its time shows only where it is the longer.
+    device_s = compute_s + recompute_s + sum(exposed.values())
+    host_s = launches * setup.framework.launch_us * 1e-6
+    starved_s = (device_s**HOST_CORNER + host_s**HOST_CORNER) ** (1 / HOST_CORNER) - device_s
+    return PassTime(compute_s + max(0.0, starved_s), recompute_s, *exposed.values())

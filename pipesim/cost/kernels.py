@@ -1,0 +1,78 @@
+"""Seconds of single kernels on one device, from their FLOPs and bytes."""
+
+from __future__ import annotations
+
+import math
+
+from pipesim.spec.profiles import Accelerator, Framework
+
+TENSOR_CORE_WIDTH = 8  # elements; other widths fall back to slower kernels
+UNALIGNED_SLOWDOWN = 2.0
+TILE_WIDTH = 64
+ATTENTION_TILE_WIDTH = 32  # flash kernels exist for head sizes that are multiples of this
+ATTENTION_RAMP_KEYS = 512  # the half-masked diagonal tiles and the start-up of a row of tiles
+ATTENTION_FULL_ROWS = 8192  # idle query rows in the last wave: about 64 for each multiprocessor
+BACKWARD_ATTENTION_FLOPS = 2.5  # five products against the forward's two
+
+
+def peak_flops(accelerator: Accelerator, dtype: str) -> float:
+    """fp32 is taken to run as TF32, at half the 16-bit rate."""
+    if dtype == "fp8" and accelerator.fp8_tflops:
+        return accelerator.fp8_tflops * 1e12
+    return accelerator.bf16_tflops * (0.5e12 if dtype == "fp32" else 1e12)
+
+
+def rounded_up(size: float, multiple: int) -> int:
+    return math.ceil(size / multiple) * multiple
+
+
+class Kernels:
+    def __init__(self, device: Accelerator, framework: Framework, dtype: str, devices: int) -> None:
+        # Devices wait for each other, so the slowest sets the pace: the expected maximum of normals.
+        pace = 1 / (1 + device.speed_spread * math.sqrt(2 * math.log(devices)))
+        peak = pace * peak_flops(device, "bf16" if dtype == "fp8" else dtype)
+        fp8_peak = pace * peak_flops(device, "fp8")
+        self._matmul_flops = peak * min(1, device.matmul_efficiency * framework.matmul_speed)
+        self._fp8_flops = fp8_peak * min(1, device.fp8_efficiency * framework.matmul_speed)
+        attention = (
+            device.attention_efficiency
+            if framework.native_attention
+            else device.portable_attention_efficiency
+        )
+        self._attention_flops = peak * min(1, attention * framework.attention_speed)
+        self._bytes_per_s = pace * device.memory_gb_per_s * 1e9 * device.memory_efficiency
+        self._start_s = device.kernel_us * 1e-6
+        self._ramp_depth = device.matmul_ramp_depth
+        self._idle_outputs = device.matmul_idle_outputs
+
+    def stream_s(self, moved_bytes: float, kernels: float = 1) -> float:
+        return kernels * self._start_s + moved_bytes / self._bytes_per_s
+
+    def matmul_s(
+        self,
+        shape: tuple[float, float, float],
+        moved_bytes: float,
+        *,
+        count: float = 1,
+        fp8: bool = False,
+        aligned: bool = True,
+    ) -> float:
+        """`count` products of (rows, columns, depth) in one kernel."""
+        rows, columns, depth = shape
+        outputs = count * rounded_up(rows, TILE_WIDTH) * rounded_up(columns, TILE_WIDTH)
+        # A product of less than a wave gets smaller tiles or a split depth, so it idles less.
+        idle = min(self._idle_outputs, 2 * outputs)
+        flops = 2 * (outputs + idle) * (depth + self._ramp_depth)
+        compute_s = flops / (self._fp8_flops if fp8 else self._matmul_flops)
+        compute_s *= 1 if aligned else UNALIGNED_SLOWDOWN
+        return self._roofline_s(compute_s, moved_bytes)
+
+    def attention_s(self, rows: float, keys: float, widths: tuple[int, int], moved: float) -> float:
+        """A flash forward of `rows` queries, over all heads, that each see `keys` keys."""
+        width = sum(rounded_up(size, ATTENTION_TILE_WIDTH) for size in widths)
+        flops = 2 * (rows + min(rows, ATTENTION_FULL_ROWS)) * (keys + ATTENTION_RAMP_KEYS) * width
+        return self._roofline_s(flops / self._attention_flops, moved)
+
+    def _roofline_s(self, compute_s: float, moved_bytes: float) -> float:
+        """A roofline with a rounded corner, since loads and arithmetic never overlap fully."""
+        return self._start_s + math.hypot(compute_s, moved_bytes / self._bytes_per_s)

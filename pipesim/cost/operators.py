@@ -1,0 +1,183 @@
+"""A tally of operators: their seconds, the bytes they keep, their parameters and their traffic."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from pipesim.cost.kernels import TENSOR_CORE_WIDTH
+from pipesim.cost.network import Collective, Group
+from pipesim.cost.setup import Setup
+
+FORWARD, INPUT, WEIGHT = range(3)  # the phases of an operator
+Cause = Literal["tensor", "context", "expert", "data"]
+Split = Literal["columns", "rows", "none"]
+
+
+class Tensor(NamedTuple):
+    """A device's part of one parameter."""
+
+    elements: float
+    routed: bool = False  # of a routed expert, and so shared by fewer replicas
+    in_product: bool = True
+
+
+class Exchange(NamedTuple):
+    """A collective inside a pass. `overlap` of it hides, as far as `beside_s` of compute lasts."""
+
+    cause: Cause
+    phase: int
+    collective: Collective
+    payload_bytes: float
+    group: Group
+    beside_s: float = 0.0
+    overlap: float = 0.0
+    count: int = 1
+    needs_whole_backward: bool = False  # the compute beside it is the backward's other half
+
+
+@dataclass
+class Tally:
+    """Lists of three are by phase."""
+
+    setup: Setup
+    seconds: list[float] = field(default_factory=lambda: [0.0] * 3)
+    launches: list[float] = field(default_factory=lambda: [0.0] * 3)
+    flops: float = 0.0  # of the forward, on this device, without padding or masked work
+    saved_bytes: float = 0.0  # from the forward to the input gradient
+    kept_bytes: float = 0.0  # from the input gradient to the weight gradient
+    scratch_bytes: list[float] = field(default_factory=lambda: [0.0] * 3)
+    tensors: list[Tensor] = field(default_factory=list)
+    exchanges: list[Exchange] = field(default_factory=list)
+    core_s: float = 0.0  # the attention core's forward, and what it saves for itself alone
+    core_bytes: float = 0.0
+    core_launches: float = 0.0
+    stored_s: float = 0.0  # the forward work whose results recomputing by operator keeps
+    stored_bytes: float = 0.0
+
+    def spend(self, phase: int, seconds: float, launches: float = 1) -> None:
+        self.seconds[phase] += seconds
+        self.launches[phase] += launches
+
+    def need_scratch(self, phase: int, size: float) -> None:
+        self.scratch_bytes[phase] = max(self.scratch_bytes[phase], size)
+
+    def elementwise(self, forward_bytes: float, backward_bytes: float, saved: float = 0) -> None:
+        """An operator that memory bandwidth bounds, given the bytes of a fused kernel."""
+        traffic, kernels = self.setup.framework.elementwise_traffic, self.setup.kernels
+        self.spend(FORWARD, kernels.stream_s(traffic * forward_bytes))
+        self.spend(INPUT, kernels.stream_s(traffic * backward_bytes))
+        self.saved_bytes += saved
+
+    def norm(self, tokens: float, width: float, parameter_width: float | None = None) -> None:
+        size = tokens * width * self.setup.value_bytes
+        self.elementwise(2 * size, 5 * size, saved=size)
+        for _ in range(2 if self.setup.model.norm == "layer" else 1):
+            self.vector(parameter_width or width)
+
+    def vector(self, elements: float) -> None:
+        self.tensors.append(Tensor(elements, in_product=False))
+
+    def residual(self) -> None:
+        """Bias, dropout and the sum with the skip connection."""
+        size = self.setup.own_hidden_bytes
+        mask = self.setup.dropout * size / self.setup.value_bytes
+        self.elementwise(3 * size + mask, 3 * size + 5 * mask, saved=mask)
+
+    def linear(
+        self,
+        inputs: float,
+        outputs: float,
+        split: Split,
+        *,
+        saves_input: bool = True,
+        redone: float = 0.0,
+        quantised: bool = True,
+    ) -> None:
+        """A projection of this device's widths, with its tensor-parallel traffic.
+
+        `redone` is the share of it that recomputing by operator repeats.
+        """
+        setup = self.setup
+        tokens = setup.own_tokens if split == "none" else setup.tokens
+        seconds = self.products(tokens, inputs, outputs, fp8=setup.fp8 and quantised)
+        self.tensors.append(Tensor(inputs * outputs))
+        input_bytes = 1 if setup.fp8 and quantised else setup.value_bytes
+        saved = (setup.tokens if split == "rows" else setup.own_tokens) * inputs * input_bytes
+        self.saved_bytes += saved * saves_input
+        self.kept_bytes += saved + tokens * outputs * input_bytes
+        self.stored_s += (1 - redone) * seconds[FORWARD]
+        output_tokens = setup.tokens if split == "columns" else setup.own_tokens
+        self.stored_bytes += (1 - redone) * output_tokens * outputs * setup.value_bytes
+        if split != "none":
+            payload = tokens * (inputs if split == "columns" else outputs) * setup.value_bytes
+            self.tensor_traffic(split, payload, seconds)
+
+    def products(
+        self, tokens: float, inputs: float, outputs: float, *, fp8: bool, count: float = 1
+    ) -> tuple[float, float, float]:
+        """The three products of `count` weight matrices with `tokens` rows each."""
+        setup, kernels = self.setup, self.setup.kernels
+        size, operand = setup.value_bytes, 1 if fp8 else setup.value_bytes
+        x, y, w = count * tokens * inputs, count * tokens * outputs, count * inputs * outputs
+        fused = setup.framework.fused_accumulation
+        written = 2 * setup.gradient_bytes if fused else size
+        aligned = not (inputs % TENSOR_CORE_WIDTH or outputs % TENSOR_CORE_WIDTH)
+        forward_s, input_s, weight_s = (
+            kernels.matmul_s(shape, moved, count=count, fp8=fp8, aligned=aligned)
+            for shape, moved in (
+                ((tokens, outputs, inputs), (x + w) * operand + y * size),
+                ((tokens, inputs, outputs), (y + w) * operand + x * size),
+                ((inputs, outputs, tokens), (x + y) * operand + w * written),
+            )
+        )
+        self.spend(FORWARD, forward_s)
+        self.spend(INPUT, input_s)
+        self.spend(WEIGHT, weight_s)
+        if fp8:  # read each operand once, and write it in FP8 both ways round
+            self.elementwise(x * (size + 2), y * (size + 2))
+        if not fused:
+            self.accumulate(w)
+        self.flops += 2 * tokens * w
+        self.need_scratch(INPUT, (x + y) * size)
+        return forward_s, input_s, weight_s
+
+    def accumulate(self, elements: float) -> None:
+        """Add a gradient that was written on its own to the sum over micro-batches."""
+        setup = self.setup
+        moved = elements * (setup.value_bytes + 2 * setup.gradient_bytes)
+        self.spend(WEIGHT, setup.kernels.stream_s(moved))
+        self.need_scratch(WEIGHT, elements * setup.value_bytes)
+
+    def tensor_traffic(
+        self, split: Split, payload_bytes: float, beside: tuple[float, float, float] = (0, 0, 0)
+    ) -> None:
+        """Megatron's collectives around one split product, whose phases take `beside`."""
+        setup, framework = self.setup, self.setup.framework
+        if setup.work.tp == 1:
+            return
+        chunked = framework.tensor_overlap if setup.work.tp_overlap else 0.0
+
+        def add(phase: int, collective: Collective, beside_phase: int) -> None:
+            apart = phase != beside_phase
+            overlap = max(chunked, framework.async_overlap) if apart else chunked
+            exchange = Exchange("tensor", phase, collective, payload_bytes, setup.tensor_group)
+            self.exchanges.append(
+                exchange._replace(
+                    beside_s=beside[beside_phase],
+                    overlap=overlap,
+                    needs_whole_backward=apart and not chunked,
+                )
+            )
+
+        if not setup.sequence_parallel and split == "columns":
+            add(INPUT, "all_reduce", WEIGHT)
+        elif not setup.sequence_parallel:
+            add(FORWARD, "all_reduce", FORWARD)
+        elif split == "columns":
+            add(FORWARD, "all_gather", FORWARD)
+            add(INPUT, "reduce_scatter", WEIGHT)
+            add(WEIGHT, "all_gather", INPUT)  # only the device's own tokens were saved
+        else:
+            add(FORWARD, "reduce_scatter", FORWARD)
+            add(INPUT, "all_gather", INPUT)

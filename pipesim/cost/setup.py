@@ -1,0 +1,43 @@
+"""What every formula needs to know of a job, whatever its split into stages."""
+
+from __future__ import annotations
+
+from pipesim.cost.kernels import Kernels, rounded_up
+from pipesim.cost.network import Network
+from pipesim.spec.job import Workload
+from pipesim.spec.profiles import Framework
+
+FP32_BYTES = 4
+DEFAULT_EXPERT_IMBALANCE = 1.1  # an assumption for routers trained with a balancing loss
+_BYTES = {"fp32": FP32_BYTES, "bf16": 2, "fp16": 2, "fp8": 2}  # FP8 is only the products' inputs
+
+
+class Setup:
+    """Sizes are for one device and one slice of a micro-batch, with the defaults filled in."""
+
+    def __init__(self, work: Workload, framework: Framework, ranks: int) -> None:
+        self.work, self.framework, self.model, self.ranks = work, framework, work.model, ranks
+        self.devices = ranks * work.tp * work.cp * work.dp
+        self.kernels = Kernels(work.accelerator, framework, work.dtype, self.devices)
+        self.network = Network(work, framework, ranks)
+        self.tensor_group = self.network.group(work.tp, 1)
+        self.context_group = self.network.group(work.cp, work.tp)
+        self.expert_group = self.network.group(work.ep, work.tp)
+
+        self.fp8 = work.dtype == "fp8"
+        self.value_bytes = _BYTES[work.dtype]
+        in_fp16 = work.dtype == "fp16" and framework.fp16_gradients
+        self.gradient_bytes = _BYTES[work.gradient_dtype or ("fp16" if in_fp16 else "fp32")]
+        self.reduce_bytes = _BYTES[work.reduce_dtype] if work.reduce_dtype else self.gradient_bytes
+        self.fused_loss = framework.fused_loss if work.fused_loss is None else work.fused_loss
+        usual_dropout = framework.dropout and not work.model.gated_mlp
+        self.dropout = usual_dropout if work.dropout is None else work.dropout
+        self.imbalance = min(work.ep, work.expert_imbalance or DEFAULT_EXPERT_IMBALANCE)
+
+        self.sequence_parallel = work.sequence_parallel and work.tp > 1
+        self.sequences = work.micro_batch // work.interleave_num
+        self.tokens = self.sequences * work.seq_len / work.cp
+        self.own_tokens = self.tokens / (work.tp if self.sequence_parallel else 1)
+        self.vocab = rounded_up(work.model.vocab / work.tp, framework.vocab_multiple)
+        self.hidden_bytes = self.tokens * work.model.hidden * self.value_bytes
+        self.own_hidden_bytes = self.own_tokens * work.model.hidden * self.value_bytes

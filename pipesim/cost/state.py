@@ -1,0 +1,78 @@
+"""What a rank holds for the whole step, and its optimizer step, which is Adam's."""
+
+from __future__ import annotations
+
+from pipesim.cost.buckets import Runs
+from pipesim.cost.replicas import Replicas, Share
+from pipesim.cost.setup import FP32_BYTES, Setup
+from pipesim.cost.table import RankCost
+from pipesim.units import GIB, MIB
+
+MOMENT_BYTES = 2 * FP32_BYTES
+LIBRARY_WORKSPACE_BYTES = 64 * MIB  # of the matrix libraries, taken from the framework's allocator
+
+
+def rank_cost(replicas: Replicas, runs: Runs, layers: Runs, receive_bytes: float) -> RankCost:
+    """`runs` are all the rank's blocks, and `layers` the transformer layers among them."""
+    setup, framework, device = (
+        replicas.setup,
+        replicas.setup.framework,
+        replicas.setup.work.accelerator,
+    )
+    share = Share.total((block.share, count) for block, count in runs)
+    elements, own = sum(share), replicas.own_elements(share)
+    static = _model_state(replicas, elements, own)
+    if setup.fp8 and framework.fp8_weight_copies and replicas.traffic_level < 3:
+        static["weights"] += 2 * sum(count * sum(block.share) for block, count in layers)
+    static["buffers"] = receive_bytes + _buffer_bytes(replicas, runs, layers)
+    moved = own * framework.update_traffic_bytes + static["gradients"]  # which are then cleared
+    work = setup.work
+    communicators = sum(
+        size > 1 for size in (setup.ranks, work.tp, work.cp, work.ep, replicas.count)
+    )
+    return RankCost(
+        static_bytes=static,
+        update_s=setup.kernels.stream_s(moved) + framework.step_ms * 1e-3,
+        update_scratch_bytes=own * FP32_BYTES * (setup.gradient_bytes < FP32_BYTES),
+        capacity_bytes=device.memory_gib * GIB,
+        overhead_bytes=(device.context_gib + communicators * device.communicator_gib) * GIB,
+        fragmentation=framework.fragmentation,
+    )
+
+
+def _model_state(replicas: Replicas, elements: float, own: float) -> dict[str, float]:
+    setup, framework, level = replicas.setup, replicas.setup.framework, replicas.setup.work.zero
+    master = FP32_BYTES * (setup.value_bytes < FP32_BYTES)
+    weights = setup.value_bytes * (own if level == 3 else elements)
+    if level == 3 and framework.casts_on_gather:
+        weights, master = FP32_BYTES * own, 0
+    gradients = _gradient_bytes(setup) * (own if level >= 2 else elements)
+    return {"weights": weights, "gradients": gradients, "optimizer": own * (master + MOMENT_BYTES)}
+
+
+def _gradient_bytes(setup: Setup) -> int:
+    both = setup.framework.separate_accumulator and setup.gradient_bytes > setup.value_bytes
+    return setup.gradient_bytes + both * setup.value_bytes
+
+
+def _buffer_bytes(replicas: Replicas, runs: Runs, layers: Runs) -> float:
+    setup, level = replicas.setup, replicas.setup.work.zero
+    size = float(LIBRARY_WORKSPACE_BYTES)
+    if setup.framework.placeholder_gradients:
+        shapes = {tensor for block, _ in layers for tensor in block.tensors if tensor.in_product}
+        size += setup.value_bytes * sum(tensor.elements for tensor in shapes)
+    if setup.sequence_parallel:  # the gathered input of a product, and staging for its chunks
+        size += setup.hidden_bytes * (5 if setup.work.tp_overlap else 1)
+    if level < 2:
+        return size
+    sharded = sorted(
+        (b.share.sharded + b.share.routed_sharded for b, count in runs for _ in range(count)),
+        reverse=True,
+    )
+    # Whole for a while: the block in use and the one being fetched, or else the entire rank.
+    weights, gradients = (
+        (sharded, sharded) if replicas.stays_gathered else (sharded[:2], sharded[:1])
+    )
+    return (
+        size + (level == 3) * setup.value_bytes * sum(weights) + setup.reduce_bytes * sum(gradients)
+    )

@@ -1,0 +1,179 @@
+"""The price list of a model on a cluster.
+
+A search asks for many splits of one layout, so blocks, stages and ranks are priced once each.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, cached_property, lru_cache
+from itertools import groupby
+from typing import NamedTuple
+
+from pipesim.cost.blocks import Block, Redo, make_block
+from pipesim.cost.buckets import Runs, stage_sync
+from pipesim.cost.evidence import error_bars, notes
+from pipesim.cost.kernels import peak_flops
+from pipesim.cost.layers import LayerKind, tally_embedding, tally_head, tally_layer
+from pipesim.cost.network import Group
+from pipesim.cost.replicas import Replicas
+from pipesim.cost.setup import Setup
+from pipesim.cost.stages import stage_cost
+from pipesim.cost.state import rank_cost
+from pipesim.cost.table import Costs, RankCost, Send, StageCost, StageSync
+from pipesim.spec.job import Job, Workload
+from pipesim.spec.profiles import Framework
+
+CACHED_LAYOUTS = 256
+PASSES_OF_FLOPS = 3  # the forward, and the two gradients of each product
+
+
+class Contents(NamedTuple):
+    """What a stage holds. `layers` numbers each layer's kind."""
+
+    layers: bytes
+    recomputed: int
+    has_embedding: bool
+    has_head: bool
+    shares_table: bool  # its head is tied to an embedding on the same rank
+
+
+def price_workload(job: Job, work: Workload) -> Costs:
+    prices, placement = layout_prices(job, work), job.placement
+    contents = list(prices.contents(work, placement))
+    sends = prices.sends(placement)
+    on_rank: list[list[Contents]] = [[] for _ in range(job.shape.ranks)]
+    incoming = [0] * job.shape.ranks
+    for stage, rank in enumerate(placement):
+        on_rank[rank].append(contents[stage])
+        incoming[rank] += sum(send.port is not None for send in sends[stage])
+    buffers = job.shape.microbatches if job.framework.keeps_receive_buffers else 1
+    tied_s, tied_bytes = prices.tied_exchange(placement[0], placement[-1])
+    return Costs(
+        variants=(tuple(map(prices.stage, contents, sends)),),
+        syncs=tuple(map(prices.sync, contents)),
+        ranks=tuple(
+            prices.rank(tuple(stages), links * buffers)
+            for stages, links in zip(on_rank, incoming, strict=True)
+        ),
+        overlap_reduce=work.dp_overlap,
+        overlap_gather=work.dp_overlap,
+        tied_exchange_s=tied_s,
+        tied_exchange_bytes=tied_bytes,
+        tokens=job.shape.microbatches * work.dp * work.micro_batch * work.seq_len,
+        ideal_s=job.shape.microbatches * prices.ideal_s,
+        error_bars=prices.error_bars,
+        notes=prices.notes,
+    )
+
+
+def layout_prices(job: Job, work: Workload) -> LayoutPrices:
+    recompute = "selective" if work.recompute == "selective" else "none"
+    unsplit = replace(work, layers_per_stage=(), balance=False, recompute=recompute)  # type: ignore[arg-type]
+    return _layout_prices(unsplit, job.framework, job.shape.ranks)
+
+
+class LayoutPrices:
+    """The prices that do not depend on where a model is cut, and a memory of those that do."""
+
+    def __init__(self, work: Workload, framework: Framework, ranks: int) -> None:
+        self.setup = setup = Setup(work, framework, ranks)
+        self.replicas = Replicas(setup)
+        model = work.model
+        kinds = [LayerKind(model.has_experts(n), model.window(n)) for n in range(model.layers)]
+        distinct = list(dict.fromkeys(kinds))
+        self._kind_of_layer = bytes(map(distinct.index, kinds))
+        self._tallies = [tally_layer(setup, kind) for kind in distinct]
+        self.embedding = make_block(tally_embedding(setup), self.replicas)
+        self.error_bars, self.notes = error_bars(setup), notes(setup)
+        self.message_bytes = setup.own_hidden_bytes * work.interleave_num
+        # Per instance, so that they are dropped with it.
+        self.head, self._block = cache(self._head), cache(self._layer_block)
+        self.stage, self.sync = cache(self._stage), cache(self._sync)
+        self.rank, self.sends = cache(self._rank), cache(self._sends)
+
+    def layer(self, layer: int, recomputed: bool) -> Block:
+        return self._block(self._kind_of_layer[layer], recomputed)
+
+    def contents(self, work: Workload, placement: tuple[int, ...]) -> Iterator[Contents]:
+        shares_table = work.model.tied_embeddings and placement[0] == placement[-1]
+        start, last = 0, len(placement) - 1
+        for stage, count in enumerate(work.layers_per_stage):
+            layers, is_last = self._kind_of_layer[start : start + count], stage == last
+            recomputed = work.recomputed_layers(stage)
+            yield Contents(layers, recomputed, stage == 0, is_last, is_last and shares_table)
+            start += count
+
+    def runs(self, contents: Contents) -> Runs:
+        head = [(self.head(contents.shares_table), 1)] if contents.has_head else []
+        return [(self.embedding, 1)] * contents.has_embedding + self._layer_runs(contents) + head
+
+    @cached_property
+    def ideal_s(self) -> float:
+        """One micro-batch's model FLOPs, spread over the pipeline, at the peak rate."""
+        setup = self.setup
+        layers = sum(self._block(kind, False).flops for kind in self._kind_of_layer)
+        flops = PASSES_OF_FLOPS * (layers + self.head(False).flops)
+        return flops / setup.ranks / peak_flops(setup.work.accelerator, setup.work.dtype)
+
+    def tied_exchange(self, first_rank: int, last_rank: int) -> tuple[float, float]:
+        """Seconds and bytes."""
+        setup = self.setup
+        if not setup.model.tied_embeddings or first_rank == last_rank:
+            return 0.0, 0.0
+        table = self.replicas.share(self.embedding.tensors[:1])
+        scattered = setup.work.zero >= 2
+        size = setup.gradient_bytes * (
+            self.replicas.own_elements(table) if scattered else sum(table)
+        )
+        same_node = setup.network.send(size, first_rank, last_rank).port == "node"
+        return setup.network.seconds("all_reduce", size, Group(2, 1 + same_node)), size
+
+    def _layer_block(self, kind: int, recomputed: bool) -> Block:
+        otherwise: Redo = "selective" if self.setup.work.recompute == "selective" else "none"
+        return make_block(self._tallies[kind], self.replicas, "full" if recomputed else otherwise)
+
+    def _head(self, shares_table: bool) -> Block:
+        tally = tally_head(self.setup)
+        if shares_table:
+            tally.tensors.pop()
+        return make_block(tally, self.replicas)
+
+    def _layer_runs(self, contents: Contents) -> list[tuple[Block, int]]:
+        layers, cut = contents.layers, contents.recomputed
+        return [
+            (self._block(kind, recomputed), len(list(run)))
+            for part, recomputed in ((layers[:cut], True), (layers[cut:], False))
+            for kind, run in groupby(part)
+        ]
+
+    def _stage(self, contents: Contents, sends: tuple[Send, Send]) -> StageCost:
+        head = self.head(contents.shares_table) if contents.has_head else None
+        return stage_cost(self.setup, self.runs(contents), head, sends)
+
+    def _sync(self, contents: Contents) -> StageSync:
+        return stage_sync(self.replicas, self.runs(contents), contents.has_embedding)
+
+    def _rank(self, stages: tuple[Contents, ...], receive_buffers: int) -> RankCost:
+        runs = [run for contents in stages for run in self.runs(contents)]
+        layers = [run for contents in stages for run in self._layer_runs(contents)]
+        return rank_cost(self.replicas, runs, layers, receive_buffers * self.message_bytes)
+
+    def _sends(self, placement: tuple[int, ...]) -> list[tuple[Send, Send]]:
+        """For each stage, its message to the next stage and to the one before."""
+        links = [Send(), *map(self._send, placement, placement[1:]), Send()]
+        return list(zip(links[1:], links, strict=False))
+
+    def _send(self, sender: int, receiver: int) -> Send:
+        setup, size = self.setup, self.message_bytes
+        if sender == receiver:
+            return Send()
+        if setup.sequence_parallel or not setup.framework.splits_messages:
+            return setup.network.send(size, sender, receiver)
+        send = setup.network.send(size / setup.work.tp, sender, receiver)
+        gather_s = setup.network.seconds("all_gather", size, setup.tensor_group)
+        return send._replace(seconds=send.seconds + gather_s)
+
+
+_layout_prices = lru_cache(CACHED_LAYOUTS)(LayoutPrices)
