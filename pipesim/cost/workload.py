@@ -93,14 +93,13 @@ class LayoutPrices:
         self.stage, self.sync = cache(self._stage), cache(self._sync)
         self.rank, self.sends = cache(self._rank), cache(self._sends)
 
-    def layer(self, layer: int, recomputed: bool) -> Block:
-        return self._block(self._kind_of_layer[layer], recomputed)
-
     def contents(self, work: Workload, placement: tuple[int, ...]) -> Iterator[Contents]:
         shares_table = work.model.tied_embeddings and placement[0] == placement[-1]
         start, last = 0, len(placement) - 1
+        # A search probes with more layers than the model has; they are like its last.
+        kinds = self._kind_of_layer.ljust(sum(work.layers_per_stage), self._kind_of_layer[-1:])
         for stage, count in enumerate(work.layers_per_stage):
-            layers, is_last = self._kind_of_layer[start : start + count], stage == last
+            layers, is_last = kinds[start : start + count], stage == last
             recomputed = work.recomputed_layers(stage)
             yield Contents(layers, recomputed, stage == 0, is_last, is_last and shares_table)
             start += count
