@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from pipesim.search.advice import Advice, advise
 from pipesim.sim.breakdown import time_parts
 from pipesim.sim.result import Result
 from pipesim.spec.scenario import Scenario
 
 if TYPE_CHECKING:
-    from pipesim.search.advice import Advice
-    from pipesim.verification.verify import Verification
+    from pipesim.verification.verify import ScheduleVerification
 
 RESULTS_VERSION = 1
 SAME_TIME = 1e-9  # step times this close, relatively, differ by rounding alone
@@ -20,12 +20,15 @@ SAME_TIME = 1e-9  # step times this close, relatively, differ by rounding alone
 
 @dataclass(frozen=True, eq=False)
 class Findings:
-    """`verifications` has one entry a result. It and `advice` are None where they were skipped."""
+    """`verifications` has one entry a result. It is empty if verification was skipped."""
 
     scenario: Scenario
     results: tuple[Result, ...]
-    verifications: tuple[Verification, ...] | None = None
-    advice: tuple[Advice, ...] | None = None
+    verifications: tuple[ScheduleVerification, ...] = ()
+
+    @cached_property
+    def advice(self) -> tuple[Advice, ...]:
+        return advise(self.scenario, self.results)
 
     @cached_property
     def time_parts(self) -> list[dict[str, float]]:
@@ -43,31 +46,38 @@ class Findings:
     @property
     def wrong(self) -> list[Result]:
         """The results whose verification failed."""
-        pairs = zip(self.results, self.verifications or (), strict=False)
+        pairs = zip(self.results, self.verifications, strict=False)
         return [result for result, verification in pairs if not verification.passed]
 
     def to_dict(self) -> dict[str, Any]:
         model, best = self.scenario.model, self.best
-        verifications = self.verifications or [None] * len(self.results)
+        entries = [result.to_dict() for result in self.results]
+        for entry, verification in zip(entries, self.verifications, strict=False):
+            entry["verification"] = verification.to_dict()
         return {
             "version": RESULTS_VERSION,
             "name": self.scenario.name,
             "model": {"parameters": model.parameters if model else None},
             "best": None if best.fits is False else best.label,
-            "results": [
-                result.to_dict()
-                | {"time_parts_s": dict(parts), "verification": checked and checked.to_dict()}
-                for result, parts, checked in zip(
-                    self.results, self.time_parts, verifications, strict=True
-                )
-            ],
-            "advice": None if self.advice is None else [item.to_dict() for item in self.advice],
+            "results": entries,
+        }
+
+    def explanation(self) -> dict[str, Any]:
+        """What takes further simulations, and so is not in `to_dict`."""
+        labels = (result.label for result in self.results)
+        return {
+            "version": RESULTS_VERSION,
+            "time_parts_s": dict(zip(labels, self.time_parts, strict=True)),
+            "advice": [advice.to_dict() for advice in self.advice],
         }
 
     def to_rows(self) -> list[dict[str, Any]]:
-        """The JSON, flattened to one row a schedule."""
-        entries = zip(self.results, self.to_dict()["results"], strict=True)
-        return [_row(result, entry) for result, entry in entries]
+        """One flat row a schedule."""
+        rows = map(_row, self.results, self.to_dict()["results"])
+        return [
+            row | {f"{part}_s": seconds for part, seconds in parts.items()}
+            for row, parts in zip(rows, self.time_parts, strict=True)
+        ]
 
 
 def memory_use(result: Result) -> float:
@@ -99,5 +109,4 @@ def _row(result: Result, entry: dict[str, Any]) -> dict[str, Any]:
         "lower_bound_s": entry["lower_bound_s"],
         "jitter_median_s": jitter.get("median_s"),
         "jitter_p99_s": jitter.get("p99_s"),
-        **{f"{part}_s": seconds for part, seconds in entry["time_parts_s"].items()},
     }

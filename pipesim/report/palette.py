@@ -19,3 +19,37 @@ SAND = "#ddcc77"
 WINE = "#882255"
 
 SERIES = (BLUE, ORANGE, GREEN, PINK, SKY, RED, INDIGO, MUTED)
+
+TIME_PARTS = {
+    "compute": "#cdd6e1",
+    "recomputation": INDIGO,
+    "fill_and_drain": ORANGE,
+    "imbalance": WINE,
+    "pipeline_traffic": BLUE,
+    "tensor_traffic": SKY,
+    "context_traffic": SAND,
+    "expert_traffic": GREEN,
+    "data_traffic": PINK,
+    "optimizer": MUTED,
+}
+MEMORY_PARTS = {  # from the bottom of a bar up; parts that are not named here are GREY
+    "weights": INDIGO,
+    "gradients": BLUE,
+    "optimizer": SKY,
+    "activations": ORANGE,
+    "logits": WINE,
+    "workspace": GREEN,
+    "buffers": PINK,
+    "overhead": "#cdd6e1",
+}
+
+
+def tint(colour: str, whiteness: float) -> str:
+    mixed = (round(value + (255 - value) * whiteness) for value in bytes.fromhex(colour[1:]))
+    return f"#{bytes(mixed).hex()}"
+
+
+def ink_on(colour: str) -> str:
+    """The colour of text that reads well on this one."""
+    red, green, blue = bytes.fromhex(colour[1:])
+    return INK if 0.299 * red + 0.587 * green + 0.114 * blue > 128 else "#ffffff"

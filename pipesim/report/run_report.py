@@ -2,13 +2,72 @@
 
 from __future__ import annotations
 
+from pipesim.report import words
+from pipesim.report.assumptions import schedule_assumptions, settings
+from pipesim.report.bars import memory_bars, time_bar
 from pipesim.report.csv_text import csv_text
+from pipesim.report.explorer import exploration
 from pipesim.report.findings import Findings
-from pipesim.report.folder import Files, json_text
+from pipesim.report.folder import Files, distinct_stems, json_text
+from pipesim.report.page import render
+from pipesim.report.run_plots import bubble_plot, memory_plot
+from pipesim.report.run_table import run_table
+from pipesim.report.timeline_plot import timeline_plot
+from pipesim.report.tradeoff_plot import Point, tradeoff_plot
 
 
 def run_files(findings: Findings) -> Files:
+    results = findings.results
+    span_s = max(float(result.timeline.end.max()) for result in results)
+    stems = distinct_stems(result.label for result in results)
+    tradeoff = schedules_tradeoff(findings)
     return {
+        "report.html": run_page(findings, tradeoff),
         "results.csv": csv_text(findings.to_rows()),
         "results.json": json_text(findings.to_dict()),
+        "explanation.json": json_text(findings.explanation()),
+        "bubble.png": bubble_plot(findings),
+        "memory.png": memory_plot(results),
+        "time-memory.png": tradeoff,
+        **{
+            f"timeline-{stem}.png": timeline_plot(result, span_s)
+            for stem, result in zip(stems, results, strict=True)
+        },
     }
+
+
+def schedules_tradeoff(findings: Findings) -> bytes:
+    best = findings.best
+    points = [Point.of(result, result.label) for result in findings.results]
+    return tradeoff_plot(points, best.memory[best.fullest_rank].cost.capacity_bytes)
+
+
+def run_page(findings: Findings, tradeoff: bytes) -> str:
+    results, best = findings.results, findings.best
+    labels = [result.label for result in results]
+    return render(
+        "run.html",
+        title=findings.scenario.name,
+        subtitles=[words.setting(best.job), words.layout(best.job)],
+        verdict=words.verdict(findings),
+        is_bad=bool(findings.wrong) or best.fits is False,
+        observations=words.observations(findings),
+        warnings=words.warnings(results),
+        comparison=run_table(findings),
+        suggestions=words.suggestions(findings),
+        time_bars=list(map(time_bar, labels, results, findings.time_parts)),
+        peak_bars=[
+            memory_bars(result)[result.fullest_rank]._replace(
+                label=f"{result.label}, rank {result.fullest_rank}"
+            )
+            for result in results
+        ],
+        has_bytes=best.workload is not None,
+        tradeoff=tradeoff,
+        explorations=list(map(exploration, labels, results)),
+        chosen=results.index(best),
+        verifications=findings.verifications,
+        settings=settings(best.job),
+        schedule_assumptions=schedule_assumptions(labels, results),
+        caveats=words.caveats(results),
+    )

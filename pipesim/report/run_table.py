@@ -14,7 +14,7 @@ def run_table(findings: Findings) -> Table:
     results = findings.results
     best = None if findings.best.fits is False else findings.best
     labels = [Cell(result.label, "best" if result is best else "plain") for result in results]
-    passed = [verification.passed for verification in findings.verifications or ()]
+    passed = [verification.passed for verification in findings.verifications]
     return (
         column("Schedule", labels, lambda cell: cell, numeric=False)
         + result_columns(results)

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import matplotlib.style
-from cycler import cycler
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from numpy.typing import ArrayLike
 
 from pipesim.report.palette import GRID, INK, MUTED, SERIES
 
@@ -32,7 +37,7 @@ _SETTINGS: dict[Any, Any] = {
     "axes.axisbelow": True,
     "axes.grid": True,
     "axes.formatter.useoffset": False,
-    "axes.prop_cycle": cycler(color=SERIES),
+    "axes.prop_cycle": f"cycler(color={SERIES})",
     "grid.color": GRID,
     "grid.linewidth": 0.6,
     "xtick.color": GRID,
@@ -66,3 +71,32 @@ def png(figure: Figure) -> bytes:
     file = io.BytesIO()
     figure.savefig(file, format="png", metadata={"Software": None})
     return file.getvalue()
+
+
+def shortened(label: str, most: int = 32) -> str:
+    """Both ends of a long label, since labels often differ only at the end."""
+    return label if len(label) <= most else f"{label[: most // 2]}…{label[1 - most // 2 :]}"
+
+
+def add_legend(figure: Figure, colours: Mapping[str, str], *lines: Line2D) -> None:
+    """A row of swatches under the figure, and then the labelled `lines`."""
+    handles = [*(Patch(color=colour, label=title) for title, colour in colours.items()), *lines]
+    widths_in = [0.45 + 0.07 * len(str(handle.get_label())) for handle in handles]
+    width_in = figure.get_figwidth()
+    columns = len(handles) if sum(widths_in) < width_in else int(width_in / max(widths_in))
+    figure.legend(handles=handles, loc="outside lower left", ncols=max(1, columns))
+
+
+def add_rectangles(
+    axes: Axes, left: ArrayLike, right: ArrayLike, low: ArrayLike, high: ArrayLike, colours: Any
+) -> None:
+    """Many at once: `Axes.bar` takes a millisecond for each."""
+    x0, x1, y0, y1 = np.broadcast_arrays(left, right, low, high)
+    corners = np.stack([x0, y0, x1, y0, x1, y1, x0, y1], axis=-1).reshape(-1, 4, 2)
+    shapes = PolyCollection(corners, facecolors=colours, linewidths=0, antialiaseds=False)  # type: ignore[arg-type]
+    axes.add_collection(shapes, autolim=False)
+
+
+def time_unit(seconds: float) -> tuple[str, float]:
+    """The unit for an axis that reaches this far, and its length in seconds."""
+    return ("s", 1.0) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("µs", 1e-6)

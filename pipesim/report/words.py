@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pipesim.report.findings import SAME_TIME, Findings, memory_use
+from pipesim.search.advice import Advice
 from pipesim.sim.breakdown import PART_TITLES
 from pipesim.sim.result import Result
 from pipesim.spec.job import Job, Workload
 from pipesim.units import format_bytes, format_count, format_seconds
-
-if TYPE_CHECKING:
-    from pipesim.search.advice import Advice
 
 OVERLOAD = 1.1  # a rank this much busier than the median of the others is worth a sentence
 LEAST_SHARE = 0.005  # of the step: smaller parts go unmentioned
@@ -133,7 +130,8 @@ def _bounds(findings: Findings) -> Iterator[str]:
         if bound_s := result.lower_bound_s:
             bound = f"the proven lower bound of {format_seconds(bound_s)}"
             gap = result.step_time_s / bound_s - 1
-            yield f"{result.label} {f'is {percent(gap)} above' if gap > SAME_TIME else 'meets'} {bound}."
+            distance = f"is {percent(gap)} above" if gap > SAME_TIME else "meets"
+            yield f"{result.label} {distance} {bound}."
 
 
 def _gradients(findings: Findings) -> Iterator[str]:
@@ -147,7 +145,7 @@ def _gradients(findings: Findings) -> Iterator[str]:
 
 def caveats(results: Sequence[Result]) -> list[str]:
     """How far to trust the figures."""
-    notes = list(dict.fromkeys(note for result in results for note in result.costs.notes))
+    notes = list(dict.fromkeys(note for result in results for note in result.notes))
     bars = [result.costs.error_bars for result in results if result.costs.error_bars]
     if bars:
         time, memory = _span([bar.time for bar in bars]), _span([bar.memory for bar in bars])
@@ -156,13 +154,26 @@ def caveats(results: Sequence[Result]) -> list[str]:
     return list(map(_sentence, notes))
 
 
-def advice_line(advice: Advice) -> str:
-    time = format_seconds(advice.step_time_s)
+def suggestions(findings: Findings) -> list[tuple[str, str]]:
+    """Each piece of advice as a sentence and its options; a dead end has no options."""
+    step_s = {result.label: result.step_time_s for result in findings.results}
+    items = [(_advice(item, step_s[item.label]), item.set_options) for item in findings.advice]
+    helped = {advice.label for advice in findings.advice}
+    if stuck := [r for r in findings.results if r.fits is False and r.label not in helped]:
+        problem = f"No single change that was tried makes {_listing(stuck)} fit"
+        items.append((f"{problem}; pipesim plan searches whole layouts.", ""))
+    return items or [(f"No single change that was tried speeds up {findings.best.label}.", "")]
+
+
+def _advice(advice: Advice, base_s: float) -> str:
+    is_same_batch = abs(advice.step_time_s / base_s - (1 - advice.gain)) <= SAME_TIME
     change = f"{percent(abs(advice.gain))} {'less' if advice.gain >= 0 else 'more'} time"
-    outcome = f"{time} a step, {change if abs(advice.gain) > SAME_TIME else 'no slower'}"
+    change += "" if is_same_batch else " per sample"
+    outcome = f"{change if abs(advice.gain) > SAME_TIME else 'no slower'}"
+    outcome += f" ({format_seconds(advice.step_time_s)} a step)"
     if advice.makes_fit:
         return f"To make {advice.label} fit, {advice.description}: {outcome}."
-    return _sentence(f"{advice.description}: {outcome} than {advice.label} now")
+    return f"To speed up {advice.label}, {advice.description}: {outcome}."
 
 
 def warnings(results: Sequence[Result]) -> list[str]:

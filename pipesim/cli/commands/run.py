@@ -21,7 +21,6 @@ from pipesim.report import words
 from pipesim.report.findings import Findings
 from pipesim.report.folder import default_folder, write_folder
 from pipesim.report.run_table import run_table
-from pipesim.search.advice import advise
 
 OutOption = Annotated[
     Path | None,
@@ -29,13 +28,8 @@ OutOption = Annotated[
 ]
 NoVerifyOption = Annotated[bool, typer.Option("--no-verify", help="Do not check the gradients.")]
 NoReportOption = Annotated[bool, typer.Option("--no-report", help="Write no files.")]
-AdviceOption = Annotated[
-    bool | None,
-    typer.Option(
-        "--advice/--no-advice",
-        show_default=False,
-        help="Simulate single changes, and name the best. On, except with --json --no-report.",
-    ),
+ExplainOption = Annotated[
+    bool, typer.Option("--explain", help="Add the time breakdown and the advice to --json.")
 ]
 
 
@@ -44,26 +38,25 @@ def command(
     out: OutOption = None,
     no_verify: NoVerifyOption = False,
     no_report: NoReportOption = False,
-    advice: AdviceOption = None,
     changes: SetOption = None,
     as_json: JsonOption = False,
+    explain: ExplainOption = False,
 ) -> None:
     """Simulate each schedule, verify its gradients, compare them and write the report."""
     loaded = load(scenario, parse_changes(changes or []))
     results = simulate(loaded).results
     for warning in words.warnings(results):
         warn(warning)
-    verifications = None
-    if advice is None:
-        advice = not (as_json and no_report)  # scripts that want figures alone do not wait for it
-    findings = Findings(loaded, results, verifications, advise(loaded, results) if advice else None)
+    findings = Findings(loaded, results)
     folder = None if no_report else out or default_folder(loaded.name)
     if folder:
         from pipesim.report.run_report import run_files
 
         write_folder(folder, run_files(findings))
     if as_json:
-        print_json(findings.to_dict())
+        print_json(
+            findings.to_dict() | ({"explanation": findings.explanation()} if explain else {})
+        )
     else:
         _print_findings(findings, folder)
     if findings.wrong:
@@ -82,9 +75,8 @@ def _print_findings(findings: Findings, folder: Path | None) -> None:
         print_item(screen, sentence, marker="- ")
     if folder:
         screen.print(f"\nReport: {folder / 'report.html'}", soft_wrap=True)
-    if findings.advice is not None:
-        title = "What would help" if findings.advice else "No single change that was tried helps."
-        screen.print(f"\n{title}", style="bold" if findings.advice else "")
-    for number, advice in enumerate(findings.advice or (), 1):
-        print_item(screen, words.advice_line(advice), marker=f"{number}. ")
-        screen.print(f"   {advice.set_options}", style="cyan", soft_wrap=True)  # whole, to paste
+    screen.print("\nWhat would help", style="bold")
+    for sentence, options in words.suggestions(findings):
+        print_item(screen, sentence, marker="- ")
+        if options:
+            screen.print(f"    {options}", style="cyan", soft_wrap=True)  # in one piece, to paste

@@ -1,0 +1,73 @@
+"""What the figures rest on: the settings after defaults, and the error bars."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pipesim.report.findings import memory_use
+from pipesim.report.table import Table, column
+from pipesim.report.words import setting
+from pipesim.sim.result import Result
+from pipesim.spec.job import Job, Workload
+from pipesim.units import format_bytes, format_seconds
+
+
+def settings(job: Job) -> dict[str, str]:
+    work = job.work
+    common = {"Optimizer": "all ranks step together" if job.sync_optimizer else "ranks step alone"}
+    if changes := job.what_if.model_dump(exclude_defaults=True):
+        common["What-ifs"] = ", ".join(changes).replace("seq_lens", "sequence lengths")
+    if not isinstance(work, Workload):
+        given = {key.replace("_", " "): _numbers(value) for key, value in work}
+        return {"Costs, as given": "; ".join(f"{k} {v}" for k, v in given.items()), **common}
+    model, device = work.model, work.accelerator
+    switches = {
+        "flash attention": work.flash_attention,
+        "sequence parallelism": work.sequence_parallel and work.tp > 1,
+        "tensor-parallel overlap": work.tp_overlap and work.tp > 1,
+        "data-parallel overlap": work.dp_overlap and work.dp * work.cp > 1,
+    }
+    return {
+        "Job": setting(job),
+        "Model": f"{model.layers} layers, hidden size {model.hidden:,}, vocabulary {model.vocab:,}",
+        "Accelerator": f"{device.bf16_tflops:,g} TFLOP/s in bf16, {device.memory_gib:g} GiB at "
+        f"{device.memory_gb_per_s:,g} GB/s",
+        "Links": f"{device.link_gb_per_s:,g} GB/s within a node of {work.devices_per_node}, "
+        f"{work.network_gbit:,g} Gbit/s a device between nodes",
+        "Framework": ", ".join(
+            [
+                job.framework.name,
+                f"ZeRO-{work.zero}",
+                *(name for name, on in switches.items() if on),
+            ]
+        ),
+        **common,
+    }
+
+
+def schedule_assumptions(labels: Sequence[str], results: Sequence[Result]) -> Table:
+    works = [result.workload for result in results]
+    memory_ranges = [
+        bars and [factor * memory_use(result) for factor in bars.memory]
+        for result, bars in ((result, result.costs.error_bars) for result in results)
+    ]
+    time_ranges = [result.step_time_range_s for result in results]
+    transfers = ["blocking" if result.job.blocking else "async" for result in results]
+    return (
+        column("Schedule", labels, str, numeric=False)
+        + column("Step, 80% range", time_ranges, lambda r: " to ".join(map(format_seconds, r)))
+        + column("Memory, 80% range", memory_ranges, lambda r: " to ".join(map(format_bytes, r)))
+        + column("Lower bound", [result.lower_bound_s for result in results], format_seconds)
+        + column("Chunks", [result.job.shape.chunks for result in results], str)
+        + column("Transfers", transfers, str, numeric=False)
+        + column("Layers a stage", works, lambda w: _numbers(w.layers_per_stage), numeric=False)
+        + column("Recomputed", works, lambda work: _numbers(work.recompute), numeric=False)
+    )
+
+
+def _numbers(value: str | float | tuple[float, ...]) -> str:
+    if not isinstance(value, tuple):
+        return value if isinstance(value, str) else f"{value:g}"
+    if len(value) > 1 and len(set(value)) == 1:
+        return f"{value[0]:g} each"
+    return " ".join(f"{number:g}" for number in value)

@@ -1,0 +1,109 @@
+"""Stacked bars as data, which the pictures and the page each draw in their own way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from pipesim.graph.tasks import Kind
+from pipesim.report import palette
+from pipesim.report.blocks import LOOKS
+from pipesim.report.findings import memory_unit
+from pipesim.report.words import part_title
+from pipesim.sim.breakdown import PART_TITLES
+from pipesim.sim.result import Result
+from pipesim.units import format_bytes, format_count, format_seconds
+
+LEAST_SHARE = 1e-4  # of its bar: a smaller segment is too thin to see
+
+
+class Segment(NamedTuple):
+    title: str
+    colour: str
+    size: float
+    text: str
+
+
+class Bar(NamedTuple):
+    label: str
+    segments: list[Segment]
+    note: str
+    limit: float | None = None
+
+    @property
+    def total(self) -> float:
+        return sum(segment.size for segment in self.segments)
+
+
+def time_bar(label: str, result: Result, parts: Mapping[str, float]) -> Bar:
+    """The step by cause."""
+    step_s = result.step_time_s
+    segments = (
+        Segment(PART_TITLES[part], palette.TIME_PARTS[part], seconds, f"{seconds / step_s:.1%}")
+        for part, seconds in parts.items()
+    )
+    note = f"{format_seconds(step_s)}, bubble {result.bubble_fraction:.1%}"
+    return Bar(label, _visible(segments), note + ", does not fit" * (result.fits is False))
+
+
+def work_bars(result: Result) -> list[Bar]:
+    """Each rank's busy time, by kind of pass."""
+    graph, step_s = result.timeline.graph, result.step_time_s
+    totals = np.zeros((result.schedule.ranks, len(Kind)))
+    np.add.at(totals, (graph.rank, graph.kind), result.timeline.seconds)
+    bars = []
+    for rank, seconds in enumerate(totals.tolist()):
+        segments = (
+            Segment(look.title, look.colour, seconds[kind], format_seconds(seconds[kind]))
+            for kind, look in LOOKS.items()
+            if look.track == 0 and kind != Kind.EXCHANGE_TIED
+        )
+        note = f"{result.timeline.busy_s[rank] / step_s:.0%} busy"
+        note = ", ".join(filter(None, [note, contents(result, rank)]))
+        bars.append(Bar(f"rank {rank}", _visible(segments), note, step_s))
+    return bars
+
+
+def contents(result: Result, rank: int) -> str:
+    """What of the model a rank holds."""
+    if not (work := result.workload):
+        return ""
+    stages, last = result.job.stages_of(rank), len(result.job.placement) - 1
+    layers = format_count(sum(work.layers_per_stage[stage] for stage in stages), "layer")
+    return layers + " + embedding" * (0 in stages) + " + head" * (last in stages)
+
+
+def memory_bars(result: Result) -> list[Bar]:
+    """What each rank holds at its peak: in bytes or, with direct costs, in micro-batches."""
+    show = format_bytes if result.workload else "{:.4g}".format
+    order = {part: place for place, part in enumerate(palette.MEMORY_PARTS)}
+    bars = []
+    for rank, memory in enumerate(result.memory):
+        unit = memory_unit(result, rank)
+        parts = memory.peak_parts | {"overhead": memory.device_bytes - memory.peak_bytes}
+        segments = (
+            Segment(
+                part_title(part),
+                palette.MEMORY_PARTS.get(part, palette.GREY),
+                parts[part] / unit,
+                show(parts[part] / unit),
+            )
+            for part in sorted(parts, key=lambda part: order.get(part, order["buffers"]))
+        )
+        note = show(memory.device_bytes / unit) + ", too much" * (memory.fits is False)
+        bars.append(Bar(f"rank {rank}", _visible(segments), note, memory.cost.capacity_bytes))
+    return bars
+
+
+def legend(bars: Iterable[Bar]) -> dict[str, str]:
+    """The colour of each title that occurs, in the order of the bar with the most segments."""
+    fullest_first = sorted(bars, key=lambda bar: -len(bar.segments))
+    return {segment.title: segment.colour for bar in fullest_first for segment in bar.segments}
+
+
+def _visible(segments: Iterable[Segment]) -> list[Segment]:
+    everything = list(segments)
+    least = LEAST_SHARE * sum(segment.size for segment in everything)
+    return [segment for segment in everything if segment.size > least]

@@ -1,0 +1,36 @@
+"""Rendering a template. Everything that goes into one is escaped, unless it is marked as HTML."""
+
+from __future__ import annotations
+
+import base64
+from functools import cache
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from pipesim.report import bars, palette
+from pipesim.units import format_bytes, format_seconds
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("pipesim.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.globals["palette"] = palette
+    environment.filters |= {
+        "seconds": format_seconds,
+        "bytes": format_bytes,
+        "legend": bars.legend,
+        "png_url": lambda png: f"data:image/png;base64,{base64.b64encode(png).decode()}",
+    }
+    return environment

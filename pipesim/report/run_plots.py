@@ -1,0 +1,126 @@
+"""The pictures that compare a run's schedules: their bubbles and their memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap, to_hex
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from pipesim.report import palette, style
+from pipesim.report.bars import Bar, legend, memory_bars, time_bar
+from pipesim.report.findings import Findings
+from pipesim.sim.result import Result
+from pipesim.units import GIB, format_bytes
+
+MOST_NUMBERED_RANKS = 16
+OWN_SCALE = 1.7  # times the limit: a schedule above this would flatten the others' bars
+
+
+def bubble_plot(findings: Findings) -> bytes:
+    results = findings.results
+    bars = [time_bar(r.label, r, p) for r, p in zip(results, findings.time_parts, strict=True)]
+    with style.drawing("The bubble, by cause and by rank", 11.0, 1.6 + 0.42 * len(bars)) as figure:
+        causes, ranks = figure.subplots(1, 2, width_ratios=[2, 1])
+        _draw_causes(causes, bars)
+        _draw_idle_ranks(ranks, results)
+        style.add_legend(figure, legend(bars))
+        return style.png(figure)
+
+
+def _draw_causes(axes: Axes, bars: Sequence[Bar]) -> None:
+    longest_s = max(bar.total for bar in bars)
+    unit, unit_s = style.time_unit(longest_s)
+    rows, starts, ends, colours = _stacked(bars, unit_s)
+    style.add_rectangles(axes, starts, ends, rows - 0.3, rows + 0.3, colours)
+    for row, bar in enumerate(bars):
+        note = bar.note.replace(", does", "\ndoes")
+        axes.text((bar.total + 0.015 * longest_s) / unit_s, row, note, va="center", fontsize=8.5)
+    axes.set(xlim=(0, 1.32 * longest_s / unit_s), ylim=(len(bars) - 0.5, -0.5))
+    axes.set(title="Where the step goes", xlabel=f"step time ({unit})")
+    axes.set_yticks(range(len(bars)), [style.shortened(bar.label) for bar in bars])
+    axes.tick_params(axis="y", length=0, labelcolor=palette.INK)
+    axes.grid(False)
+
+
+def _draw_idle_ranks(axes: Axes, results: Sequence[Result]) -> None:
+    idle = np.array([1 - r.timeline.busy_s / r.step_time_s for r in results]).clip(0, 1)
+    shades = LinearSegmentedColormap.from_list("idle", ["#f7f4ec", palette.ORANGE, palette.WINE])
+    colours = shades(idle.ravel())
+    rows, ranks = (index.ravel() for index in np.indices(idle.shape))
+    half = 0.47 if idle.shape[1] <= 2 * MOST_NUMBERED_RANKS else 0.5
+    style.add_rectangles(axes, ranks - half, ranks + half, rows - 0.4, rows + 0.4, colours)
+    if idle.shape[1] <= MOST_NUMBERED_RANKS:
+        size = 8 if idle.shape[1] <= 10 else 6.5
+        for row, rank, colour in zip(rows, ranks, colours, strict=True):
+            text, ink = f"{100 * idle[row, rank]:.0f}", palette.ink_on(to_hex(colour))
+            axes.text(rank, row, text, ha="center", va="center", size=size, c=ink, in_layout=False)
+        axes.set_title("Idle time of each rank (%)")
+    else:
+        axes.set_title(f"Idle time: {idle.min():.0%} (light) to {idle.max():.0%} (dark)")
+    axes.set(ylim=(len(idle) - 0.5, -0.5), yticks=[])
+    _rank_axis(axes, idle.shape[1])
+    axes.spines[:].set_visible(False)
+
+
+def memory_plot(results: Sequence[Result]) -> bytes:
+    """A panel a schedule, with a bar a rank. Panels share a scale, but for those far too large."""
+    panels = [memory_bars(result) for result in results]
+    limit = max(bar.limit or 0 for bars in panels for bar in bars)
+    peaks = [max(bar.total for bar in bars) for bars in panels]
+    shared_top = max([limit, *(peak for peak in peaks if not limit or peak <= OWN_SCALE * limit)])
+    columns = len(panels) if len(panels) <= 4 else min((4, 3), key=lambda n: -len(panels) % n)
+    rows = -(-len(panels) // columns)
+    title = "Memory of each rank at its peak" if limit else "Activations of each rank at its peak"
+    with style.drawing(title, max(6.0, min(11.0, 3.7 * columns)), 0.9 + 2.8 * rows) as figure:
+        for place, (result, bars, peak) in enumerate(zip(results, panels, peaks, strict=True)):
+            axes = figure.add_subplot(rows, columns, place + 1)
+            _draw_memory(axes, result, bars, max(shared_top, peak))
+            if place % columns == 0:
+                axes.set_ylabel("GiB" if limit else "micro-batches held")
+        limits = sorted({bar.limit for bars in panels for bar in bars if bar.limit})
+        name = f"device limit, {' or '.join(map(format_bytes, limits[:3]))}"
+        line = Line2D([], [], color=palette.INK, lw=1, ls=(0, (3, 2)), label=name)
+        style.add_legend(figure, legend(b for bars in panels for b in bars), *[line] * bool(limit))
+        return style.png(figure)
+
+
+def _draw_memory(axes: Axes, result: Result, bars: Sequence[Bar], top: float) -> None:
+    unit, rank = GIB if result.workload else 1, result.fullest_rank
+    ranks, starts, ends, colours = _stacked(bars, unit)
+    style.add_rectangles(axes, ranks - 0.38, ranks + 0.38, starts, ends, colours)
+    if result.workload:
+        limits, edges = [(bar.limit or 0) / unit for bar in bars], np.arange(len(bars) + 1) - 0.5
+        axes.stairs(limits, edges, baseline=None, color=palette.INK, lw=1, ls=(0, (3, 2)), zorder=3)
+    if error_bars := result.costs.error_bars:
+        axes.vlines(
+            rank, *np.multiply(error_bars.memory, bars[rank].total / unit), palette.INK, lw=1
+        )
+    outcome = {None: "", True: ": fits", False: ": does not fit"}[result.fits]
+    peak = f"{bars[rank].note.partition(', ')[0]} on rank {rank}{outcome}"
+    colour = palette.RED if result.fits is False else palette.INK
+    axes.set_title(f"{style.shortened(result.label, 28)}\n{peak}", color=colour, fontsize=9)
+    axes.set_ylim(0, 1.1 * top / unit)
+    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 4, 5, 10]))
+    _rank_axis(axes, len(bars))
+    axes.grid(True, axis="y")
+
+
+def _rank_axis(axes: Axes, ranks: int) -> None:
+    axes.set(xlim=(-0.5, ranks - 0.5), xticks=range(0, ranks, -(-ranks // 8)), xlabel="rank")
+    axes.tick_params(axis="x", length=0)
+    axes.grid(False)
+
+
+def _stacked(
+    bars: Sequence[Bar], unit: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[str]]:
+    """For each segment: the place of its bar, its two ends in `unit`, and its colour."""
+    places = np.repeat(np.arange(len(bars)), [len(bar.segments) for bar in bars])
+    sizes = [np.array([segment.size for segment in bar.segments]) / unit for bar in bars]
+    ends = np.concatenate([size.cumsum() for size in sizes])
+    colours = [segment.colour for bar in bars for segment in bar.segments]
+    return places, ends - np.concatenate(sizes), ends, colours
