@@ -1,0 +1,135 @@
+"""Time and memory of many splits at once, from what simulating a few has shown.
+
+Each simulation adds its critical chain and the moment of each rank's memory peak. Both come in
+two forms: a *certain* one, which is a lower bound and may rule a split out, and a *likely* one,
+which also has the parts that are not linear in the layers and only chooses what to try next.
+"""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from pipesim.balance.paths import Chain, rank_chains
+from pipesim.balance.rates import COLUMNS, FIXED, HELD, KEPT, SCRATCH, STATIC, Rates
+from pipesim.graph.tasks import TaskGraph
+from pipesim.schedule.actions import KIND, MICROBATCH, STAGE, Ints, Pass
+from pipesim.sim.durations import Floats
+from pipesim.sim.memory import RankMemory
+from pipesim.spec.document import Recompute
+
+Form = Literal["certain", "likely"]
+ROUNDING = 1e-9  # sums in another order differ by less than this share
+_HELD_CHANGE, _KEPT_CHANGE = np.array([1, -1, -1, 0]), np.array([0, 0, 1, -1])  # by Pass
+
+
+class Outlook(NamedTuple):
+    chains_s: Floats  # by split and chain
+    fullness: Floats  # by split and rank: 1 is the limit
+
+
+class Forecast:
+    """With `auto`, a rank's *level* is how many layers it recomputes, earliest stages first.
+
+    With `uniform` too, there is one level for all ranks, and it counts layers of each stage.
+    """
+
+    def __init__(
+        self, graph: TaskGraph, rates: Rates, recompute: Recompute, uniform: bool, limits: Floats
+    ) -> None:
+        self.rates = rates
+        self.limits_bytes = limits
+        self._recompute, self._uniform = recompute, uniform
+        self._rank_of = np.array(graph.schedule.placement)
+        self._on_rank = np.eye(len(limits))[self._rank_of]
+        self._earlier_on_rank = np.triu(self._on_rank @ self._on_rank.T, 1)
+        self._seeds = rank_chains(graph, rates)
+        self.chains: dict[Form, Floats] = {"certain": self._seeds, "likely": self._seeds}
+        static = rates.steps[None, ..., STATIC]
+        self.peaks: dict[Form, Floats] = {"certain": static, "likely": static}
+        self._moments: set[bytes] = set()
+
+    def learn_chain(self, chain: Chain) -> None:
+        if len(self.chains["likely"]) == len(self._seeds):  # every chain closes much like this one
+            self.chains["likely"] = self._seeds + chain.closing
+        self.chains["certain"] = np.concatenate([self.chains["certain"], chain.certain[None]])
+        self.chains["likely"] = np.concatenate([self.chains["likely"], chain.likely[None]])
+
+    def learn_peaks(self, memories: tuple[RankMemory, ...], contents: Floats) -> None:
+        moments = np.array([memory.during.argmax() for memory in memories])
+        if moments.tobytes() in self._moments:
+            return
+        self._moments.add(moments.tobytes())
+        peak = self.rates.steps[..., STATIC] + self._held_at(memories, moments)
+        missed = [m.peak_bytes for m in memories] - (peak * contents).sum(axis=1) @ self._on_rank
+        likely = peak.copy()
+        likely[:, FIXED] += (missed / self._on_rank.sum(axis=0))[self._rank_of]
+        self.peaks["certain"] = np.concatenate([self.peaks["certain"], peak[None]])
+        self.peaks["likely"] = np.concatenate([self.peaks["likely"], likely[None]])
+
+    def _held_at(self, memories: tuple[RankMemory, ...], moments: Ints) -> Floats:
+        stages, _, variants, _ = self.rates.passes.shape
+        counts = np.zeros((stages, variants, COLUMNS))
+        done = np.concatenate([m.row[:at] for m, at in zip(memories, moments, strict=True)])
+        now = np.array([m.row[at] for m, at in zip(memories, moments, strict=True)])
+        variant_of = self.rates.variant_of_microbatch
+        slot = done[:, STAGE] * variants + variant_of[done[:, MICROBATCH]]
+        for column, change in ((HELD, _HELD_CHANGE), (KEPT, _KEPT_CHANGE)):
+            total = np.bincount(slot, change[done[:, KIND]], stages * variants)
+            counts[..., column] = total.reshape(stages, variants)
+        active = (now[:, STAGE], variant_of[now[:, MICROBATCH]])
+        counts[(*active, HELD)] += now[:, KIND] == Pass.FORWARD
+        counts[(*active, SCRATCH + now[:, KIND])] = 1
+        held: Floats = np.einsum("svc,sdvc->sd", counts, self.rates.passes)
+        return held
+
+    def outlook(self, splits: Ints, form: Form) -> Outlook:
+        contents = self.rates.contents(splits, self.recomputed(splits, self.levels(splits, form)))
+        chains = self.chains[form]
+        chains_s = contents.reshape(len(splits), -1) @ chains.reshape(len(chains), -1).T
+        return Outlook(chains_s, self._fullness(contents, form))
+
+    def _fullness(self, contents: Floats, form: Form) -> Floats:
+        by_stage = contents.transpose(1, 0, 2) @ self.peaks[form].transpose(1, 2, 0)
+        by_rank = self._on_rank.T @ by_stage.reshape(len(by_stage), -1)
+        peak_bytes = by_rank.reshape(len(by_rank), len(contents), -1).max(axis=2).T
+        fullness: Floats = peak_bytes / self.limits_bytes
+        return fullness
+
+    def top_levels(self, splits: Ints) -> Ints:
+        """The levels at which nothing more can be recomputed."""
+        if self._recompute != "auto":
+            return np.zeros((len(splits), len(self.limits_bytes)), np.int64)
+        if self._uniform:
+            return np.repeat(splits.max(axis=1)[:, None], len(self.limits_bytes), axis=1)
+        return (splits @ self._on_rank).astype(np.int64)
+
+    def levels(self, splits: Ints, form: Form) -> Ints:
+        """The least that fits, by bisection; the most there is where nothing does."""
+        high = self.top_levels(splits)
+        low = middle = np.zeros_like(high)  # 0 is tried first, since it often fits
+        while (low < high).any():
+            contents = self.rates.contents(splits, self.recomputed(splits, middle))
+            fits = ~self.raised(self._fullness(contents, form) > 1 + ROUNDING)
+            low, high = (
+                np.where(fits, low, np.minimum(middle + 1, high)),
+                np.where(fits, middle, high),
+            )
+            middle = (low + high) // 2
+        return low
+
+    def raised(self, too_full: np.ndarray) -> np.ndarray:
+        """Whose level has to rise, given which ranks do not fit."""
+        return too_full.any(axis=1, keepdims=True) if self._uniform else too_full
+
+    def recomputed(self, splits: Ints, levels: Ints) -> Ints:
+        if isinstance(self._recompute, tuple):
+            return np.minimum(splits, self._recompute)
+        if not levels.any():
+            return np.zeros_like(splits)
+        wanted = levels[:, self._rank_of]
+        if not self._uniform:
+            wanted = wanted - (splits @ self._earlier_on_rank).astype(np.int64)
+        counts: Ints = np.minimum(np.maximum(wanted, 0), splits)
+        return counts

@@ -1,0 +1,102 @@
+"""Chains of tasks as linear functions of the split.
+
+A step lasts as long as its longest chain of dependent tasks. Which tasks form a chain does not
+depend on the split, so a chain found for one split bounds the step of every other from below.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pipesim.balance.rates import COLUMNS, FIXED, HIDDEN, SYNC, UPDATE, Rates, sync_seconds
+from pipesim.graph.tasks import NOTHING, Kind, TaskGraph
+from pipesim.schedule.actions import Ints
+from pipesim.sim.durations import Floats
+from pipesim.sim.timeline import Timeline
+
+
+class Chain(NamedTuple):
+    """Seconds by stage and content."""
+
+    certain: Floats  # never above the step time, whatever the split
+    likely: Floats  # equal to it for the split that the chain was found in
+    closing: Floats  # the part of `likely` in data-parallel traffic and the optimizer
+
+
+def rank_chains(graph: TaskGraph, rates: Rates) -> Floats:
+    """For each rank, all of its passes, with the way to its first and from its last."""
+    ranks, stages = graph.schedule.ranks, graph.schedule.stages
+    passes = np.flatnonzero(graph.kind <= Kind.WEIGHT_GRAD)
+    own = np.array(graph.schedule.placement) == np.arange(ranks)[:, None]
+    counts = own[..., None, None] * _counts(graph, rates, passes)
+    if graph.options.sync_optimizer:  # else a rank's step starts with its own first pass
+        backward = Kind.INPUT_GRAD if (graph.kind == Kind.INPUT_GRAD).any() else Kind.BACKWARD
+        pairs = graph.paired.any()
+        for rank in range(ranks):
+            first, last = graph.tasks(graph.passes_of(rank)[[0, -1]])
+            fill = counts[rank, : first.stage, rates.variant_of_microbatch[first.index]]
+            fill[:, [Kind.FORWARD, Kind.SEND_ACTIVATION]] += 1
+            fill[:, HIDDEN] -= pairs
+            if last.kind == Kind.BACKWARD:
+                drain = counts[rank, :, rates.variant_of_microbatch[last.index]]
+                drain[: last.stage, backward] += 1
+                drain[: last.stage, HIDDEN + 1] -= pairs
+                drain[1 : last.stage + 1, Kind.SEND_GRADIENT] += 1
+    flat_rates = rates.passes.reshape(stages, rates.passes.shape[1], -1)
+    chains: Floats = np.einsum("rsc,sdc->rsd", counts.reshape(ranks, stages, -1), flat_rates)
+    return chains
+
+
+def critical_chain(timeline: Timeline, rates: Rates, contents: Floats) -> Chain:
+    """The chain that sets the step time of a split with these contents."""
+    graph = timeline.graph
+    if graph.options.sync_optimizer:
+        tasks = _chain_to(timeline, int(timeline.end.argmax()))
+        certain = passes = _pass_seconds(graph, rates, tasks)
+    else:  # a span is the difference of two chains, which bounds nothing
+        rank = int(np.diff(timeline.windows).argmax())
+        tasks = _chain_to(timeline, int(graph.lane_starts[rank + 1]) - 1)
+        before = _chain_to(timeline, int(graph.passes_of(rank)[0]))[1:]
+        passes = _pass_seconds(graph, rates, tasks) - _pass_seconds(graph, rates, before)
+        certain = np.zeros_like(passes)
+    kind, stage = graph.kind[tasks], graph.stage[tasks]
+    updates = np.isin(graph.schedule.placement, graph.rank[tasks[kind == Kind.UPDATE]])
+    update = rates.steps[..., UPDATE] * updates[:, None]
+    syncs = (kind == Kind.REDUCE) | (kind == Kind.GATHER)
+    exposed_s = np.bincount(stage[syncs], timeline.seconds[tasks[syncs]], len(updates))
+    exposed_share = exposed_s / np.maximum(sync_seconds(timeline.costs), 1e-30)
+    closing = update + rates.steps[..., SYNC] * exposed_share[:, None]
+    closing[0, FIXED] += timeline.step_time_s - ((passes + closing) * contents).sum()
+    return Chain(certain + update * graph.options.sync_optimizer, passes + closing, closing)
+
+
+def _chain_to(timeline: Timeline, task: int) -> Ints:
+    """From the task back to the start, always by the predecessor that ended last."""
+    graph = timeline.graph
+    end = np.append(timeline.end, -1.0)  # the entry that NOTHING indexes
+    cause = np.where(end[graph.previous] >= end[graph.needs], graph.previous, graph.needs).tolist()
+    chain = []
+    while task != NOTHING:
+        chain.append(task)
+        task = cause[task]
+    return np.array(chain)
+
+
+def _pass_seconds(graph: TaskGraph, rates: Rates, tasks: Ints) -> Floats:
+    counts = _counts(graph, rates, tasks[graph.kind[tasks] <= Kind.SEND_GRADIENT])
+    seconds: Floats = np.einsum("svc,sdvc->sd", counts, rates.passes)
+    return seconds
+
+
+def _counts(graph: TaskGraph, rates: Rates, tasks: Ints) -> Floats:
+    """How often these passes and sends use each column of the rates, by stage and variant."""
+    stages, _, variants, _ = rates.passes.shape
+    size, kind, paired = stages * variants * COLUMNS, graph.kind[tasks], graph.paired[tasks]
+    row = COLUMNS * (
+        graph.stage[tasks] * variants + rates.variant_of_microbatch[graph.index[tasks]]
+    )
+    hidden = np.bincount((row + HIDDEN + np.sign(kind))[paired], minlength=size)
+    counts = np.bincount(row + kind, minlength=size) - hidden
+    return counts.reshape(stages, variants, COLUMNS).astype(np.float64)
