@@ -1,0 +1,41 @@
+"""The rows of a sweep as a table."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from pipesim.report.table import Cell, Table, column
+from pipesim.search.sweep import Sweep
+from pipesim.units import format_bytes, format_seconds
+
+
+def sweep_table(sweep: Sweep) -> Table:
+    """Invalid points are numbered in the last column; `reasons` has what the numbers stand for."""
+
+    def values(field: str) -> list[Any]:
+        return [row[field] for row in sweep.rows]
+
+    short = [key.rpartition(".")[2] for key in sweep.keys]
+    table: Table = []
+    for key, title in zip(sweep.keys, short, strict=True):
+        is_clear = short.count(title) == 1 and not title.isdecimal()
+        is_numeric = all(isinstance(value, int | float) for value in values(key))
+        texts = [value if isinstance(value, str) else json.dumps(value) for value in values(key)]
+        table += column(title if is_clear else key, texts, str, numeric=is_numeric)
+    number_of = {reason: number for number, reason in enumerate(reasons(sweep), 1)}
+    return (
+        table
+        + column("Schedule", values("label"), str, numeric=False)
+        + column("Step", values("step_time_s"), format_seconds)
+        + column("Bubble", values("bubble_fraction"), "{:.1%}".format)
+        + column("Tokens/s", values("tokens_per_s"), "{:,.0f}".format, spare=2)
+        + column("MFU", values("mfu"), "{:.1%}".format, spare=3)
+        + column("Memory", values("device_memory_bytes"), format_bytes, spare=1)
+        + column("Fits", values("fits"), lambda fits: "yes" if fits else Cell("no", "bad"))
+        + column("Invalid", values("error"), lambda why: Cell(f"({number_of[why]})", "warn"))
+    )
+
+
+def reasons(sweep: Sweep) -> list[str]:
+    return list(dict.fromkeys(row["error"] for row in sweep.rows if row["error"]))

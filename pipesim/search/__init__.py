@@ -1,0 +1,1 @@
+"""Searches over scenarios: the best layout, a grid of variations, and single changes that help."""
