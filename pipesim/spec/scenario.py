@@ -53,7 +53,7 @@ def build_scenario(settings: Mapping[str, Any], file: Path | None = None) -> Sce
         else:
             workload.required(document.model, "model", "llama3-8b, or give costs")
         entries = document.schedules or _default_entries(document)
-        jobs = [_job(document, entry, f"schedules.{n}") for n, entry in enumerate(entries)]
+        jobs = [build_job(document, entry, f"schedules.{n}") for n, entry in enumerate(entries)]
         name = document.name or (file.stem if file else "scenario")
         return Scenario(name, tidy, _with_distinct_labels(jobs, entries), file)
     except InputError as error:
@@ -74,7 +74,7 @@ def _default_entries(document: Document) -> tuple[ScheduleEntry, ...]:
     return tuple(map(ScheduleEntry.parse, ["gpipe", "1f1b"] + ["interleaved"] * interleaves))
 
 
-def _job(document: Document, entry: ScheduleEntry, key: str) -> Job:
+def build_job(document: Document, entry: ScheduleEntry, key: str) -> Job:
     framework = document.training.framework
     microbatches = (direct if document.costs else workload).microbatches(document)
     shape = Shape(document.parallel.pp, 1, microbatches, entry.group, framework.family)
