@@ -1,0 +1,211 @@
+"""What an import found in a file, what it could not decide, and what it had to leave out."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pipesim.errors import InputError, ScenarioError
+from pipesim.formats.scenario_yaml import Changes, Draft, read_draft
+from pipesim.formats.yaml_text import dump_yaml
+from pipesim.spec import values
+from pipesim.spec.document import FORMAT_VERSION, MAX_RANKS, Document
+from pipesim.spec.job import even_split
+from pipesim.spec.model import MAX_LAYERS, Model
+from pipesim.spec.scenario import Scenario
+from pipesim.spec.settings import Settings, with_changes
+
+_LIMITS = {"model.layers": MAX_LAYERS, "parallel.pp": MAX_RANKS}
+_PLACEHOLDERS = {
+    "model": "PRESET_OR_CONFIG",
+    "cluster.accelerator": "NAME",
+    "parallel.layers_per_stage": "[N,N,...]",
+    "training.dtype": "bf16|fp16|fp32|fp8",
+    "training.recompute": "none|selective|full",
+    "training.framework": "NAME",
+    "schedules": "NAME",
+}
+
+
+class Undecided(Exception):
+    """The file does not settle a value. Without a reason, it only waits for another key."""
+
+    def __init__(self, reason: str = "") -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class Measured:
+    step_time_s: float | None = None
+    peak_memory_by_rank: Mapping[int, int] = field(default_factory=dict)  # allocated bytes
+
+    @property
+    def peak_memory_bytes(self) -> int | None:
+        return max(self.peak_memory_by_rank.values(), default=None)
+
+
+class Imported:
+    """A reader fills this in key by key. `changes` are the user's, and win over the file."""
+
+    def __init__(self, file: Path, kind: str, changes: Changes | None = None) -> None:
+        self.file = file
+        self.kind = kind
+        self.changes = {key.strip().lower(): value for key, value in (changes or {}).items()}
+        self.missing: dict[str, str] = {}  # scenario key: why the file does not decide it
+        self.unmodelled: list[str] = []
+        self.assumed: list[str] = []
+        self.measured = Measured()
+        self._found: dict[str, Any] = {}
+        self._waiting: set[str] = set()
+        self._switches: set[str] = set()
+
+    def decide(self, key: str, read: Callable[[], object], *, switch: bool = False) -> None:
+        """Set the key to what `read` returns, unless that is None or the user has set it."""
+        if self._is_given(key):
+            self._found[key] = None  # keeps its place in the order
+            return
+        try:
+            self._found[key] = read()
+        except Undecided as undecided:
+            self._waiting.add(key)
+            if undecided.reason:
+                self.missing[key] = undecided.reason
+            if switch:
+                self._switches.add(key)
+
+    def put(self, key: str, value: object) -> None:
+        self.decide(key, lambda: value)
+
+    def lack(self, key: str, reason: str) -> None:
+        def read() -> None:
+            raise Undecided(reason)
+
+        self.decide(key, read)
+
+    def put_split(self, read: Callable[[], tuple[int, ...]]) -> None:
+        """An even split is left out, so that `plan` searches it and other schedules can use it."""
+
+        def uneven() -> list[int] | None:
+            counts = read()
+            is_even = counts == even_split(sum(counts), len(counts)) and len(set(counts)) == 1
+            return None if is_even else list(counts)
+
+        self.decide("parallel.layers_per_stage", uneven)
+
+    def value(self, key: str) -> Any:
+        """The key's value so far, or None. Raises Undecided if the key waits to be supplied."""
+        section, _, name = key.partition(".")
+        if key in self._waiting or (section in self._waiting and key not in self.changes):
+            raise Undecided
+        if key in self.changes:
+            return self.changes[key]
+        if section == "model" and (self._is_given("model") or self._found.get("model")):
+            return getattr(self._whole_model, name)
+        if isinstance(given := self.changes.get(section), Mapping):
+            return given.get(name)
+        return self._found.get(key)
+
+    def count(self, key: str, default: int = 1) -> int:
+        value = self.value(key)
+        try:
+            return values.whole(value or default, 1, _LIMITS.get(key, values.MAX_COUNT))
+        except ValueError as error:
+            raise InputError(str(error), key=key) from None
+
+    def _is_given(self, key: str) -> bool:
+        whole = {key, key.partition(".")[0], key.partition(".")[0] + ".preset"}
+        return not whole.isdisjoint(self.changes)
+
+    @cached_property
+    def _whole_model(self) -> Model:
+        return Model.parse(self.settings["model"], "model")
+
+    @property
+    def settings(self) -> Settings:
+        found = {key: value for key, value in self._found.items() if value is not None}
+        settings = read_draft(with_changes({}, found), self.changes).settings
+        order = {key: position for position, key in enumerate(Document.model_fields)}
+        return dict(sorted(settings.items(), key=lambda item: order.get(item[0], len(order))))
+
+    def scenario(self) -> Scenario:
+        """Raises ScenarioError, naming each missing key with the `--set` that supplies it."""
+        if self.missing:
+            lines = "".join(f"\n  {line}" for line in self.missing_lines())
+            raise ScenarioError(f"does not decide these; supply them:{lines}", file=self.file)
+        with placed_in(self.file):
+            return Draft(self.settings, self.file).build()
+
+    def missing_lines(self) -> list[str]:
+        def option(key: str) -> str:
+            value = "true|false" if key in self._switches else _PLACEHOLDERS.get(key, "N")
+            return f"--set {shlex.quote(f'{key}={value}')}"
+
+        return [_one_line(f"{option(key)}  ({reason})") for key, reason in self.missing.items()]
+
+    def notes(self) -> list[str]:
+        assumed = [f"assumed: {note}" for note in self.assumed]
+        return list(map(_one_line, assumed + [f"not modelled: {n}" for n in self.unmodelled]))
+
+    def to_yaml(self) -> str:
+        comments = [_one_line(f"Imported from {self.file.name}, {self.kind}.")]
+        if seconds := self.measured.step_time_s:
+            comments.append(f"measured: {seconds:.5g} s a step")
+        if peaks := self.measured.peak_memory_by_rank:
+            listed = ", ".join(f"{rank}: {size / 2**20:.0f}" for rank, size in peaks.items())
+            comments.append(f"measured: peak allocated MiB by rank, {listed}")
+        comments += [*self.notes(), *(f"missing: {line}" for line in self.missing_lines())]
+        body = dump_yaml({"version": FORMAT_VERSION} | self.settings)
+        return "".join(f"# {comment}\n" for comment in comments) + body
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "version": 1,
+            "scenario": self.settings,
+            "missing": self.missing,
+            "assumed": self.assumed,
+            "unmodelled": self.unmodelled,
+            "measured": {
+                "step_time_s": self.measured.step_time_s,
+                "peak_memory_bytes": self.measured.peak_memory_bytes,
+                "peak_memory_bytes_by_rank": dict(self.measured.peak_memory_by_rank),
+            },
+        }
+
+    def fit_expert_parallel(self, written: str) -> None:
+        """Restate expert parallelism that spans more than the replicas, which pipesim cannot."""
+        with suppress(Undecided):
+            sizes = (self.count(f"parallel.{name}") for name in ("pp", "tp", "cp", "ep"))
+            pp, tp, cp, ep = sizes
+            dp = self.count("cluster.devices") // (pp * tp * cp)
+            if (
+                dp
+                and ep > dp
+                and (dp * tp) % ep == 0 == ep % dp
+                and not self._is_given("parallel.ep")
+            ):
+                self._found["parallel.ep"] = dp
+                self.unmodelled.append(
+                    f"{written} {ep} spans tensor-parallel devices; it is simulated as ep {dp}, "
+                    f"the number of replicas, with each expert split {tp} ways"
+                )
+
+
+@contextmanager
+def placed_in(file: Path) -> Iterator[None]:
+    """Make an error name the file, unless it names another."""
+    try:
+        yield
+    except InputError as error:
+        error.file = error.file or file
+        raise
+
+
+def _one_line(text: str) -> str:
+    """Text from a user's file, safe inside a comment or a terminal."""
+    return "".join(char if char.isprintable() else " " for char in text)[:1000]
