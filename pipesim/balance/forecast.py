@@ -44,15 +44,15 @@ class Forecast:
         self._rank_of = np.array(graph.schedule.placement)
         self._on_rank = np.eye(len(limits))[self._rank_of]
         self._earlier_on_rank = np.triu(self._on_rank @ self._on_rank.T, 1)
-        self._seeds = rank_chains(graph, rates)
-        self.chains: dict[Form, Floats] = {"certain": self._seeds, "likely": self._seeds}
+        certain, likely = rank_chains(graph, rates)
+        self.chains: dict[Form, Floats] = {"certain": certain, "likely": likely}
         static = rates.steps[None, ..., STATIC]
         self.peaks: dict[Form, Floats] = {"certain": static, "likely": static}
         self._moments: set[bytes] = set()
 
     def learn_chain(self, chain: Chain) -> None:
-        if len(self.chains["likely"]) == len(self._seeds):  # every chain closes much like this one
-            self.chains["likely"] = self._seeds + chain.closing
+        if len(self.chains["likely"]) == len(self.limits_bytes):  # the ranks' own close alike
+            self.chains["likely"] = self.chains["likely"] + chain.closing
         self.chains["certain"] = np.concatenate([self.chains["certain"], chain.certain[None]])
         self.chains["likely"] = np.concatenate([self.chains["likely"], chain.likely[None]])
 

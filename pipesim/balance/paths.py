@@ -10,7 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipesim.balance.rates import COLUMNS, FIXED, HIDDEN, SYNC, UPDATE, Rates, sync_seconds
+from pipesim.balance.rates import (
+    COLUMNS,
+    FIXED,
+    HIDDEN,
+    HIDEABLE,
+    SYNC,
+    UPDATE,
+    Rates,
+    sync_seconds,
+)
 from pipesim.graph.tasks import NOTHING, Kind, TaskGraph
 from pipesim.schedule.actions import Ints
 from pipesim.sim.durations import Floats
@@ -25,9 +34,9 @@ class Chain(NamedTuple):
     closing: Floats  # the part of `likely` in data-parallel traffic and the optimizer
 
 
-def rank_chains(graph: TaskGraph, rates: Rates) -> Floats:
-    """For each rank, all of its passes, with the way to its first and from its last."""
-    ranks, stages = graph.schedule.ranks, graph.schedule.stages
+def rank_chains(graph: TaskGraph, rates: Rates) -> tuple[Floats, Floats]:
+    """Each rank's passes, with the way to its first and from its last: certain, and likely."""
+    ranks = graph.schedule.ranks
     passes = np.flatnonzero(graph.kind <= Kind.WEIGHT_GRAD)
     own = np.array(graph.schedule.placement) == np.arange(ranks)[:, None]
     counts = own[..., None, None] * _counts(graph, rates, passes)
@@ -44,9 +53,7 @@ def rank_chains(graph: TaskGraph, rates: Rates) -> Floats:
                 drain[: last.stage, backward] += 1
                 drain[: last.stage, HIDDEN + 1] -= pairs
                 drain[1 : last.stage + 1, Kind.SEND_GRADIENT] += 1
-    flat_rates = rates.passes.reshape(stages, rates.passes.shape[1], -1)
-    chains: Floats = np.einsum("rsc,sdc->rsd", counts.reshape(ranks, stages, -1), flat_rates)
-    return chains
+    return _seconds(counts, rates)
 
 
 def critical_chain(timeline: Timeline, rates: Rates, contents: Floats) -> Chain:
@@ -54,12 +61,12 @@ def critical_chain(timeline: Timeline, rates: Rates, contents: Floats) -> Chain:
     graph = timeline.graph
     if graph.options.sync_optimizer:
         tasks = _chain_to(timeline, int(timeline.end.argmax()))
-        certain = passes = _pass_seconds(graph, rates, tasks)
+        certain, passes = _seconds(_counts(graph, rates, tasks), rates)
     else:  # a span is the difference of two chains, which bounds nothing
         rank = int(np.diff(timeline.windows).argmax())
         tasks = _chain_to(timeline, int(graph.lane_starts[rank + 1]) - 1)
         before = _chain_to(timeline, int(graph.passes_of(rank)[0]))[1:]
-        passes = _pass_seconds(graph, rates, tasks) - _pass_seconds(graph, rates, before)
+        _, passes = _seconds(_counts(graph, rates, tasks) - _counts(graph, rates, before), rates)
         certain = np.zeros_like(passes)
     kind, stage = graph.kind[tasks], graph.stage[tasks]
     updates = np.isin(graph.schedule.placement, graph.rank[tasks[kind == Kind.UPDATE]])
@@ -84,14 +91,21 @@ def _chain_to(timeline: Timeline, task: int) -> Ints:
     return np.array(chain)
 
 
-def _pass_seconds(graph: TaskGraph, rates: Rates, tasks: Ints) -> Floats:
-    counts = _counts(graph, rates, tasks[graph.kind[tasks] <= Kind.SEND_GRADIENT])
-    seconds: Floats = np.einsum("svc,sdvc->sd", counts, rates.passes)
-    return seconds
+def _seconds(counts: Floats, rates: Rates) -> tuple[Floats, Floats]:
+    """By stage and content: the certain seconds, and the likely ones."""
+    unpaired = np.einsum("...svc,sdvc->...sd", counts[..., :HIDDEN], rates.passes[..., :HIDDEN])
+    certain, likely = (
+        np.einsum(
+            "...svc,sdvc->...sd", counts[..., HIDDEN:HIDEABLE], rates.passes[..., at : at + 2]
+        )
+        for at in (HIDEABLE, HIDDEN)
+    )
+    return unpaired + certain, unpaired + likely
 
 
 def _counts(graph: TaskGraph, rates: Rates, tasks: Ints) -> Floats:
-    """How often these passes and sends use each column of the rates, by stage and variant."""
+    """How often these tasks use each column of the rates, by stage and variant."""
+    tasks = tasks[graph.kind[tasks] <= Kind.SEND_GRADIENT]
     stages, _, variants, _ = rates.passes.shape
     size, kind, paired = stages * variants * COLUMNS, graph.kind[tasks], graph.paired[tasks]
     row = COLUMNS * (

@@ -15,7 +15,7 @@ from functools import lru_cache
 import numpy as np
 
 from pipesim.cost.price import price
-from pipesim.cost.table import Costs, StageCost
+from pipesim.cost.table import Costs, RankCost, StageCost
 from pipesim.schedule.actions import Ints
 from pipesim.sim.durations import Floats
 from pipesim.spec.document import Recompute
@@ -23,9 +23,10 @@ from pipesim.spec.job import Job, Workload
 from pipesim.spec.model import Model
 
 FIXED, OCCUPIED, LAYERS = range(3)  # the contents of a stage; LAYERS is the first of several
-# The columns of `Rates.passes`. The first six are numbered as the kinds of task are.
-HIDDEN, HELD, KEPT, SCRATCH, COLUMNS = 6, 8, 9, 10, 14
-STATIC, UPDATE, SYNC = range(3)  # the columns of `Rates.steps`
+# The columns of `Rates.passes`. The first six are numbered as the kinds of task are. What a pair
+# hides of a forward and of a backward does not quite add up, but the most that it can hide does.
+HIDDEN, HIDEABLE, HELD, KEPT, SCRATCH, COLUMNS = 6, 8, 10, 11, 12, 16
+STATIC, BUFFERS, UPDATE, SYNC = range(4)  # the columns of `Rates.steps`
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +83,9 @@ def rates_of(job: Job) -> Rates:
     passes, steps = _pass_columns(probes), _step_columns(probes, job.placement)
     passes[:, OCCUPIED:] -= passes[:, :OCCUPIED]
     steps[:, OCCUPIED:] -= steps[:, :OCCUPIED]
-    # Layers use their workspace in turn, so it does not add up: count the smallest, once.
+    # Layers use their workspace and buffers in turn, so these count once, at their smallest.
+    steps[:, LAYERS:, STATIC] -= steps[:, LAYERS:, BUFFERS]
+    steps[:, OCCUPIED, STATIC] = steps[:, LAYERS:, BUFFERS].min(axis=1)
     passes[:, OCCUPIED, :, SCRATCH:] = passes[:, LAYERS:, :, SCRATCH:].min(axis=1)
     passes[:, LAYERS:, :, SCRATCH:] = 0
     limits = np.array([rank.allocatable_bytes for rank in empty.ranks], dtype=np.float64)
@@ -127,6 +130,8 @@ def _pass_row(cost: StageCost) -> list[float]:
         cost.send_activation.seconds,
         cost.send_gradient.seconds,
         *cost.hidden_in_pair_s,
+        cost.times[0].expert_s,
+        cost.times[1].expert_s,
         sum(cost.held),
         sum(cost.kept_for_weight),
         *map(sum, cost.scratch),
@@ -135,13 +140,15 @@ def _pass_row(cost: StageCost) -> list[float]:
 
 def _step_columns(probes: list[Costs], placement: tuple[int, ...]) -> Floats:
     rank_of = np.array(placement)
-    by_rank = np.array(
-        [[(sum(r.static_bytes.values()), r.update_s) for r in probe.ranks] for probe in probes]
-    )
-    steps = np.empty((len(placement), len(probes), 3))
+    by_rank = np.array([list(map(_rank_row, probe.ranks)) for probe in probes])
+    steps = np.empty((len(placement), len(probes), SYNC + 1))
     steps[..., :SYNC] = (by_rank / np.bincount(rank_of)[:, None])[:, rank_of].transpose(1, 0, 2)
     steps[..., SYNC] = np.transpose([sync_seconds(probe) for probe in probes])
     return steps
+
+
+def _rank_row(cost: RankCost) -> tuple[float, float, float]:
+    return sum(cost.static_bytes.values()), cost.static_bytes.get("buffers", 0.0), cost.update_s
 
 
 def sync_seconds(costs: Costs) -> list[float]:
