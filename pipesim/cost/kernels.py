@@ -29,7 +29,7 @@ def rounded_up(size: float, multiple: int) -> int:
 class Kernels:
     def __init__(self, device: Accelerator, framework: Framework, dtype: str, devices: int) -> None:
         # Devices wait for each other, so the slowest sets the pace: the expected maximum of normals.
-        pace = 1 / (1 + device.speed_spread * math.sqrt(2 * math.log(devices)))
+        pace = device.speed / (1 + device.speed_spread * math.sqrt(2 * math.log(devices)))
         peak = pace * peak_flops(device, "bf16" if dtype == "fp8" else dtype)
         fp8_peak = pace * peak_flops(device, "fp8")
         self._matmul_flops = peak * min(1, device.matmul_efficiency * framework.matmul_speed)

@@ -6,10 +6,9 @@ from pipesim.cost.buckets import Runs
 from pipesim.cost.replicas import Replicas, Share
 from pipesim.cost.setup import FP32_BYTES, Setup
 from pipesim.cost.table import RankCost
-from pipesim.units import GIB, MIB
+from pipesim.units import GIB
 
 MOMENT_BYTES = 2 * FP32_BYTES
-LIBRARY_WORKSPACE_BYTES = 64 * MIB  # of the matrix libraries, taken from the framework's allocator
 
 
 def rank_cost(replicas: Replicas, runs: Runs, layers: Runs, receive_bytes: float) -> RankCost:
@@ -57,7 +56,7 @@ def _gradient_bytes(setup: Setup) -> int:
 
 def _buffer_bytes(replicas: Replicas, runs: Runs, layers: Runs) -> float:
     setup, level = replicas.setup, replicas.setup.work.zero
-    size = float(LIBRARY_WORKSPACE_BYTES)
+    size = setup.framework.workspace_gib * GIB
     if setup.framework.placeholder_gradients:
         shapes = {tensor for block, _ in layers for tensor in block.tensors if tensor.in_product}
         size += setup.value_bytes * sum(tensor.elements for tensor in shapes)

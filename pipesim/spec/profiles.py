@@ -81,6 +81,7 @@ class Accelerator(Profile):
     network_gbit: Positive = 400
     calibrated_on_runs: CountOrZero = Field(0, description="set by a calibration")
 
+    speed: Factor = Field(1, description="of all kernels, against the devices of the published runs")
     matmul_efficiency: Efficiency = Field(0.72, description="sustained on large products, of peak")
     fp8_efficiency: Efficiency = Field(0.68, description="the same, of the FP8 peak")
     matmul_ramp_depth: Amount = Field(128, description="inner steps lost in starting a tile")
@@ -140,6 +141,7 @@ class Framework(Profile):
     tensor_overlap: Part = Field(0.7, description="hidden share of a collective under tp_overlap")
     prefetch_overlap: Part = Field(0.85, description="hidden share of ZeRO and ring traffic")
     extra_saved_bytes: Amount = Field(0.5, description="copies kept per layer, token and channel")
+    workspace_gib: Amount = Field(0.1, description="allocated for libraries and input batches")
     fragmentation: Part = Field(0.05, description="reserved but unallocated, over the peak")
 
 

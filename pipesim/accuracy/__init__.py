@@ -1,0 +1,1 @@
+"""Predictions against measured runs: scoring them, and fitting constants to them."""

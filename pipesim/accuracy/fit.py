@@ -1,0 +1,121 @@
+"""The most probable constants, given their priors and some measured runs.
+
+Gauss-Newton on logarithms, inside each constant's range. Errors count by their absolute size, so
+one odd run cannot drag a constant, and the runs of one source share a fixed weight.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from pipesim.accuracy.constants import MEMORY_CONSTANTS, Constant, Values, applies
+from pipesim.accuracy.stand_in import StandIn
+from pipesim.sim.durations import Floats
+
+_NUDGE = 0.03  # of a logarithm, for slopes
+_REWEIGHTINGS = 12
+
+
+class Belief(NamedTuple):
+    """What a fit assumes before it sees the runs."""
+
+    constants: tuple[Constant, ...]
+    kinship: float  # correlation of one constant between profiles
+    inherited: bool  # a constant also reaches the profiles that are based on its own
+    noise: float  # of the logarithm of one measurement
+    runs_per_source: float  # as how many independent runs a source counts, at most
+
+    def values(self, point: Floats) -> dict[Constant, float]:
+        """A point holds the logarithm of each constant over its centre."""
+        factors = np.exp(point).tolist()
+        return {
+            c: min(max(c.centre * factor, c.low), c.high)
+            for c, factor in zip(self.constants, factors, strict=True)
+        }
+
+    def columns_of(self, stand_in: StandIn) -> list[int]:
+        profiles = stand_in.run.work.accelerator, stand_in.run.job.framework
+        return [
+            number
+            for number, constant in enumerate(self.constants)
+            if any(applies(constant, profile, self.inherited) for profile in profiles)
+        ]
+
+
+@dataclass(frozen=True, eq=False)
+class Measurement:
+    """A run's step time or its memory."""
+
+    stand_in: StandIn
+    is_memory: bool
+    measured: float
+    columns: list[int]  # the constants that it depends on
+
+    def error(self, belief: Belief, values: Values) -> float:
+        own = {belief.constants[n]: values[belief.constants[n]] for n in self.columns}
+        predict = self.stand_in.memory_gib if self.is_memory else self.stand_in.step_time_s
+        return float(np.log(predict(own) / self.measured))
+
+
+def measurements_of(belief: Belief, stand_ins: Sequence[StandIn]) -> list[Measurement]:
+    found = []
+    for stand_in in stand_ins:
+        measured, columns = stand_in.run.measured, belief.columns_of(stand_in)
+        for is_memory, value in ((False, measured.step_time_s), (True, measured.peak_memory_gib)):
+            own = [n for n in columns if (belief.constants[n].name in MEMORY_CONSTANTS) == is_memory]
+            found += [Measurement(stand_in, is_memory, value, own)] if value else []
+    return found
+
+
+def errors_at(belief: Belief, measurements: Sequence[Measurement], point: Floats) -> Floats:
+    values = belief.values(point)
+    return np.array([measurement.error(belief, values) for measurement in measurements])
+
+
+def slopes_at(belief: Belief, measurements: Sequence[Measurement], point: Floats) -> Floats:
+    """How each error changes with each constant, by a nudge downwards, which is always valid."""
+    values = belief.values(point)
+    slopes = np.zeros((len(measurements), len(point)))
+    for row, measurement in enumerate(measurements):
+        error = measurement.error(belief, values)
+        for column in measurement.columns:
+            constant = belief.constants[column]
+            nudged = values | {constant: values[constant] * float(np.exp(-_NUDGE))}
+            slopes[row, column] = (error - measurement.error(belief, nudged)) / _NUDGE
+    return slopes
+
+
+def improve(
+    belief: Belief, measurements: Sequence[Measurement], point: Floats, errors: Floats, slopes: Floats
+) -> Floats:
+    """The best point if the errors were linear, by reweighted least squares."""
+    from scipy.optimize import lsq_linear
+
+    groups = [(m.stand_in.run.source, m.is_memory) for m in measurements]
+    sizes = Counter(groups)
+    shares = np.array([min(1, belief.runs_per_source / sizes[group]) for group in groups])
+    prior, target = _whitening(belief), slopes @ point - errors
+    limits = np.log([[c.low / c.centre, c.high / c.centre] for c in belief.constants]).T
+    weights = shares
+    for _ in range(_REWEIGHTINGS):
+        scale = np.sqrt(weights) / belief.noise
+        rows = np.vstack([slopes * scale[:, None], prior])
+        wanted = np.concatenate([target * scale, np.zeros(len(prior))])
+        point = lsq_linear(rows, wanted, tuple(limits), method="bvls").x
+        weights = shares / np.hypot(1, (slopes @ point - target) / belief.noise)
+    return point
+
+
+def _whitening(belief: Belief) -> Floats:
+    """The matrix that turns a point into independent deviations of size one."""
+    names = np.array([constant.name for constant in belief.constants])
+    spreads = np.array([constant.spread for constant in belief.constants])
+    correlation = belief.kinship * (names[:, None] == names)
+    np.fill_diagonal(correlation, 1)
+    whitening: Floats = np.linalg.inv(np.linalg.cholesky(correlation)) / spreads
+    return whitening
