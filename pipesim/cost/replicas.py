@@ -27,6 +27,10 @@ class Share(NamedTuple):
     routed_sharded: float = 0.0
     routed_whole: float = 0.0
 
+    @property
+    def shardable(self) -> float:
+        return self.sharded + self.routed_sharded
+
     @staticmethod
     def total(counted: Iterable[tuple[Share, float]]) -> Share:
         scaled = ([count * part for part in share] for share, count in counted)

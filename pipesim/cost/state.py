@@ -21,6 +21,9 @@ def rank_cost(replicas: Replicas, runs: Runs, layers: Runs, receive_bytes: float
     share = Share.total((block.share, count) for block, count in runs)
     elements, own = sum(share), replicas.own_elements(share)
     static = _model_state(replicas, elements, own)
+    if replicas.stays_gathered:
+        static["weights"] += (setup.work.zero == 3) * setup.value_bytes * share.shardable
+        static["gradients"] += (setup.work.zero >= 2) * setup.reduce_bytes * share.shardable
     if setup.fp8 and framework.fp8_weight_copies and replicas.traffic_level < 3:
         static["weights"] += 2 * sum(count * sum(block.share) for block, count in layers)
     static["buffers"] = receive_bytes + _buffer_bytes(replicas, runs, layers)
@@ -62,16 +65,10 @@ def _buffer_bytes(replicas: Replicas, runs: Runs, layers: Runs) -> float:
         size += setup.value_bytes * sum(tensor.elements for tensor in shapes)
     if setup.sequence_parallel:  # the gathered input of a product, and staging for its chunks
         size += setup.hidden_bytes * (5 if setup.work.tp_overlap else 1)
-    if level < 2:
+    if replicas.traffic_level < 2:
         return size
-    sharded = sorted(
-        (b.share.sharded + b.share.routed_sharded for b, count in runs for _ in range(count)),
-        reverse=True,
-    )
-    # Whole for a while: the block in use and the one being fetched, or else the entire rank.
-    weights, gradients = (
-        (sharded, sharded) if replicas.stays_gathered else (sharded[:2], sharded[:1])
-    )
-    return (
-        size + (level == 3) * setup.value_bytes * sum(weights) + setup.reduce_bytes * sum(gradients)
-    )
+    # Whole for a while: the weights of the block in use and of the next, and one block's gradients.
+    sizes = (block.share.shardable for block, count in runs for _ in range(min(count, 2)))
+    largest = sorted(sizes, reverse=True)
+    size += (level == 3) * setup.value_bytes * sum(largest[:2])
+    return size + setup.reduce_bytes * sum(largest[:1])
