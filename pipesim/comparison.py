@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from pipesim.errors import suggest
 from pipesim.report import words
@@ -15,6 +15,20 @@ from pipesim.spec.scenario import Scenario
 
 if TYPE_CHECKING:
     import pandas as pd
+
+PictureKind = Literal["timeline", "bubble", "memory", "time-memory"]
+
+
+class Picture(bytes):
+    """The bytes of a PNG file, which a notebook shows."""
+
+    def _repr_png_(self) -> bytes:
+        return bytes(self)
+
+    def __repr__(self) -> str:
+        return f"<PNG picture of {len(self):,} bytes>"
+
+    __str__ = __repr__
 
 
 class Comparison:
@@ -49,7 +63,7 @@ class Comparison:
         return None if self._findings.best.fits is False else self._findings.best
 
     def to_dict(self) -> dict[str, Any]:
-        """The JSON of `pipesim run --no-verify --no-report`."""
+        """The JSON of `pipesim run --json --no-verify`."""
         return self._findings.to_dict()
 
     def to_frame(self) -> pd.DataFrame:
@@ -57,6 +71,35 @@ class Comparison:
         import pandas as pd
 
         return pd.DataFrame(self._findings.to_rows())
+
+    def picture(self, kind: PictureKind = "bubble", label: str | None = None) -> Picture:
+        """A picture of the report. A timeline is that of `label`, by default the best schedule."""
+        from pipesim.report import run_plots, timeline_plot, tradeoff_plot
+
+        findings = self._findings
+        result = findings.best if label is None else self[label]
+        painters = {
+            "timeline": lambda: timeline_plot.timeline_plot(result),
+            "bubble": lambda: run_plots.bubble_plot(findings),
+            "memory": lambda: run_plots.memory_plot(self.results),
+            "time-memory": lambda: tradeoff_plot.schedules_tradeoff(self.results),
+        }
+        if kind not in painters:
+            raise ValueError(f"unknown picture {kind!r}; {suggest(str(kind), painters)}")
+        if label is not None and kind != "timeline":
+            raise ValueError(f"the {kind} picture shows all schedules; leave out the label")
+        return Picture(painters[kind]())
+
+    def _repr_html_(self) -> str:
+        from pipesim.report.page import render
+
+        findings = self._findings
+        return render(
+            "notebook.html",
+            verdict=words.verdict(findings),
+            rows=run_table(findings),
+            sentences=words.observations(findings) + words.warnings(self.results),
+        )
 
     def __repr__(self) -> str:
         return f"{as_text(run_table(self._findings))}\n{words.verdict(self._findings)}"

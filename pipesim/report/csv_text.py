@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -19,5 +20,7 @@ def csv_text(rows: Iterable[Mapping[str, Any]]) -> str:
 
 def _inert(value: Any) -> Any:
     """A spreadsheet shows what follows an apostrophe, and does not run it."""
+    if isinstance(value, list | dict):
+        return json.dumps(value)
     is_formula = isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS)
     return f"'{value}" if is_formula else value

@@ -48,7 +48,7 @@ def _draw_causes(axes: Axes, bars: Sequence[Bar]) -> None:
 
 def _draw_idle_ranks(axes: Axes, results: Sequence[Result]) -> None:
     idle = np.array([1 - r.timeline.busy_s / r.step_time_s for r in results]).clip(0, 1)
-    shades = LinearSegmentedColormap.from_list("idle", ["#f7f4ec", palette.ORANGE, palette.WINE])
+    shades = LinearSegmentedColormap.from_list("idle", ["#f6f8fb", "#8fa3bb", palette.INK])
     colours = shades(idle.ravel())
     rows, ranks = (index.ravel() for index in np.indices(idle.shape))
     half = 0.47 if idle.shape[1] <= 2 * MOST_NUMBERED_RANKS else 0.5
@@ -79,12 +79,16 @@ def memory_plot(results: Sequence[Result]) -> bytes:
         for place, (result, bars, peak) in enumerate(zip(results, panels, peaks, strict=True)):
             axes = figure.add_subplot(rows, columns, place + 1)
             _draw_memory(axes, result, bars, max(shared_top, peak))
+            if peak > shared_top and min(peaks) < peak:
+                axes.set_title("own scale\n", loc="right", color=palette.MUTED, fontsize=8)
             if place % columns == 0:
                 axes.set_ylabel("GiB" if limit else "micro-batches held")
         limits = sorted({bar.limit for bars in panels for bar in bars if bar.limit})
         name = f"device limit, {' or '.join(map(format_bytes, limits[:3]))}"
         line = Line2D([], [], color=palette.INK, lw=1, ls=(0, (3, 2)), label=name)
-        style.add_legend(figure, legend(b for bars in panels for b in bars), *[line] * bool(limit))
+        error_bar = Line2D([], [], color=palette.INK, ls="", marker="|", ms=9, label="80% range")
+        lines = [line] * bool(limit) + [error_bar] * bool(results[0].costs.error_bars)
+        style.add_legend(figure, legend(bar for bars in panels for bar in bars), *lines)
         return style.png(figure)
 
 

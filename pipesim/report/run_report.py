@@ -13,14 +13,14 @@ from pipesim.report.page import render
 from pipesim.report.run_plots import bubble_plot, memory_plot
 from pipesim.report.run_table import run_table
 from pipesim.report.timeline_plot import timeline_plot
-from pipesim.report.tradeoff_plot import Point, tradeoff_plot
+from pipesim.report.tradeoff_plot import schedules_tradeoff
 
 
 def run_files(findings: Findings) -> Files:
     results = findings.results
     span_s = max(float(result.timeline.end.max()) for result in results)
     stems = distinct_stems(result.label for result in results)
-    tradeoff = schedules_tradeoff(findings)
+    tradeoff = schedules_tradeoff(results)
     return {
         "report.html": run_page(findings, tradeoff),
         "results.csv": csv_text(findings.to_rows()),
@@ -34,12 +34,6 @@ def run_files(findings: Findings) -> Files:
             for stem, result in zip(stems, results, strict=True)
         },
     }
-
-
-def schedules_tradeoff(findings: Findings) -> bytes:
-    best = findings.best
-    points = [Point.of(result, result.label) for result in findings.results]
-    return tradeoff_plot(points, best.memory[best.fullest_rank].cost.capacity_bytes)
 
 
 def run_page(findings: Findings, tradeoff: bytes) -> str:

@@ -20,6 +20,7 @@ from numpy.typing import ArrayLike
 from pipesim.report.palette import GRID, INK, MUTED, SERIES
 
 DPI = 160
+NARROW_IN = (5.4, 3.9)  # a figure of this size still reads on a phone
 MARKERS = "osD^vPX*"  # with the colours, so that no series is told by its colour alone
 _SETTINGS: dict[Any, Any] = {
     "text.parse_math": False,  # a label such as $a_b$ stays text
@@ -28,6 +29,8 @@ _SETTINGS: dict[Any, Any] = {
     "font.size": 9,
     "figure.titlesize": 11.5,
     "figure.titleweight": "bold",
+    "figure.constrained_layout.w_pad": 0.1,
+    "figure.constrained_layout.h_pad": 0.07,
     "axes.titlesize": 9.5,
     "axes.titlelocation": "left",
     "axes.labelcolor": MUTED,
@@ -48,7 +51,7 @@ _SETTINGS: dict[Any, Any] = {
     "lines.markersize": 5,
     "legend.frameon": False,
     "legend.fontsize": 8.5,
-    "legend.handlelength": 1.2,
+    "legend.handlelength": 1.5,
     "legend.columnspacing": 1.4,
 }
 
@@ -84,6 +87,8 @@ def add_legend(figure: Figure, colours: Mapping[str, str], *lines: Line2D) -> No
     widths_in = [0.45 + 0.07 * len(str(handle.get_label())) for handle in handles]
     width_in = figure.get_figwidth()
     columns = len(handles) if sum(widths_in) < width_in else int(width_in / max(widths_in))
+    if len(handles) > 2 * columns:  # a long legend must not take the room of the plot
+        figure.set_figheight(figure.get_figheight() + 0.17 * (len(handles) / max(1, columns) - 2))
     figure.legend(handles=handles, loc="outside lower left", ncols=max(1, columns))
 
 

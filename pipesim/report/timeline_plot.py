@@ -97,7 +97,7 @@ def _label_loads(axes: Axes, result: Result) -> None:
     for rank in _labelled_ranks(len(busy)):
         is_bottleneck = busy[rank] == busy.max() > 1.02 * np.median(busy)
         axes.annotate(
-            f"{busy[rank]:.0%} busy  {contents(result, rank)}",
+            f"{busy[rank]:.0%} busy, {contents(result, rank)}".removesuffix(", "),
             (1, rank + 0.4),
             xycoords=axes.get_yaxis_transform(),
             xytext=(6, 0),
@@ -122,8 +122,8 @@ def _draw_blocks(axes: Axes, blocks: Blocks, placement: tuple[int, ...]) -> None
     colours = to_rgba_array(names.tolist())[which] if len(names) else []
     style.add_rectangles(axes, blocks.start_s, right, top, top + height, colours)
     _draw_critical_path(axes, blocks)
-    digits = np.floor(np.log10(np.maximum(blocks.microbatch, 1))) + 1
-    roomy = (blocks.kind <= Kind.WEIGHT_GRAD) & (seconds / pixel_s > digits * DIGIT_PIXELS + 2)
+    digits = len(str(blocks.microbatch.max(initial=0)))  # so that like passes are numbered alike
+    roomy = (blocks.kind <= Kind.WEIGHT_GRAD) & (seconds / pixel_s > digits * DIGIT_PIXELS + 1)
     if roomy.any() and max(placement) < 48:  # beyond that, rows are lower than a digit
         inks = np.array([palette.ink_on(name) for name in names])[which]
         _draw_numbers(axes, blocks.where(roomy), inks[roomy].tolist())

@@ -34,6 +34,12 @@ class Point(NamedTuple):
         return cls(label, memory_use(result), result.step_time_s, result.fits)
 
 
+def schedules_tradeoff(results: Sequence[Result]) -> bytes:
+    limits = {result.memory[result.fullest_rank].cost.capacity_bytes for result in results}
+    points = [Point.of(result, result.label) for result in results]
+    return tradeoff_plot(points, min(filter(None, limits), default=None))
+
+
 def tradeoff_plot(points: Sequence[Point], limit_bytes: float | None) -> bytes:
     memory_unit = GIB if limit_bytes else 1
     unit, unit_s = style.time_unit(max(point.step_time_s for point in points))
@@ -41,9 +47,9 @@ def tradeoff_plot(points: Sequence[Point], limit_bytes: float | None) -> bytes:
     fits = np.array([point.fits is not False for point in points])
     front = _frontier(places, fits)
     behind = np.setdiff1d(np.flatnonzero(fits), front)
-    with style.drawing("Step time against peak memory", 6.8, 4.4) as figure:
+    with style.drawing("Step time against peak memory", *style.NARROW_IN) as figure:
         axes = figure.subplots()
-        axes.step(*places[front].T, where="post", color=palette.tint(palette.BLUE, 0.65), lw=1.2)
+        axes.step(*places[front].T, where="post", color=palette.tint(palette.BLUE, 0.75), lw=1.2)
         lines: list[Line2D] = []
         for chosen, marker, colour, name in (
             (front, "o", palette.BLUE, "best for its memory"),
@@ -61,7 +67,8 @@ def tradeoff_plot(points: Sequence[Point], limit_bytes: float | None) -> bytes:
         style.add_legend(figure, {}, *lines)
         figure.draw_without_rendering()  # labels are placed in pixels, so the layout comes first
         figure.set_layout_engine("none")
-        _place_labels(axes, places, [style.shortened(point.label, 26) for point in points])
+        labels = [style.shortened(point.label, 26) for point in points]
+        _place_labels(axes, places, labels, limit_bytes and limit_bytes / GIB)
         return style.png(figure)
 
 
@@ -87,16 +94,22 @@ def _scale(axes: Axes, places: np.ndarray) -> None:
     axes.margins(0.14)
 
 
-def _place_labels(axes: Axes, places: np.ndarray, labels: Sequence[str]) -> None:
-    """Put each label at the nearest spot that covers no point and no earlier label."""
+def _place_labels(
+    axes: Axes, places: np.ndarray, labels: Sequence[str], limit: float | None
+) -> None:
+    """Put each label at the nearest spot that covers no point, no earlier label and not the limit."""
     per_point = style.DPI / 72
     pixels = axes.transData.transform(places)
     taken = [Bbox.from_bounds(x - 8, y - 8, 16, 16) for x, y in pixels]
+    if limit:
+        x = axes.transData.transform((limit, places[0, 1]))[0]
+        taken.append(Bbox.from_extents(x - 2, axes.bbox.y0, x + 2, axes.bbox.y1))
     height = 1.15 * LABEL_POINTS * per_point
+    backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
     for label, place, (x, y) in zip(labels, places, pixels, strict=True):
         if not label:
             continue
-        text = axes.annotate(label, place, size=LABEL_POINTS, va="center")
+        text = axes.annotate(label, place, size=LABEL_POINTS, va="center", bbox=backing)
         width = text.get_window_extent().width
         spots = (
             Bbox.from_bounds(x + side, y + (level - 0.5) * height, width, height)

@@ -11,7 +11,7 @@ const [INK, MUTED, GRID, GREY, ORANGE] = ["ink", "muted", "grid", "grey", "orang
 const rowHeight = (step) => Math.max(5, Math.min(36, Math.floor(520 / step.ranks)));
 
 function openCanvas(canvas, height, view) {
-  const [width, ratio] = [canvas.clientWidth, window.devicePixelRatio];
+  const [width, ratio] = [Math.max(canvas.clientWidth, 2 * GUTTER), window.devicePixelRatio];
   canvas.style.height = `${height + AXIS}px`;
   [canvas.width, canvas.height] = [width * ratio, (height + AXIS) * ratio];
   const pen = canvas.getContext("2d");
@@ -45,7 +45,7 @@ function roundValues(low, high, count) {
 function drawTimeAxis({ pen, width, height, x }, { step, from, to }) {
   fill(pen, GRID, GUTTER, height + 1, width, 1);
   for (const seconds of roundValues(from * step.tickSeconds, to * step.tickSeconds, width / 85)) {
-    const [place, text] = [x(seconds / step.tickSeconds), showSeconds(seconds, 9)];
+    const [place, text] = [x(seconds / step.tickSeconds), showSeconds(seconds, 9, to * step.tickSeconds)];
     fill(pen, GREY, place, height + 1, 1, 4);
     write(pen, text, Math.min(place, width - pen.measureText(text).width / 2), height + 14, "center");
   }
@@ -83,9 +83,8 @@ function drawPasses({ pen, x }, { step, microbatch }, [first, last], [top, heigh
     const isFollowed = microbatch === null || (isPass && step.microbatch[block] === microbatch);
     pen.globalAlpha = isFollowed ? 1 : 0.3;
     fill(pen, colour, left, top, right - left - Math.min(1, (right - left) / 6), height);
-    const number = String(step.microbatch[block]);
-    if (isPass && height >= 10 && right - left > 6.5 * number.length + 3) {
-      write(pen, number, (left + right - 1) / 2, top + height / 2 + 1, "center", step.inks[colour]);
+    if (isPass && height >= 10 && right - left > 6.5 * step.digits + 2) {
+      write(pen, step.microbatch[block], (left + right - 1) / 2, top + height / 2 + 1, "center", step.inks[colour]);
     }
   }
   pen.globalAlpha = 1;

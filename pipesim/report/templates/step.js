@@ -12,6 +12,7 @@ async function unpack(json) {
     for (let block = 1; block < count; block++) column[block] += column[block - 1];
   });
   step.ranks = step.limits.length;
+  step.digits = String(step.microbatch.reduce((a, b) => Math.max(a, b))).length;
   step.end = step.start.map((start, block) => start + step.length[block]);
   // Sends overlap, so a search by time needs the latest end so far in the row.
   step.reach = step.end.slice();
@@ -58,8 +59,8 @@ function memoryAt(step, rank, tick) {
   return (tick < step.end[block] ? step.during : step.after)[block] * step.memoryPerLevel;
 }
 
-function showSeconds(seconds, digits = 4) {
-  const [unit, scale] = seconds >= 1 || !seconds ? ["s", 1] : seconds >= 1e-3 ? ["ms", 1e3] : ["µs", 1e6];
+function showSeconds(seconds, digits = 4, size = seconds) {
+  const [unit, scale] = size >= 1 || !size ? ["s", 1] : size >= 1e-3 ? ["ms", 1e3] : ["µs", 1e6];
   return `${Number((seconds * scale).toPrecision(digits))} ${unit}`;
 }
 
