@@ -1,0 +1,86 @@
+"""`pipesim schedules`: the named schedules, each with a small timeline."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from pipesim.cli.console import JsonOption, print_json
+from pipesim.errors import InputError, suggest
+from pipesim.schedule.catalog import AUTO, FAMILIES
+from pipesim.schedule.frameworks import BUILT_IN
+
+if TYPE_CHECKING:
+    from pipesim.sim.timeline import Timeline
+
+LISTING_VERSION = 1
+_AUTO_SUMMARY = "built for your costs and memory; shown with the activations of 1F1B"
+_LEGEND = """\
+{pp} ranks, {microbatches} micro-batches. A character is the forward of half a rank's layers.
+F forward, B backward, I and W its input and weight gradients, . idle. Lower case is a second chunk.
+Memory is the peak of activations, in micro-batches of a rank's whole share."""
+
+
+def command(
+    names: Annotated[list[str] | None, typer.Argument(help="Default: all of them.")] = None,
+    pp: Annotated[int, typer.Option(min=1, max=32, help="Ranks to draw.")] = 4,
+    microbatches: Annotated[int, typer.Option(min=1, max=128, help="Micro-batches to draw.")] = 8,
+    json: JsonOption = False,
+) -> None:
+    """List the named schedules, each with a small timeline."""
+    known = [*FAMILIES, AUTO]
+    chosen = [name.lower().replace("_", "-") for name in names or known]
+    for name in chosen:
+        if name not in known:
+            raise InputError(f"unknown schedule {name!r}; {suggest(name, known)}")
+    listing = [_describe(name, pp, microbatches) for name in chosen]
+    if json:
+        print_json({"version": LISTING_VERSION, "schedules": listing})
+        return
+    print(_LEGEND.format(pp=pp, microbatches=microbatches))
+    for entry in listing:
+        print(f"\n{entry['name']}: {entry['summary']}")
+        print(
+            f"  idle {entry['bubble_fraction']:.1%}, memory {entry['peak_activations']:g}; "
+            f"built into {', '.join(entry['built_into']) or 'no framework'}"
+        )
+        for rank, line in enumerate(entry["timeline"]):
+            print(f"  {rank:>2} {line}")
+        for warning in entry["warnings"]:
+            print(f"  {warning}")
+
+
+def _describe(name: str, ranks: int, microbatches: int) -> dict[str, Any]:
+    from pipesim.api import simulate
+
+    built_into = [framework for framework, names in BUILT_IN.items() if name in names]
+    scenario = {
+        "parallel": {"pp": ranks},
+        "training": {"microbatches": microbatches, "framework": (built_into or ["torch"])[0]},
+        "costs": {"forward": 2, "backward_input": 2, "backward_weight": 2},
+        "schedules": [{"name": name, "max_in_flight": ranks if name == AUTO else None}],
+    }
+    (result,) = simulate(scenario, engine="fast").results
+    chunks = result.job.shape.chunks
+    return {
+        "name": name,
+        "summary": FAMILIES[name].summary if name in FAMILIES else _AUTO_SUMMARY,
+        "chunks": chunks,
+        "built_into": built_into,
+        "bubble_fraction": result.bubble_fraction,
+        "peak_activations": max(rank.peak_in_flight for rank in result.memory) / chunks,
+        "timeline": [_draw(result.timeline, rank) for rank in range(ranks)],
+        "warnings": list(result.warnings),
+    }
+
+
+def _draw(timeline: Timeline, rank: int) -> str:
+    """One character a second."""
+    graph = timeline.graph
+    line = ["."] * round(timeline.step_time_s)
+    for task, action in zip(graph.passes_of(rank), graph.schedule.actions(rank), strict=True):
+        letter = action.kind.letter
+        for second in range(round(timeline.start[task]), round(timeline.end[task])):
+            line[second] = letter if action.stage < graph.schedule.ranks else letter.lower()
+    return "".join(line)
