@@ -11,6 +11,7 @@ from typing import Any
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -32,6 +33,7 @@ _SETTINGS: dict[Any, Any] = {
     "figure.constrained_layout.w_pad": 0.1,
     "figure.constrained_layout.h_pad": 0.07,
     "axes.titlesize": 9.5,
+    "axes.titley": 1.0,  # spares the search for a free place
     "axes.titlelocation": "left",
     "axes.labelcolor": MUTED,
     "axes.edgecolor": GRID,
@@ -72,7 +74,8 @@ def drawing(title: str, width_in: float = 7.0, height_in: float = 4.2) -> Iterat
 def png(figure: Figure) -> bytes:
     """The same figure gives the same bytes."""
     file = io.BytesIO()
-    figure.savefig(file, format="png", metadata={"Software": None})
+    canvas = FigureCanvasAgg(figure)  # `savefig` would draw everything twice
+    canvas.print_png(file, metadata={"Software": None})  # type: ignore[no-untyped-call]
     return file.getvalue()
 
 
@@ -84,7 +87,7 @@ def shortened(label: str, most: int = 32) -> str:
 def add_legend(figure: Figure, colours: Mapping[str, str], *lines: Line2D) -> None:
     """A row of swatches under the figure, and then the labelled `lines`."""
     handles = [*(Patch(color=colour, label=title) for title, colour in colours.items()), *lines]
-    widths_in = [0.45 + 0.07 * len(str(handle.get_label())) for handle in handles]
+    widths_in = [0.38 + 0.066 * len(str(handle.get_label())) for handle in handles]
     width_in = figure.get_figwidth()
     columns = len(handles) if sum(widths_in) < width_in else int(width_in / max(widths_in))
     if len(handles) > 2 * columns:  # a long legend must not take the room of the plot

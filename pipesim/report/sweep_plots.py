@@ -22,6 +22,7 @@ MOST_TICKS = 9
 MOST_MARKERS = 24  # on one line
 DASHES = ("-", "--", ":", "-.")
 _BATCH_KEYS = ("training.global_batch", "training.microbatches", "training.micro_batch")
+_RING: dict[str, Any] = {"ls": "", "marker": "o", "ms": 10, "mew": 0.9, "mfc": "none"}
 Lines = dict[tuple[str, str], list[Row]]  # by schedule and by the values of the other keys
 
 
@@ -72,9 +73,7 @@ def _lines(rows: Sequence[Row], key: str, others: Sequence[str]) -> tuple[Lines,
         choice = (f"{other.rpartition('.')[2]} {shown(row[other])}" for other in others)
         lines[row["label"], ", ".join(choice)].append(row)
     labels, choices = (len(set(part)) for part in zip(*lines, strict=True))
-    if len(lines) <= (
-        MOST_LINES if choices <= len(DASHES) else len(palette.SERIES) * (labels == 1)
-    ):
+    if len(lines) <= MOST_LINES and (labels == 1 or choices <= len(DASHES)):
         return lines, ""
     best: dict[str, dict[str, Row]] = defaultdict(dict)
     for row in sorted(rows, key=lambda row: (row["fits"] is False, -throughput(row))):
@@ -108,32 +107,43 @@ def _draw(
 ) -> list[Line2D]:
     """Returns what the legend shows."""
     place_of = _place_values(axes, [row[along] for row in rows])
-    labels = list(dict.fromkeys(row["label"] for row in rows if (row["label"], "") in lines))
-    labels = labels or list(dict.fromkeys(label for label, _ in lines))
-    choices = list(dict.fromkeys(choice for _, choice in lines))
-    handles, misfits = [], []
-    for (label, choice), line in lines.items():
-        points = [(place_of[shown(row[along])], row[measure.field] / measure.scale) for row in line]
-        misfits += [point for point, row in zip(points, line, strict=True) if row["fits"] is False]
-        by_choice = len(labels) == 1
-        look = choices.index(choice) if by_choice else labels.index(label)
-        dash = 0 if by_choice else choices.index(choice) + look // len(palette.SERIES)
-        handles += axes.plot(
-            *np.transpose(sorted(points)),
-            color=palette.SERIES[look % len(palette.SERIES)],
-            marker=style.MARKERS[look % len(style.MARKERS)],
-            markersize=4,
-            markevery=-(-len(points) // MOST_MARKERS),
-            linestyle=DASHES[dash % len(DASHES)],
-            label=" " + style.shortened(", ".join(filter(None, [label, choice])), 44),
-        )
-    if misfits:
-        ring: dict[str, Any] = {"ms": 9, "mew": 0.8, "mfc": "none", "color": palette.INK}
-        handles += axes.plot(*np.transpose(misfits), "o", label=" does not fit", **ring)
+    colour_by, dash_by = (list(dict.fromkeys(part)) for part in zip(*lines, strict=True))
+    if swap := len(colour_by) == 1 < len(dash_by):  # one schedule leaves the colours free
+        colour_by, dash_by = dash_by, colour_by
+    for names, line in lines.items():
+        colour_name, dash_name = names[::-1] if swap else names
+        look = _look(colour_by.index(colour_name), dash_by.index(dash_name))
+        line = sorted(line, key=lambda row: place_of[shown(row[along])])
+        x = np.array([place_of[shown(row[along])] for row in line])
+        y = np.array([row[measure.field] for row in line]) / measure.scale
+        axes.plot(x, y, markevery=-(-len(line) // MOST_MARKERS), **look)
+        misfits = [row["fits"] is False for row in line]
+        axes.plot(x[misfits], y[misfits], zorder=1.9, color=look["color"], **_RING)
+    handles = [_key(name, **_look(number, 0)) for number, name in enumerate(colour_by)]
+    if len(dash_by) > 1:
+        dashes = zip(dash_by, DASHES, strict=False)
+        handles += [_key(name, color=palette.MUTED, lw=1.2, ls=dash) for name, dash in dashes]
+    if any(row["fits"] is False for line in lines.values() for row in line):
+        handles.append(_key("does not fit", color=palette.MUTED, **_RING))
     if along == "cluster.devices" and measure.name == "throughput":
         handles += _draw_ideal_scaling(axes, rows, place_of, measure)
     axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
     return handles
+
+
+def _look(colour: int, dash: int) -> dict[str, Any]:
+    rounds, place = divmod(colour, len(palette.SERIES))
+    return {
+        "color": palette.SERIES[place],
+        "marker": style.MARKERS[place],
+        "markersize": 4,
+        "linestyle": DASHES[(dash + rounds) % len(DASHES)],
+    }
+
+
+def _key(name: str, **look: Any) -> Line2D:
+    """The space keeps matplotlib from hiding a name that starts with an underscore."""
+    return Line2D([], [], label=f" {style.shortened(name, 44)}", **look)
 
 
 def _draw_ideal_scaling(

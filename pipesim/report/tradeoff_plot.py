@@ -97,7 +97,7 @@ def _scale(axes: Axes, places: np.ndarray) -> None:
 def _place_labels(
     axes: Axes, places: np.ndarray, labels: Sequence[str], limit: float | None
 ) -> None:
-    """Put each label at the nearest spot that covers no point, no earlier label and not the limit."""
+    """Put each label at the nearest spot that is clear of points, labels and the limit."""
     per_point = style.DPI / 72
     pixels = axes.transData.transform(places)
     taken = [Bbox.from_bounds(x - 8, y - 8, 16, 16) for x, y in pixels]
