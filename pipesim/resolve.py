@@ -20,15 +20,16 @@ def simulate_scenario(scenario: Scenario, engine: Engine = "simpy") -> tuple[Res
         raise ScenarioError.of(error, file=scenario.file) from None
 
 
-def simulate_job(job: Job, engine: Engine = "simpy") -> Result:
+def simulate_job(job: Job, engine: Engine = "simpy", effort: float = 1.0) -> Result:
+    """`effort`, from 0 to 1, scales the search that `auto` makes."""
     try:
-        return _simulate(job, engine)
+        return _simulate(job, engine, effort)
     except InputError as error:
         error.key = error.key or job.key
         raise
 
 
-def _simulate(job: Job, engine: Engine) -> Result:
+def _simulate(job: Job, engine: Engine, effort: float) -> Result:
     if isinstance(job.work, Workload) and (job.work.balance or job.work.recompute == "auto"):
         from pipesim.balance.search import balance
 
@@ -39,5 +40,5 @@ def _simulate(job: Job, engine: Engine) -> Result:
         return Result(job, time_graph(graph_of(job, options), costs, engine))
     from pipesim.synthesis.auto import synthesise
 
-    schedule, lower_bound_s = synthesise(job, costs)
+    schedule, lower_bound_s = synthesise(job, costs, engine, effort)
     return Result(job, time_graph(lower(schedule, options), costs, engine), lower_bound_s)

@@ -53,7 +53,7 @@ class RankMemory:
 
 
 def rank_memories(schedule: Schedule, costs: Costs) -> tuple[RankMemory, ...]:
-    change, rise = _tables(costs)
+    change, rise = pass_bytes(costs)
     change_total, rise_total = change.sum(axis=1), rise.sum(axis=1)
     variant_of = np.array(costs.variant_of_microbatch or [0] * schedule.microbatches)
     memories = []
@@ -68,7 +68,7 @@ def rank_memories(schedule: Schedule, costs: Costs) -> tuple[RankMemory, ...]:
     return tuple(memories)
 
 
-def _tables(costs: Costs) -> tuple[Floats, Floats]:
+def pass_bytes(costs: Costs) -> tuple[Floats, Floats]:
     """By variant, stage and pass: the lasting change in bytes, and the rise at the pass's peak."""
     stages = [cost for variant in costs.variants for cost in variant]
     held = np.array([cost.held for cost in stages], dtype=np.float64)
@@ -80,3 +80,6 @@ def _tables(costs: Costs) -> tuple[Floats, Floats]:
     rise[ends_higher] = change[ends_higher]
     parts = len(Bytes._fields)
     return change.reshape(-1, parts), rise.reshape(-1, parts)
+
+
+_tables = pass_bytes
