@@ -69,11 +69,13 @@ class GraphBuilder:
         renumbered[by_lane] = np.arange(self._count)
         is_paired = np.zeros(self._count, dtype=np.bool_)
         is_paired[renumbered[paired]] = True
+        sizes = np.bincount(lane)
+        used = np.flatnonzero(sizes)  # a rank without parameters has no collectives
         return TaskGraph(
             self.schedule,
             options,
-            tuple(self.lanes),
-            lane_starts=np.searchsorted(lane[by_lane], np.arange(len(self.lanes) + 1)),
+            tuple(self.lanes[number] for number in used),
+            lane_starts=np.concatenate([[0], sizes[used].cumsum()]),
             kind=kind[by_lane],
             stage=stage[by_lane],
             index=index[by_lane],

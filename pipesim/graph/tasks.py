@@ -78,7 +78,7 @@ class StepOptions:
 class TaskGraph:
     """Parallel arrays, one entry per task. A lane's tasks are contiguous and in its order.
 
-    Lane `r` is the compute lane of rank `r`.
+    Lane `r` is the compute lane of rank `r`, and no lane is empty.
     """
 
     schedule: Schedule
