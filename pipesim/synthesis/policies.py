@@ -21,27 +21,29 @@ class Style(NamedTuple):
     stretch: float  # a micro-batch's intended trip, over its trip through an idle pipeline
     patience: float  # of forwards and input gradients
     weight_patience: float
-    slack: float  # the idle time that the busiest rank accepts, over that of the lower bound
+    slack: float  # the step time that ranks aim for, in mean passes above the lower bound
     entry_share: float  # in a V, the claim of a rank's first stage on memory; 1 is proportional
 
-    def varied(self, random: Random) -> Style:
-        field = random.randrange(len(self))
+    def varied(self, random: Random, is_v: bool) -> Style:
+        field = random.randrange(len(self) if is_v else len(self) - 1)
         value = random.choice(CHOICES[field]) * random.uniform(0.85, 1.15)
         return Style(*(value if number == field else old for number, old in enumerate(self)))
 
 
 CHOICES = (
-    (0.0, 0.5, 1.0, 1.25, 1.5, 2.0, 3.0, 100.0),
+    (0.0, 0.5, 1.0, 1.25, 1.5, 2.0, 2.5, 3.0, 3.5, 5.0, 100.0),
     (0.0, 0.1, 0.3, 0.6, 1.0),
     (0.0, 0.2, 0.5, 1.0),
-    (0.0, 1.0, 1.5, 100.0),
-    (0.6, 0.8, 1.0, 1.3, 2.0, 100.0),
+    (0.0, 0.15, 0.3, 0.5, 1.0, 2.0, 4.0, 1e3),
+    (0.8, 1.0, 1.3, 1.6, 2.0, 4.0),
 )
-FIRST_STYLES = (
-    Style(1.5, 0.3, 1.0, 1.0, 1.0),
-    Style(2.0, 0.0, 0.0, 0.0, 1.0),
-    Style(1.0, 0.3, 0.5, 100.0, 1.0),
-    Style(0.0, 0.3, 0.5, 100.0, 1.0),
+FIRST_STYLES = (  # each does best where those before it do badly
+    Style(3.0, 1.0, 0.5, 2.0, 1.3),
+    Style(1.5, 1.0, 0.0, 0.5, 1.3),
+    Style(1.5, 0.3, 0.5, 4.0, 1.0),
+    Style(2.0, 0.3, 0.0, 0.3, 1.0),
+    Style(3.0, 0.6, 0.0, 1.0, 2.0),
+    Style(1.25, 1.0, 1.0, 1e3, 0.8),
 )
 
 
@@ -59,8 +61,7 @@ def policy_of(style: Style, passes: Passes, bound_s: float) -> Policy:
     waits_s = (starts[: problem.ranks] * period_s) * problem.together
     spare_s = bound_s - problem.opening_s - problem.closing_s - waits_s
     spare_s = np.maximum(spare_s - work_s * problem.microbatches, 0.0)
-    allowance_s = spare_s + (style.slack - 1) * spare_s.min() + 1e-9 * period_s
-    allowance_s += max(0.0, style.slack - 1) * 0.1 * period_s
+    allowance_s = spare_s + (style.slack + 1e-6) * seconds.mean()
     return Policy(lag, patience, _places(style, passes, starts), allowance_s)
 
 

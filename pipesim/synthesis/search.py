@@ -43,7 +43,7 @@ class Search:
             if self.best_s <= self.goal_s:
                 return
             if run < max(runs * _STYLE_SHARE, len(FIRST_STYLES)):
-                tried = FIRST_STYLES[run] if run < len(FIRST_STYLES) else style.varied(self.random)
+                tried = FIRST_STYLES[run] if run < len(FIRST_STYLES) else style.varied(self.random, self.passes.problem.stages > self.passes.problem.ranks)
                 trial = policy_of(tried, self.passes, self.bound_s)
             else:
                 trial = nudged(policy, self.passes, self.random)
