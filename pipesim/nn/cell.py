@@ -72,6 +72,10 @@ class Cell:
         links = self.chain()
         return builder.leaf(self) if links is None else builder.chain(*links)
 
+    def build_with(self, following: Cell, builder: Builder) -> Block | None:
+        """One block for this cell and the next, where that saves communication."""
+        return None
+
     @property
     def pipeline_stage(self) -> int | None:
         return self._pipeline_stage
@@ -168,7 +172,15 @@ class Builder:
         return Recompute(block) if cell.recomputed else block
 
     def chain(self, *cells: Cell | None) -> Chain:
-        return Chain(*(self.block(cell) for cell in cells if cell is not None))
+        blocks, unbuilt = [], [cell for cell in reversed(cells) if cell is not None]
+        while unbuilt:
+            cell = unbuilt.pop()
+            if unbuilt and not cell.recomputed and (both := cell.build_with(unbuilt[-1], self)):
+                unbuilt.pop()
+                blocks.append(both)
+            else:
+                blocks.append(self.block(cell))
+        return Chain(*blocks)
 
     def split(self) -> Self:
         """The builder for layers that each see a part of the width."""

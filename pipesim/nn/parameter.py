@@ -56,6 +56,7 @@ class Parameter:
         self.requires_grad = requires_grad
         self.layerwise_parallel = layerwise_parallel
         self.parallel_optimizer = parallel_optimizer
+        self.seed = seed
         self.comm_fusion = 0
         self.split_axis: int | None = None  # the axis that tensor parallelism divides
         self.accu_grad: Parameter | None = None  # a reducer's buffer, which backwards add into
@@ -64,7 +65,7 @@ class Parameter:
         self._read: Callable[[], ArrayLike]
         if shape is not None and (initializer := _initializer(default_input)):
             self.shape, self.dtype = tuple(shape), float_dtype(dtype or np.float32)
-            self._read = lambda: initializer(self._generator(seed), self.shape)
+            self._read = lambda: initializer(self._generator(), self.shape)
             return
         if isinstance(default_input, str) or callable(default_input):
             raise ValueError("a parameter made by an initializer needs a shape")
@@ -74,8 +75,8 @@ class Parameter:
         self.dtype = float_dtype(dtype or own_dtype)
         self.set_data(given)
 
-    def _generator(self, seed: int) -> np.random.Generator:
-        return np.random.default_rng([seed, zlib.crc32(self.name.encode())])
+    def _generator(self) -> np.random.Generator:
+        return np.random.default_rng([self.seed, zlib.crc32(self.name.encode())])
 
     @property
     def size(self) -> int:

@@ -22,6 +22,7 @@ class WeightSpec:
     split_axis: int | None = None  # the one that tensor parallelism divides
     partial: bool = False  # held whole by a tensor-parallel group that shares out its gradient
     layerwise: bool = False  # every replica has its own values
+    shardable: bool = True
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Sharding:
     threshold_bytes: float = 0
 
     def applies_to(self, spec: WeightSpec, shape: tuple[int, ...]) -> bool:
-        if not (self.level and self.size > 1 and spec.trainable and shape) or spec.layerwise:
+        if not (self.level and self.size > 1 and spec.shardable and shape):
             return False
         is_large = math.prod(shape) * spec.dtype.itemsize >= self.threshold_bytes
         return is_large and shape[0] % self.size == 0

@@ -1,0 +1,251 @@
+"""Dense layers, norms and the embedding, each with its gradients."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from pipesim.nn import checks
+from pipesim.nn.cell import Builder, Cell, SequentialCell
+from pipesim.nn.parameter import Init, Parameter, normal, uniform
+from pipesim.runtime.blocks import Block, Chain
+from pipesim.runtime.precision import Array, like, matmul, wide
+from pipesim.runtime.tensor_parallel import Enter, Leave
+
+
+def rows(array: Array) -> Array:
+    """As a matrix: numpy multiplies one far faster than a stack of them."""
+    return array.reshape(-1, array.shape[-1])
+
+
+def _parameter(init: Init | Parameter, shape: tuple[int, ...], dtype: DTypeLike | None) -> Parameter:
+    """A `Parameter` is taken as it is, which ties two layers."""
+    if not isinstance(init, Parameter):
+        return Parameter(init, shape=shape, dtype=dtype)
+    if init.shape != shape:
+        raise ValueError(f"{init.name} has shape {init.shape}, but the layer needs {shape}")
+    return init
+
+
+class Dense(Cell):
+    """x @ weight.T + bias, over the last axis."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        weight_init: Init | Parameter | None = None,
+        bias_init: Init | Parameter | None = None,
+        has_bias: bool = True,
+        *,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_channels = checks.whole(in_channels, "in_channels")
+        self.out_channels = checks.whole(out_channels, "out_channels")
+        default = uniform(1 / math.sqrt(in_channels))
+        shape = (out_channels, in_channels)
+        self.weight = _parameter(default if weight_init is None else weight_init, shape, dtype)
+        self.bias: Parameter | None = None
+        if checks.flag(has_bias, "has_bias"):
+            bias_init = default if bias_init is None else bias_init
+            is_array = isinstance(bias_init, np.ndarray)
+            self.bias = _parameter(bias_init, shape[:1], dtype if is_array else self.weight.dtype)
+
+    def split_columns(self) -> Dense:
+        """Under tensor parallelism, each device makes a part of the outputs."""
+        self.weight.split_axis = 0
+        if self.bias:
+            self.bias.split_axis = 0
+        return self
+
+    def split_rows(self) -> Dense:
+        """Each device takes a part of the inputs, and makes one term of the outputs' sum."""
+        self.weight.split_axis = 1
+        return self
+
+    @property
+    def _adds_bias(self) -> bool:
+        return self.weight.region[1].start == 0  # of a sum's terms, only the first
+
+    def forward(self, x: Array, /, *_: Any) -> tuple[Array, Array]:
+        if x.shape[-1:] != self.weight.shape[1:]:
+            raise ValueError(f"{self.weight.name} takes {self.in_channels} features, not {x.shape}")
+        y = matmul(rows(x), self.weight.data.T)
+        if self.bias and self._adds_bias:
+            y = y + self.bias.data
+        return y.reshape(*x.shape[:-1], y.shape[1]), x
+
+    def backward_input(self, x: Array, dy: Array, /) -> tuple[Array, Any]:
+        return matmul(rows(dy), self.weight.data).reshape(x.shape), (x, dy)
+
+    def backward_weight(self, pending: Any, /) -> dict[str, Array]:
+        x, dy = map(rows, pending)
+        gradients = {"weight": matmul(dy.T, x)}
+        if self.bias:
+            gradients["bias"] = like(wide(dy).sum(axis=0) * self._adds_bias, dy)
+        return gradients
+
+
+class TensorParallel(SequentialCell):
+    """A Dense split by column, elementwise cells, and a Dense split by row, on `tp` devices."""
+
+    def __init__(self, *args: Any, tp: int) -> None:
+        super().__init__(*args)
+        self.tp = checks.whole(tp, "tp")
+        first, *between, last = list(self) if len(self) > 1 else (None, None)
+        if not isinstance(first, Dense) or not isinstance(last, Dense):
+            raise TypeError("TensorParallel must start with one Dense and end with another")
+        for cell in between:
+            if not (cell and cell.elementwise):
+                raise TypeError(f"{type(cell).__name__} is not elementwise, so it cannot be split")
+        if tp > first.out_channels:
+            width = first.out_channels
+            raise ValueError(f"tp = {tp} is more than the {width} columns; use at most {width}")
+        first.split_columns()
+        last.split_rows()
+
+    def chain(self) -> None:
+        return None
+
+    def build(self, builder: Builder) -> Block:
+        return split_region(builder, self, builder.split().chain(*self))
+
+
+def split_region(builder: Builder, owner: Cell, *body: Block) -> Block:
+    """The blocks, between the collectives that open and close a tensor-parallel region."""
+    border = (builder.group, owner.sequence_parallel)
+    return Chain(Enter(*border), *body, Leave(*border))
+
+
+class RMSNorm(Cell):
+    """x / sqrt(mean(x²) + epsilon) · gamma, over the last axis."""
+
+    centred = False
+
+    def __init__(
+        self,
+        normalized_shape: int | tuple[int] | list[int],
+        *,
+        gamma_init: Init = "ones",
+        epsilon: float = 1e-6,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__()
+        shape = tuple(np.atleast_1d(normalized_shape).tolist())
+        if len(shape) != 1:
+            raise ValueError(f"only the last axis is normalized; give one size, not {shape}")
+        self.epsilon = checks.number(epsilon, "epsilon")
+        self.gamma = Parameter(gamma_init, shape=shape, dtype=dtype)
+        self.beta: Parameter | None = None
+
+    def _centre(self, x: Array) -> Array:
+        return x - x.mean(axis=-1, keepdims=True) if self.centred else x
+
+    def forward(self, x: Array, /, *_: Any) -> tuple[Array, Any]:
+        centred = self._centre(wide(x))
+        scale = 1 / np.sqrt(_mean_product(centred, centred) + self.epsilon)
+        unit = centred * scale
+        y = unit * wide(self.gamma.data)
+        if self.beta:
+            y += wide(self.beta.data)
+        return like(y, x), (like(unit, x), scale)
+
+    def backward_input(self, saved: Any, dy: Array, /) -> tuple[Array, Any]:
+        unit, scale = wide(saved[0]), saved[1]
+        d_unit = wide(dy) * wide(self.gamma.data)
+        dx = (self._centre(d_unit) - unit * _mean_product(d_unit, unit)) * scale
+        return like(dx, dy), (saved[0], dy)
+
+    def backward_weight(self, pending: Any, /) -> dict[str, Array]:
+        unit, dy = (wide(rows(array)) for array in pending)
+        gradients = {"gamma": np.einsum("ij,ij->j", unit, dy)}
+        return gradients | {"beta": dy.sum(axis=0)} if self.beta else gradients
+
+
+class LayerNorm(RMSNorm):
+    """Also subtracts the mean, and adds beta."""
+
+    centred = True
+
+    def __init__(
+        self,
+        normalized_shape: int | tuple[int] | list[int],
+        *,
+        gamma_init: Init = "ones",
+        beta_init: Init = "zeros",
+        epsilon: float = 1e-7,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(normalized_shape, gamma_init=gamma_init, epsilon=epsilon, dtype=dtype)
+        self.beta = Parameter(beta_init, shape=self.gamma.shape, dtype=dtype or self.gamma.dtype)
+
+
+def _mean_product(left: Array, right: Array) -> Array:
+    means: Array = np.vecdot(left, right)[..., None] / left.shape[-1]
+    return means
+
+
+class Embedding(Cell):
+    """Looks up rows of `weight`. With `max_positions`, adds a learned row for each position."""
+
+    def __init__(
+        self,
+        vocab_size: int,
+        embedding_size: int,
+        *,
+        embedding_table: Init | Parameter | None = None,
+        max_positions: int = 0,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__()
+        self.vocab_size = checks.whole(vocab_size, "vocab_size")
+        shape = (vocab_size, checks.whole(embedding_size, "embedding_size"))
+        init = normal(0.01) if embedding_table is None else embedding_table
+        self.weight = _parameter(init, shape, dtype)
+        self.positions: Parameter | None = None
+        if max_positions:
+            shape = (max_positions, embedding_size)
+            self.positions = Parameter(normal(0.01), shape=shape, dtype=self.weight.dtype)
+
+    def build(self, builder: Builder) -> Block:
+        if self.tp == 1:
+            return builder.leaf(self)
+        return Chain(builder.split().leaf(self), Leave(builder.group, self.sequence_parallel))
+
+    def _own(self, ids: Array) -> tuple[Array, Array]:
+        """Which tokens are in this device's part of the vocabulary, and their rows in it."""
+        part = self.weight.region[0]
+        is_own = (ids >= part.start) & (ids < part.stop)
+        return is_own, ids[is_own] - part.start
+
+    def forward(self, ids: Array, /, *_: Any) -> tuple[Array, Array]:
+        if ids.dtype.kind not in "iu":
+            raise TypeError(f"token ids must be integers, not {ids.dtype}")
+        if (outside := ids[(ids < 0) | (ids >= self.vocab_size)]).size:
+            raise ValueError(f"token id {outside[0]} is not in 0..{self.vocab_size - 1}")
+        is_own, own_rows = self._own(ids)
+        y = np.zeros((*ids.shape, self.weight.shape[1]), self.weight.dtype)
+        y[is_own] = self.weight.data[own_rows]
+        if self.positions and (length := ids.shape[-1]) > self.positions.shape[0]:
+            raise ValueError(f"{length} tokens exceed the {self.positions.shape[0]} positions")
+        if self.positions and self.weight.region[0].start == 0:
+            y += self.positions.data[: ids.shape[-1]]
+        return y, ids
+
+    def backward_input(self, ids: Array, dy: Array, /) -> tuple[None, Any]:
+        return None, (ids, dy)
+
+    def backward_weight(self, pending: Any, /) -> dict[str, Array]:
+        ids, dy = pending[0], wide(pending[1])
+        is_own, own_rows = self._own(ids)
+        gradients = {"weight": np.zeros(self.weight.shape, dy.dtype)}
+        np.add.at(gradients["weight"], own_rows, dy[is_own])
+        if self.positions:
+            gradients["positions"] = by_position = np.zeros(self.positions.shape, dy.dtype)
+            if self.weight.region[0].start == 0:
+                by_position[: ids.shape[-1]] = dy.reshape(-1, *dy.shape[-2:]).sum(axis=0)
+        return gradients

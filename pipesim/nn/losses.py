@@ -1,0 +1,123 @@
+"""The losses. They compute in at least float32, so a large loss scale does not overflow in them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from pipesim.nn import checks
+from pipesim.nn.cell import Cell
+from pipesim.runtime.blocks import Labels, Pending
+from pipesim.runtime.devices import cut, whole
+from pipesim.runtime.lockstep import Group, run_alone
+from pipesim.runtime.precision import Array, like, wide
+
+REDUCTIONS = ("mean", "sum", "none", "token_mean")
+
+
+class Loss(Cell):
+    """`token_mean` is `mean` on one batch. Wrappers weight each part of a batch by its `count`."""
+
+    is_loss = True
+
+    def __init__(self, reduction: str = "mean") -> None:
+        super().__init__()
+        self.reduction = checks.choice(reduction, "reduction", REDUCTIONS)
+
+    def count(self, labels: Labels) -> float:
+        """How many terms the mean is taken over."""
+        return labels[0].size
+
+    def _reduce(self, terms: Array, labels: Labels) -> tuple[Array, float]:
+        """The loss, and its derivative by each term."""
+        if self.reduction == "none":
+            return terms, 1.0
+        share = 1.0 if self.reduction == "sum" else 1 / (self.count(labels) or 1)
+        return np.asarray(terms.sum() * share), share
+
+
+class MSELoss(Loss):
+    def forward(self, x: Array, /, *labels: Array) -> tuple[Array, Any]:
+        if len(labels) != 1:
+            raise TypeError(f"MSELoss takes one array of labels, not {len(labels)}")
+        error = wide(x) - wide(labels[0])
+        if error.shape != x.shape:
+            raise ValueError(f"labels of shape {labels[0].shape} do not fit outputs of {x.shape}")
+        loss, share = self._reduce(error * error, (error,))
+        return loss, (error, share, x.dtype)
+
+    def backward_input(self, saved: Any, dy: Array, /) -> tuple[Array, None]:
+        error, share, dtype = saved
+        return (error * (2 * share * dy)).astype(dtype, copy=False), None
+
+
+class CrossEntropyLoss(Loss):
+    """Takes logits with the classes on the last axis, class indices, and optionally a mask.
+
+    Labels equal to `ignore_index`, and those where the mask is 0, count in neither sum nor mean.
+    """
+
+    def __init__(self, *, ignore_index: int = -100, reduction: str = "mean") -> None:
+        super().__init__(reduction)
+        self.ignore_index = ignore_index
+
+    def _weights(self, labels: Labels) -> Array:
+        counted: Array = labels[0] != self.ignore_index
+        return counted * labels[1] if len(labels) > 1 else counted
+
+    def count(self, labels: Labels) -> float:
+        return float(self._weights(labels).sum(dtype=np.float64))
+
+    def forward(self, x: Array, /, *labels: Array) -> tuple[Array, Any]:
+        return run_alone(self.forward_split(x, labels, Group(), x.shape[-1]))
+
+    async def forward_split(
+        self, x: Array, labels: Labels, group: Group, classes: int
+    ) -> tuple[Array, Any]:
+        """`x` has this device's classes. The group exchanges three numbers a token, not logits."""
+        self._check(x, labels, classes)
+        (own,) = cut(whole((classes,)), 0, group.index, len(group))
+        logits = wide(x)
+        weights = self._weights(labels).astype(logits.dtype)
+        is_own = (labels[0] >= own.start) & (labels[0] < own.stop)
+        column = np.where(is_own, labels[0] - own.start, 0)[..., None]
+        shifted = logits - (await group.all_max(logits.max(axis=-1), "tensor"))[..., None]
+        picked = np.take_along_axis(shifted, column, axis=-1)[..., 0] * is_own
+        picked = await group.all_reduce(picked, "tensor")
+        slopes = np.exp(shifted, out=shifted)
+        total = await group.all_reduce(slopes.sum(axis=-1), "tensor")
+        slopes /= total[..., None]
+        at_label = np.take_along_axis(slopes, column, axis=-1)
+        np.put_along_axis(slopes, column, at_label - is_own[..., None], axis=-1)
+        loss, share = self._reduce((np.log(total) - picked) * weights, labels)
+        return loss, (slopes, weights * share, np.empty(0, x.dtype))
+
+    def backward_input(self, saved: Any, dy: Array, /) -> tuple[Array, None]:
+        slopes, weights, logits = saved
+        return like(slopes * (weights * dy)[..., None], logits), None
+
+    def _check(self, x: Array, labels: Labels, classes: int) -> None:
+        if len(labels) not in (1, 2) or labels[0].dtype.kind not in "iu":
+            raise TypeError("CrossEntropyLoss takes integer class indices, and optionally a mask")
+        for given in labels:
+            if given.shape != x.shape[:-1]:
+                problem = f"logits of shape {x.shape} need labels and a mask of {x.shape[:-1]}"
+                raise ValueError(f"{problem}, not {given.shape}")
+        counted = labels[0][self._weights(labels) != 0]
+        if (outside := counted[(counted < 0) | (counted >= classes)]).size:
+            problem = f"label {outside[0]} is not in 0..{classes - 1}"
+            raise ValueError(f"{problem}; mark padding with {self.ignore_index}")
+
+
+class SplitCrossEntropy:
+    """The block for logits that tensor parallelism has divided by class."""
+
+    def __init__(self, loss: CrossEntropyLoss, group: Group, classes: int) -> None:
+        self.loss, self.group, self.classes = loss, group, classes
+
+    async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
+        return await self.loss.forward_split(x, labels, self.group, self.classes)
+
+    async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
+        return self.loss.backward_input(saved, dy)[0]

@@ -1,0 +1,36 @@
+"""Which rows of the global batch go where. Every cut is into equal, contiguous blocks of axis 0."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pipesim.runtime.plan import Plan
+from pipesim.runtime.precision import Array
+
+
+def check_batch(inputs: Sequence[Array], plan: Plan) -> None:
+    if not inputs:
+        raise TypeError("the network was called without data")
+    cuts = {"replicas": plan.grid.dp, "micro-batches": plan.microbatches, "slices": plan.slices}
+    blocks = plan.grid.dp * plan.microbatches * plan.slices
+    for position, array in enumerate(inputs if blocks > 1 else ()):
+        rows = len(array) if array.ndim else 0
+        if rows % blocks or not rows:
+            rule = " × ".join(f"{count} {what}" for what, count in cuts.items() if count > 1)
+            raise ValueError(
+                f"input {position} has {rows} rows, which cannot be cut into {rule}; "
+                f"pass a multiple of {blocks}"
+            )
+
+
+def rows_of(array: Array, plan: Plan, replica: int, microbatch: int | None = None) -> Array:
+    """One micro-batch of a replica, or all of them."""
+    counts = (plan.grid.dp, plan.microbatches)
+    if counts == (1, 1):
+        return array
+    if plan.full_batch:
+        own = array.reshape(*counts[::-1], -1, *array.shape[1:])[:, replica]
+    else:
+        own = array.reshape(*counts, -1, *array.shape[1:])[replica]
+    rows: Array = own.reshape(-1, *array.shape[1:]) if microbatch is None else own[microbatch]
+    return rows
