@@ -1,6 +1,87 @@
 """MindSpore's training stack, on numpy arrays."""
 
+from pipesim.nn.activations import GELU, Activation, ReLU, Sigmoid, SiLU, Tanh
+from pipesim.nn.auto_parallel import AutoParallel
 from pipesim.nn.cell import Cell, Residual, SequentialCell
+from pipesim.nn.clipping import clip_by_global_norm
+from pipesim.nn.context import (
+    get_auto_parallel_context,
+    reset_auto_parallel_context,
+    set_auto_parallel_context,
+)
+from pipesim.nn.layers import Dense, Embedding, LayerNorm, RMSNorm, TensorParallel
+from pipesim.nn.layout import Layout
+from pipesim.nn.loss_scale import (
+    DynamicLossScaleManager,
+    DynamicLossScaleUpdateCell,
+    FixedLossScaleManager,
+    FixedLossScaleUpdateCell,
+)
+from pipesim.nn.losses import CrossEntropyLoss, Loss, MSELoss
+from pipesim.nn.optimizers import SGD, Adam, AdamWeightDecay, Momentum, Optimizer
 from pipesim.nn.parameter import Parameter
+from pipesim.nn.reducers import DistributedGradReducer, PipelineGradReducer
+from pipesim.nn.steps import (
+    TrainGradAccuStepCell,
+    TrainOneStepCell,
+    TrainOneStepWithLossScaleCell,
+    value_and_grad,
+)
+from pipesim.nn.transformer import Transformer
+from pipesim.nn.wrappers import (
+    GradAccumulation,
+    GradAccumulationCell,
+    MicroBatchInterleaved,
+    Pipeline,
+    PipelineCell,
+    WithLossCell,
+)
 
-__all__ = ["Cell", "Parameter", "Residual", "SequentialCell"]
+__all__ = [
+    "GELU",
+    "SGD",
+    "Activation",
+    "Adam",
+    "AdamWeightDecay",
+    "AutoParallel",
+    "Cell",
+    "CrossEntropyLoss",
+    "Dense",
+    "DistributedGradReducer",
+    "DynamicLossScaleManager",
+    "DynamicLossScaleUpdateCell",
+    "Embedding",
+    "FixedLossScaleManager",
+    "FixedLossScaleUpdateCell",
+    "GradAccumulation",
+    "GradAccumulationCell",
+    "LayerNorm",
+    "Layout",
+    "Loss",
+    "MSELoss",
+    "MicroBatchInterleaved",
+    "Momentum",
+    "Optimizer",
+    "Parameter",
+    "Pipeline",
+    "PipelineCell",
+    "PipelineGradReducer",
+    "RMSNorm",
+    "ReLU",
+    "Residual",
+    "SequentialCell",
+    "SiLU",
+    "Sigmoid",
+    "Tanh",
+    "TensorParallel",
+    "TrainGradAccuStepCell",
+    "TrainOneStepCell",
+    "TrainOneStepWithLossScaleCell",
+    "Transformer",
+    "WithLossCell",
+    "clip_by_global_norm",
+    "get_auto_parallel_context",
+    "reset_auto_parallel_context",
+    "set_auto_parallel_context",
+    "value_and_grad",
+]

@@ -21,7 +21,9 @@ def rows(array: Array) -> Array:
     return array.reshape(-1, array.shape[-1])
 
 
-def _parameter(init: Init | Parameter, shape: tuple[int, ...], dtype: DTypeLike | None) -> Parameter:
+def _parameter(
+    init: Init | Parameter, shape: tuple[int, ...], dtype: DTypeLike | None
+) -> Parameter:
     """A `Parameter` is taken as it is, which ties two layers."""
     if not isinstance(init, Parameter):
         return Parameter(init, shape=shape, dtype=dtype)

@@ -157,7 +157,7 @@ class Transformer(Cell):
 
     def place(self, layers_per_stage: Sequence[int]) -> Self:
         """Give each stage its count of layers. The embedding joins the first, the head the last."""
-        counts = [checks.whole(count, "layers_per_stage", least=0) for count in layers_per_stage]
+        counts = [checks.whole(count, "layers_per_stage", low=0) for count in layers_per_stage]
         if sum(counts) != self.model.layers:
             problem = f"places {sum(counts)} layers; the counts must add up to {self.model.layers}"
             raise InputError(problem, key="layers_per_stage")

@@ -1,4 +1,4 @@
-"""What one device holds from step to step, and how it keeps its weights in line with the others'."""
+"""What one device holds from step to step, and the collectives that keep it in line."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pipesim.runtime.devices import Device
 from pipesim.runtime.execution import DeviceReport, Traffic
 from pipesim.runtime.lockstep import Group
 from pipesim.runtime.plan import Groups, Plan
-from pipesim.runtime.precision import Array, wide
+from pipesim.runtime.precision import Array
 from pipesim.runtime.transport import Collective
 from pipesim.runtime.weights import Weight
 
@@ -87,9 +87,7 @@ class Holding:
             self._keep(await fusion.all_reduce(group, arrays, "reduce"))
 
     def _for_reduction(self, gradient: Array) -> Array:
-        if self.plan.reduce_dtype is not None:
-            return gradient.astype(self.plan.reduce_dtype, copy=False)
-        return wide(gradient) if self.plan.reduces_in_fp32 else gradient
+        return gradient.astype(self.plan.message_dtype(gradient.dtype), copy=False)
 
     def _keep(self, gradients: fusion.Arrays) -> None:
         for name, gradient in gradients.items():

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pipesim.runtime.blocks import Labels
 from pipesim.runtime.devices import Device, Grid
 from pipesim.runtime.lockstep import Group
-from pipesim.runtime.precision import Array, Dtype
+from pipesim.runtime.precision import Array, Dtype, wide_dtype
 from pipesim.runtime.weights import Sharding, Weight
 
 Bucket = tuple[str, ...]  # the names of the weights whose gradients travel as one message
@@ -32,6 +32,12 @@ class Plan:
     def holders(self, name: str) -> tuple[int, ...]:
         """The ranks that hold a copy of the weight."""
         return tuple(dict.fromkeys(self.placement[stage] for stage in self.users[name]))
+
+    def message_dtype(self, gradient_dtype: Dtype) -> Dtype:
+        """The type in which replicas exchange gradients."""
+        if self.reduce_dtype is not None:
+            return self.reduce_dtype
+        return wide_dtype(gradient_dtype) if self.reduces_in_fp32 else gradient_dtype
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ class WeightSpec:
 
 @dataclass(frozen=True)
 class Sharding:
-    """ZeRO: `size` replicas divide axis 0. Small weights, and those it does not divide, stay whole."""
+    """ZeRO: `size` replicas divide axis 0. Small or indivisible weights stay whole."""
 
     level: int = 0
     size: int = 1

@@ -1,0 +1,148 @@
+"""The gradient reducers. In a step cell they say how to reduce, and the devices do it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pipesim.errors import InputError, shown
+from pipesim.nn import checks
+from pipesim.nn.context import ParallelContext, current_context
+from pipesim.nn.parameter import Parameter
+from pipesim.runtime import fusion
+from pipesim.runtime.devices import Grid
+from pipesim.runtime.lockstep import Group, Lockstep
+from pipesim.runtime.plan import Bucket
+from pipesim.runtime.precision import Array, like, wide, wide_dtype
+from pipesim.runtime.transport import InProcessTransport
+
+
+class DistributedGradReducer:
+    """Sums gradients over the replicas and, with `mean`, divides by `degree`.
+
+    Left out, `mean` follows `gradients_mean`, and `degree` is the number of replicas.
+    """
+
+    def __init__(
+        self,
+        parameters: Iterable[Parameter],
+        mean: bool | None = None,
+        degree: int | None = None,
+        fusion_type: int = 1,
+    ) -> None:
+        if degree is not None and (type(degree) is not int or degree < 1):
+            raise InputError(f"expected an int such as 2, not {shown(degree)}", key="degree")
+        self.parameters = tuple(parameters)
+        self.mean = None if mean is None else checks.flag(mean, "mean")
+        self.degree = degree
+        self.fusion_type = checks.whole(fusion_type, "fusion_type", low=0)
+
+    def factor(self, replicas: int, context: ParallelContext) -> float:
+        """What the sum is multiplied by."""
+        is_mean = context.gradients_mean if self.mean is None else self.mean
+        return 1 / (self.degree or replicas) if is_mean else 1.0
+
+    def buckets(self, sizes_bytes: Mapping[str, int], context: ParallelContext) -> list[Bucket]:
+        """Fuses parameters, given in the model's order. Buckets come in the backward's order."""
+        names = list(sizes_bytes)
+        ids = {p.name: p.comm_fusion for p in self.parameters}
+        if not context.zero and len(set(ids.values())) > 1:
+            numbers = [ids.get(name, 0) for name in names]
+        elif not context.zero and self.fusion_type != 1:
+            numbers = [0] * len(names)
+        elif context.bucket_mib is None:
+            numbers = np.searchsorted(context.bucket_ends or (), range(len(names))).tolist()
+        else:
+            numbers = _fill_from_the_end(list(sizes_bytes.values()), context.bucket_mib * 2**20)
+        buckets: dict[int, Bucket] = {}
+        for name, number in zip(reversed(names), reversed(numbers), strict=True):
+            buckets[number] = (*buckets.get(number, ()), name)
+        return list(buckets.values())
+
+    def __call__(self, grads: Sequence[Any]) -> Any:
+        """Takes one list of gradients for each replica, and returns each replica's result.
+
+        A plain list of gradients is that of a lone replica, and a plain tuple comes back.
+        """
+        if not isinstance(grads[0], (list, tuple)):
+            return self([grads])[0]
+        if any(len(own) != len(self.parameters) for own in grads):
+            raise InputError(f"each replica must give {len(self.parameters)} arrays", key="grads")
+        devices, context = Grid(dp=len(grads)).devices, current_context()
+        results = [[np.array(gradient) for gradient in own] for own in grads]
+        with Lockstep(InProcessTransport(), devices) as lockstep:
+            for device, own in zip(devices, results, strict=True):
+                lockstep.submit(device, self._reduce(own, Group(devices, device.replica), context))
+        return [tuple(own) for own in results]
+
+    async def _reduce(self, own: list[Array], group: Group, context: ParallelContext) -> None:
+        position = {p.name: n for n, p in enumerate(self.parameters) if not p.layerwise_parallel}
+        sent = {
+            name: wide(own[n]) if context.reduces_in_fp32 else own[n]
+            for name, n in position.items()
+        }
+        for bucket in self.buckets({name: array.nbytes for name, array in sent.items()}, context):
+            sums = await fusion.all_reduce(group, {name: sent[name] for name in bucket}, "reduce")
+            for name, total in sums.items():
+                scaled = total * self.factor(len(group), context)
+                own[position[name]] = like(scaled, own[position[name]])
+
+
+def _fill_from_the_end(sizes_bytes: list[int], limit_bytes: float) -> list[int]:
+    """A bucket closes with the parameter that fills it."""
+    numbers, number, filled = [], 0, 0
+    for size_bytes in reversed(sizes_bytes):
+        numbers.append(number)
+        filled += size_bytes
+        if filled >= limit_bytes:
+            number, filled = number + 1, 0
+    return numbers[::-1]
+
+
+class Accumulators(tuple[Parameter, ...]):
+    """A zeroed `accu_grads.<name>` for each parameter, which takes no memory while it is empty."""
+
+    def __new__(cls, parameters: Iterable[Parameter]) -> Accumulators:
+        buffers = (
+            Parameter(0, f"accu_grads.{p.name}", False, shape=p.shape, dtype=wide_dtype(p.dtype))
+            for p in parameters
+        )
+        return super().__new__(cls, buffers)
+
+    def clear(self) -> None:
+        """Replaces the contents, since multiplying by 0 would turn an inf into a lasting NaN."""
+        for buffer in self:
+            buffer.read_from(partial(np.zeros, buffer.shape, buffer.dtype))
+
+
+class PipelineGradReducer:
+    """Divides accumulated gradients by `scale_sense`, and clears them. It does not communicate.
+
+    `value_and_grad` adds into `accu_grads`. With `opt_shard`, the argument is used instead.
+    """
+
+    def __init__(
+        self,
+        parameters: Iterable[Parameter],
+        scale_sense: float = 1.0,
+        opt_shard: bool | None = None,
+    ) -> None:
+        self.parameters = tuple(parameters)
+        self.scale_sense = checks.number(scale_sense, "scale_sense", positive=True)
+        follows = current_context().enable_parallel_optimizer
+        self.opt_shard = follows if opt_shard is None else checks.flag(opt_shard, "opt_shard")
+        self.accu_grads = Accumulators(self.parameters)
+        for parameter, buffer in zip(self.parameters, self.accu_grads, strict=True):
+            parameter.accu_grad = buffer
+
+    def __call__(self, grads: Sequence[ArrayLike]) -> tuple[Array, ...]:
+        if len(grads) != len(self.parameters):
+            raise InputError(f"got {len(grads)}; pass {len(self.parameters)} arrays", key="grads")
+        sums: Sequence[ArrayLike] = grads if self.opt_shard else self.accu_grads
+        scaled = tuple(np.asarray(total) / self.scale_sense for total in sums)
+        self.accu_grads.clear()
+        return scaled
