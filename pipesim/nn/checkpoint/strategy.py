@@ -22,6 +22,7 @@ VERSION = 1
 MAX_BYTES = 64 * 2**20
 MAX_DEVICES = 4096
 PREFIX_PATTERN = r"^[^/\\:\x00]{0,200}$"
+_STATE_NAMES = ("accum", "moments", "moment1", "moment2")
 AnyPath = str | PathLike[str]
 
 
@@ -54,11 +55,13 @@ class Strategy:
         return places
 
     def placements_of(self, tensor: str) -> list[Placement]:
-        """Optimizer state, named `moment1/fc.weight`, lies as its parameter does.
+        """Optimizer state, named `moment1.fc.weight`, lies as its parameter does.
 
         There are none for a tensor that every rank holds whole, such as the step count.
         """
-        return self.by_name.get(tensor) or self.by_name.get(tensor.partition("/")[2], [])
+        prefix, _, rest = tensor.partition(".")
+        is_state = prefix in _STATE_NAMES and tensor not in self.by_name
+        return self.by_name.get(rest if is_state else tensor, [])
 
     def to_json(self) -> str:
         entries = (
