@@ -1,0 +1,78 @@
+"""The strategy of a wrapper stack: where its devices keep each parameter. Allocates nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from pipesim import files
+from pipesim.errors import InputError
+from pipesim.nn import checks
+from pipesim.nn.auto_parallel import AutoParallel
+from pipesim.nn.cell import Cell
+from pipesim.nn.checkpoint.strategy import AnyPath, Placement, Strategy, strategy_of_layouts
+from pipesim.nn.context import ParallelContext, current_context, using
+from pipesim.nn.layout import Layout
+from pipesim.nn.planning import Gradients, Survey, make_plan
+from pipesim.nn.stack import Stack, read_stack, require_cell
+from pipesim.nn.steps import GradientCell
+from pipesim.runtime.devices import Device
+from pipesim.runtime.plan import Plan
+from pipesim.runtime.weights import Weight, WeightSpec
+
+Network = Cell | AutoParallel
+
+
+def unwrap(net: Network) -> tuple[Cell, ParallelContext]:
+    """The outermost cell, and the context that it runs under."""
+    if isinstance(net, AutoParallel):
+        return require_cell(net.network, "net"), net.context
+    return require_cell(net, "net"), current_context()
+
+
+def stack_of(net: Network) -> Stack:
+    cell, context = unwrap(net)
+    with using(context):
+        return cell.stack if isinstance(cell, GradientCell) else read_stack(cell)
+
+
+def strategy_of(net: Network) -> Strategy:
+    cell, stack = unwrap(net)[0], stack_of(net)
+    gradients = Gradients(cell.parameters if isinstance(cell, GradientCell) else ())
+    survey = Survey(stack, gradients)
+    plan = make_plan(stack, survey, gradients)
+    places = (
+        Placement(spec.name, rank, _layout(spec, rank, plan), spec.shape)
+        for spec in survey.specs.values()
+        for rank in plan.holders(spec.name)
+    )
+    return Strategy(tuple(sorted(places, key=lambda place: place.stage)))
+
+
+def _layout(spec: WeightSpec, rank: int, plan: Plan) -> Layout:
+    """A `Layout` has equal blocks, so a tensor that tp cuts unevenly is listed as whole."""
+    _, dp, tp = plan.grid
+    axes: list[tuple[str, ...]] = [() for _ in spec.shape]
+    if spec.split_axis is None or spec.shape[spec.split_axis] % tp == 0:
+        if spec.split_axis is not None:
+            axes[spec.split_axis] += ("tp",)
+        if Weight(spec, Device(), tp, plan.sharding).sharded:
+            axes[0] += ("zero",)
+    ranks = list(range(rank * dp * tp, (rank + 1) * dp * tp))
+    shards = plan.sharding.size
+    layout = Layout((dp // shards, shards, tp), ("dp", "zero", "tp"), ranks)
+    return layout(*(names if len(names) > 1 else (*names, "None")[0] for names in axes))
+
+
+def save_strategy(
+    source: Network | Mapping[str, Layout], file: AnyPath, stage: int | None = None
+) -> None:
+    """Write the strategy of a stack, or of layouts by parameter name; with `stage`, that one's."""
+    number = 0 if stage is None else checks.whole(stage, "stage", low=0)
+    if isinstance(source, Mapping):
+        places = strategy_of_layouts(source, number).placements
+    else:
+        places = tuple(p for p in strategy_of(source).placements if stage in (None, p.stage))
+    if not places:
+        raise InputError("there is no parameter to list; choose another", key="stage")
+    files.write_text(Path(file), Strategy(places).to_json())

@@ -1,0 +1,121 @@
+"""Saving and resuming a run: weights, optimizer state, the step count and the loss scale."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from pipesim.errors import InputError
+from pipesim.nn.checkpoint.folder import write_checkpoint
+from pipesim.nn.checkpoint.placement import Network, stack_of, strategy_of, unwrap
+from pipesim.nn.checkpoint.segments import read_ranks, read_segments
+from pipesim.nn.checkpoint.shards import Array, checksum
+from pipesim.nn.checkpoint.strategy import AnyPath, Strategy
+from pipesim.nn.context import using
+from pipesim.nn.loss_scale import DynamicLossScaleUpdateCell
+from pipesim.nn.steps import TrainOneStepCell, TrainOneStepWithLossScaleCell
+
+_COUNTERS = ("global_step", "scale_sense", "cur_iter", "last_overflow_iter")
+
+
+def save_checkpoint(save_obj: Network, folder: AnyPath, prefix: str = "checkpoint_") -> None:
+    """Write each device's shards and the strategy. Given a step cell, all that resuming needs."""
+    cell, context = unwrap(save_obj)
+    strategy, stack = strategy_of(save_obj), stack_of(save_obj)
+    for parameter in stack.core.get_parameters():
+        if parameter.layerwise_parallel and stack.grid.dp > 1:
+            problem = "is layerwise_parallel, which checkpoints do not support; use step.shards()"
+            raise InputError(problem, key=parameter.name)
+    if isinstance(cell, TrainOneStepCell):
+        with using(context):
+            tensors = cell.state_dict() | _counters(cell)
+    else:
+        tensors = {parameter.name: parameter.peek() for parameter in stack.core.get_parameters()}
+
+    def share(rank: int) -> dict[str, Array]:
+        held = {}
+        for name, tensor in tensors.items():
+            layouts = [place.layout for place in strategy.placements_of(name)]
+            for layout in (layout for layout in layouts if rank in layout.rank_list):
+                held[name] = layout.slice_for_rank(tensor, rank)
+            if not layouts:
+                held[name] = tensor
+        return held
+
+    contents = repr({name: checksum(tensor) for name, tensor in tensors.items()})
+    digest = hashlib.sha256((contents + strategy.to_json()).encode()).hexdigest()[:16]
+    write_checkpoint(Path(folder), Strategy(strategy.placements, digest, prefix), share)
+
+
+def load_checkpoint(ckpt_file_name: AnyPath, net: Network | None = None) -> dict[str, Array]:
+    """The whole tensors of a checkpoint's folder, or those of one file.
+
+    A network takes its weights from them, and a step cell everything, whatever its layout.
+    """
+    return _loaded(read_ranks(Path(ckpt_file_name)), net, ckpt_file_name)
+
+
+def load_segmented_checkpoints(
+    ckpt_file_dir: AnyPath, net: Network | None = None
+) -> dict[str, Array]:
+    """As `load_checkpoint`, for a folder of files that each hold some of the tensors."""
+    return _loaded(read_segments(Path(ckpt_file_dir)), net, ckpt_file_dir)
+
+
+def _counters(step: TrainOneStepCell) -> dict[str, Array]:
+    counters = {"global_step": np.array(step.optimizer.global_step)}
+    if isinstance(step, TrainOneStepWithLossScaleCell):
+        counters["scale_sense"] = step.scale_sense.asnumpy()
+        if isinstance(rule := step.loss_scaling_manager, DynamicLossScaleUpdateCell):
+            counters["cur_iter"] = np.array(rule.cur_iter)
+            counters["last_overflow_iter"] = np.array(rule.last_overflow_iter)
+    return counters
+
+
+def _loaded(tensors: dict[str, Array], net: Network | None, file: AnyPath) -> dict[str, Array]:
+    if net is None:
+        return tensors
+    cell, context = unwrap(net)
+    parameters = stack_of(net).core.parameters_dict()
+    shapes = {name: parameter.shape for name, parameter in parameters.items()}
+    _require(tensors, shapes, "use the model that was saved", file)
+    for name in tensors.keys() - shapes.keys() - set(_COUNTERS):
+        if name.partition(".")[2] not in shapes:  # else it is optimizer state
+            problem = "is not in the network; use the model that was saved"
+            raise InputError(problem, key=name, file=file)
+    if isinstance(cell, TrainOneStepCell):
+        with using(context):
+            _resume(cell, tensors, file)
+    else:
+        for name, parameter in parameters.items():
+            parameter.set_data(tensors[name])
+    return tensors
+
+
+def _resume(step: TrainOneStepCell, tensors: Mapping[str, Array], file: AnyPath) -> None:
+    """A run without loss scaling can go on with it, from the step cell's own first scale."""
+    keys = step.optimizer.state_names
+    shapes = {f"{key}.{p.name}": p.shape for p in step.parameters for key in keys}
+    fix = "use the optimizer that was saved, or load into the network for the weights alone"
+    counters = [name for name in _counters(step) if name in tensors or name == "global_step"]
+    _require(tensors, shapes | dict.fromkeys(counters, ()), fix, file)
+    step.load_state_dict(tensors)
+    step.optimizer.global_step = int(tensors["global_step"])
+    if isinstance(step, TrainOneStepWithLossScaleCell) and "scale_sense" in counters:
+        step.set_sense_scale(tensors["scale_sense"])
+        for name in {"cur_iter", "last_overflow_iter"}.intersection(counters):
+            setattr(step.loss_scaling_manager, name, int(tensors[name]))
+
+
+def _require(
+    tensors: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]], fix: str, file: AnyPath
+) -> None:
+    for name, shape in shapes.items():
+        if name not in tensors:
+            raise InputError(f"is not in the checkpoint; {fix}", key=name, file=file)
+        if tensors[name].shape != shape:
+            problem = f"was saved with shape {tensors[name].shape}, not {shape}; {fix}"
+            raise InputError(problem, key=name, file=file)
