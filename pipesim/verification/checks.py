@@ -11,7 +11,6 @@ import numpy as np
 
 from pipesim import nn
 from pipesim.cost.table import Bytes, Costs, PassTime, RankCost, StageCost
-from pipesim.graph.tasks import Kind
 from pipesim.nn.context import ParallelContext
 from pipesim.runtime.execution import Execution
 from pipesim.runtime.precision import Array

@@ -75,13 +75,15 @@ def twin_of(
     seq_len: int = 8,
     dtype: DTypeLike = np.float64,
     seed: int = 0,
+    max_microbatches: int | None = None,
     full: bool = False,
 ) -> Twin:
     """With `full`, the schedule is never cut, however long that takes."""
     schedule = result.schedule
     given = result.workload or _stand_in(schedule.stages)
     work = replace(_fewer_devices(given), seq_len=seq_len)
-    kept = schedule if full else _affordable(schedule, work.dp * work.tp * work.interleave_num)
+    passes_per_visit = work.dp * work.tp * work.interleave_num
+    kept = schedule if full else _affordable(schedule, passes_per_visit, max_microbatches)
     layers, recomputed = _fewer_layers(given, kept.stages)
     work = replace(
         work,
@@ -181,11 +183,11 @@ def _smaller_model(model: Model, layers: int, hidden: int, seq_len: int) -> Mode
     return model.model_copy(update=sizes)
 
 
-def _affordable(schedule: Schedule, passes_per_visit: int) -> Schedule:
+def _affordable(schedule: Schedule, passes_per_visit: int, most: int | None) -> Schedule:
     """The actions of the first micro-batches and stages. A part of a valid order is valid."""
     last_to_start = max(schedule.placement.index(rank) for rank in range(schedule.ranks))
     stages = min(schedule.stages, max(MAX_STAGES, last_to_start + 1))
-    microbatches = max(2, MAX_PASSES // (stages * passes_per_visit))
+    microbatches = min(max(2, MAX_PASSES // (stages * passes_per_visit)), most or MAX_PASSES)
     if stages == schedule.stages and microbatches >= schedule.microbatches:
         return schedule
     rows = [

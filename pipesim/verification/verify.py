@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from pipesim.errors import suggest
@@ -15,6 +15,7 @@ from pipesim.verification.coverage import executed
 from pipesim.verification.twin import Twin, twin_of
 
 FORMAT_VERSION = 1
+TWIN = "a scaled-down twin, not the real model"
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,7 +53,7 @@ class Verification:
     """One entry per schedule, found by its label or its position."""
 
     schedules: tuple[ScheduleVerification, ...]
-    subject: str = "a scaled-down twin, not the real model"
+    subject: str
 
     def __repr__(self) -> str:
         return f"Verification({self.description})"
@@ -102,11 +103,13 @@ class Verification:
 
 
 def verify_results(
-    results: Sequence[Result], make_twin: Callable[[Result], Twin] = twin_of
+    results: Sequence[Result], make_twin: Callable[[Result], Twin] = twin_of, subject: str = TWIN
 ) -> Verification:
     references: dict[Hashable, Gradients] = {}
     twins = ((result.label, make_twin(result)) for result in results)
-    return Verification(tuple(verify_twin(label, twin, references) for label, twin in twins))
+    return Verification(
+        tuple(verify_twin(label, twin, references) for label, twin in twins), subject
+    )
 
 
 def verify_twin(
