@@ -3,12 +3,26 @@
 from pipesim.nn.activations import GELU, Activation, ReLU, Sigmoid, SiLU, Tanh
 from pipesim.nn.auto_parallel import AutoParallel
 from pipesim.nn.cell import Cell, Residual, SequentialCell
+from pipesim.nn.checkpoint.copies import parameter_broadcast, sync_pipeline_shared_parameters
+from pipesim.nn.checkpoint.placement import save_strategy
+from pipesim.nn.checkpoint.strategy import merge_pipeline_strategys
+from pipesim.nn.checkpoint.training import (
+    load_checkpoint,
+    load_segmented_checkpoints,
+    save_checkpoint,
+)
+from pipesim.nn.checkpoint.transform import (
+    rank_list_for_transform,
+    transform_checkpoint_by_rank,
+    transform_checkpoints,
+)
 from pipesim.nn.clipping import clip_by_global_norm
 from pipesim.nn.context import (
     get_auto_parallel_context,
     reset_auto_parallel_context,
     set_auto_parallel_context,
 )
+from pipesim.nn.description import describe
 from pipesim.nn.layers import Dense, Embedding, LayerNorm, RMSNorm, TensorParallel
 from pipesim.nn.layout import Layout
 from pipesim.nn.loss_scale import (
@@ -80,8 +94,19 @@ __all__ = [
     "Transformer",
     "WithLossCell",
     "clip_by_global_norm",
+    "describe",
     "get_auto_parallel_context",
+    "load_checkpoint",
+    "load_segmented_checkpoints",
+    "merge_pipeline_strategys",
+    "parameter_broadcast",
+    "rank_list_for_transform",
     "reset_auto_parallel_context",
+    "save_checkpoint",
+    "save_strategy",
     "set_auto_parallel_context",
+    "sync_pipeline_shared_parameters",
+    "transform_checkpoint_by_rank",
+    "transform_checkpoints",
     "value_and_grad",
 ]

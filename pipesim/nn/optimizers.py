@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Protocol
@@ -63,7 +63,7 @@ class Optimizer(ABC):
         self.parameters: tuple[Any, ...] = tuple(parameter for parameter, _ in members)
         self.loss_scale = checks.number(loss_scale, "loss_scale", positive=True)
         self.global_step = 0
-        self.state: dict[str, State] = {}  # whole arrays, by the parameter's name
+        self.state: MutableMapping[str, State] = {}  # whole arrays, by the parameter's name
         self._groups = {parameter.name: group for parameter, group in members}
         if len(self._groups) < len(members):
             problem = "two parameters share a name; take them from one cell's trainable_params()"
