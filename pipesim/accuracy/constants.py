@@ -41,7 +41,9 @@ def stated_constants(spread_of_range: float) -> Iterator[Constant]:
                 if isinstance(entry, dict):
                     spread = spread_of_range * log_width(entry["low"], entry["high"])
                     limits = entry["low"], entry["high"]
-                    yield Constant(kind.preset_folder, profile, name, entry["prior"], spread, *limits)
+                    yield Constant(
+                        kind.preset_folder, profile, name, entry["prior"], spread, *limits
+                    )
 
 
 def log_width(low: float, high: float) -> float:
@@ -59,7 +61,9 @@ def applies(constant: Constant, profile: Profile, inherited: bool) -> bool:
 def _owner(folder: str, profile: str, name: str) -> str:
     """The preset whose file states the constant."""
     own = preset(folder, profile) if profile in preset_names(folder) else {}
-    return _owner(folder, own["based_on"], name) if name not in own and "based_on" in own else profile
+    return (
+        _owner(folder, own["based_on"], name) if name not in own and "based_on" in own else profile
+    )
 
 
 def with_values(job: Job, values: Values) -> Job:

@@ -18,7 +18,7 @@ from pipesim.accuracy.stand_in import StandIn
 from pipesim.sim.durations import Floats
 
 _NUDGE = 0.03  # of a logarithm, for slopes
-_REWEIGHTINGS = 12
+_REWEIGHTINGS = 6
 
 
 class Belief(NamedTuple):
@@ -29,6 +29,7 @@ class Belief(NamedTuple):
     inherited: bool  # a constant also reaches the profiles that are based on its own
     noise: float  # of the logarithm of one measurement
     runs_per_source: float  # as how many independent runs a source counts, at most
+    source_spread: float = 0.0  # of a source's own offset, which no constant should chase
 
     def values(self, point: Floats) -> dict[Constant, float]:
         """A point holds the logarithm of each constant over its centre."""
@@ -67,7 +68,9 @@ def measurements_of(belief: Belief, stand_ins: Sequence[StandIn]) -> list[Measur
     for stand_in in stand_ins:
         measured, columns = stand_in.run.measured, belief.columns_of(stand_in)
         for is_memory, value in ((False, measured.step_time_s), (True, measured.peak_memory_gib)):
-            own = [n for n in columns if (belief.constants[n].name in MEMORY_CONSTANTS) == is_memory]
+            own = [
+                n for n in columns if (belief.constants[n].name in MEMORY_CONSTANTS) == is_memory
+            ]
             found += [Measurement(stand_in, is_memory, value, own)] if value else []
     return found
 
@@ -91,24 +94,33 @@ def slopes_at(belief: Belief, measurements: Sequence[Measurement], point: Floats
 
 
 def improve(
-    belief: Belief, measurements: Sequence[Measurement], point: Floats, errors: Floats, slopes: Floats
+    belief: Belief,
+    measurements: Sequence[Measurement],
+    point: Floats,
+    errors: Floats,
+    slopes: Floats,
 ) -> Floats:
     """The best point if the errors were linear, by reweighted least squares."""
+    from scipy.linalg import block_diag, cholesky, solve_triangular
     from scipy.optimize import lsq_linear
 
     groups = [(m.stand_in.run.source, m.is_memory) for m in measurements]
     sizes = Counter(groups)
     shares = np.array([min(1, belief.runs_per_source / sizes[group]) for group in groups])
-    prior, target = _whitening(belief), slopes @ point - errors
-    limits = np.log([[c.low / c.centre, c.high / c.centre] for c in belief.constants]).T
+    # Each source's offset is one more unknown, in units of its spread, and is then thrown away.
+    offsets = belief.source_spread * np.array([[g == other for other in sizes] for g in groups])
+    design, target = np.hstack([slopes, offsets]), slopes @ point - errors
+    prior = block_diag(_whitening(belief), np.eye(len(sizes)))
+    limits = np.log([[c.low / c.centre, c.high / c.centre] for c in belief.constants])
+    lows, highs = np.vstack([limits, [[-np.inf, np.inf]] * len(sizes)]).T
     weights = shares
     for _ in range(_REWEIGHTINGS):
-        scale = np.sqrt(weights) / belief.noise
-        rows = np.vstack([slopes * scale[:, None], prior])
-        wanted = np.concatenate([target * scale, np.zeros(len(prior))])
-        point = lsq_linear(rows, wanted, tuple(limits), method="bvls").x
-        weights = shares / np.hypot(1, (slopes @ point - target) / belief.noise)
-    return point
+        weighted = design.T * weights / belief.noise**2
+        root = cholesky(weighted @ design + prior.T @ prior)  # a square system is quicker to solve
+        wanted = solve_triangular(root, weighted @ target, trans="T")
+        best: Floats = lsq_linear(root, wanted, (lows, highs), method="bvls").x
+        weights = shares / np.hypot(1, (design @ best - target) / belief.noise)
+    return best[: len(point)]
 
 
 def _whitening(belief: Belief) -> Floats:

@@ -92,7 +92,9 @@ def _run(row: Row, path: Path, changes: Changes) -> Run:
         key = error.key and error.key.replace("schedules.0", "schedule")
         raise InputError(error.problem, key=key, file=path, line=row.line) from None
     name, source = row.cells.get("id", f"line {row.line}"), row.cells.get("source", path.stem)
-    return Run(" ".join(name.split()), " ".join(source.split()), job, work, measured, path, row.line)
+    return Run(
+        " ".join(name.split()), " ".join(source.split()), job, work, measured, path, row.line
+    )
 
 
 def _value(cell: str, column: str) -> Any:

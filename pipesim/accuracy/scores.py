@@ -81,9 +81,7 @@ def _task(prediction: Prediction) -> Hashable:
 def _loss(candidates: Sequence[Prediction]) -> float | None:
     """Repeats of one setting count as one, at their mean time."""
     settings = grouped(candidates, _setting).values()
-    measured = {
-        own[0]: fmean(p.run.measured.step_time_s or 0 for p in own) for own in settings
-    }
+    measured = {own[0]: fmean(p.run.measured.step_time_s or 0 for p in own) for own in settings}
     if len(measured) < 2:
         return None
     return measured[min(measured, key=lambda p: p.step_time_s)] / min(measured.values()) - 1

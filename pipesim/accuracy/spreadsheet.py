@@ -19,7 +19,9 @@ _DELIMITERS = ",;\t|"
 _EMPTY = {"", "-", "–", "—", "n/a", "na", "#n/a", "nan", "null"}
 _SPACES = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")  # noqa: RUF001
 _NUMBER = {  # by decimal mark
-    mark: re.compile(rf"[+-]?([1-9]\d{{0,2}}([{other}]\d{{3}})+|\d*)([{mark}]\d*)?(e[+-]?\d+)?", re.I)
+    mark: re.compile(
+        rf"[+-]?([1-9]\d{{0,2}}([{other}]\d{{3}})+|\d*)([{mark}]\d*)?(e[+-]?\d+)?", re.I
+    )
     for mark, other in (".,", ",.")
 }
 
@@ -74,7 +76,9 @@ def _split(lines: list[str], start: int, delimiter: str) -> list[Row]:
                 continue
             if any(cells[len(names) :]):
                 problem = f"has {len(cells)} cells under {len(names)} columns"
-                raise InputError(f"{problem}; put quotes around cells with {delimiter!r}", line=line)
+                raise InputError(
+                    f"{problem}; put quotes around cells with {delimiter!r}", line=line
+                )
             if len(rows) == MAX_ROWS:
                 raise InputError(f"is past the limit of {MAX_ROWS:,} rows; split it", line=line)
             filled = zip(names, cells, strict=False)

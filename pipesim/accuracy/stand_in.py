@@ -28,7 +28,9 @@ class StandIn:
         self.run, self._job = run, result.job
         self._schedule = result.schedule
         self._samples, self._counts = _path_by_kind(result.timeline)
-        self._scale = result.step_time_s / (self._counts @ task_seconds(self._samples, result.costs))
+        self._scale = result.step_time_s / (
+            self._counts @ task_seconds(self._samples, result.costs)
+        )
 
     def step_time_s(self, values: Values) -> float:
         costs = price(with_values(self._job, values))
@@ -55,6 +57,9 @@ def _path_by_kind(timeline: Timeline) -> tuple[TaskGraph, Ints]:
         lanes=tuple(Lane("compute", rank) for rank in graph.rank[tasks].tolist()),
         lane_starts=np.arange(len(tasks) + 1),
         final_backwards=np.arange(len(graph.final_backwards)),
-        **{name: getattr(graph, name)[tasks] for name in ("kind", "stage", "index", "paired", "needs")},
+        **{
+            name: getattr(graph, name)[tasks]
+            for name in ("kind", "stage", "index", "paired", "needs")
+        },
     )
     return samples, np.concatenate([np.zeros_like(graph.final_backwards), counts])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pipesim.cost.kernels import BACKWARD_ATTENTION_FLOPS, TENSOR_CORE_WIDTH
+from pipesim.cost.kernels import BACKWARD_ATTENTION_FLOPS
 from pipesim.cost.operators import FORWARD, INPUT, Exchange, Tally
 from pipesim.cost.setup import FP32_BYTES
 from pipesim.spec.model import LatentAttention
@@ -113,7 +113,7 @@ def _plain_core(tally: Tally, heads: Heads) -> tuple[float, float]:
     def product_s(width: int, makes_scores: bool) -> float:
         shape = (queries, keys, width) if makes_scores else (queries, width, keys)
         moved = size * (scores + count * (queries + keys) * width)
-        return kernels.matmul_s(shape, moved, count=count, aligned=not width % TENSOR_CORE_WIDTH)
+        return kernels.matmul_s(shape, moved, count=count, widths=(width,))
 
     dropout = setup.dropout * (2 * size + 1)  # read, write, and the mask
     traffic = setup.framework.score_traffic * scores

@@ -69,6 +69,9 @@ def _recomputation(tally: Tally, redo: Redo) -> tuple[float, float, float, list[
     forward = [exchange for exchange in tally.exchanges if exchange.phase == FORWARD]
     seconds, launches = tally.seconds[FORWARD], tally.launches[FORWARD]
     block_input = tally.setup.own_hidden_bytes
+    if redo == "full" and tally.setup.framework.recompute_stops_early and tally.tail_s:
+        last_sum = tally.setup.work.tp > 1  # the last product's collective is skipped with it
+        return seconds - tally.tail_s, launches, block_input, forward[: len(forward) - last_sum]
     if redo == "full":
         return seconds, launches, block_input, forward
     if tally.setup.framework.selective_recompute == "operators":

@@ -6,12 +6,11 @@ import math
 
 from pipesim.spec.profiles import Accelerator, Framework
 
-TENSOR_CORE_WIDTH = 8  # elements; other widths fall back to slower kernels
-UNALIGNED_SLOWDOWN = 2.0
+# By what a matrix's width is no multiple of: tensor cores need 8 elements, whole loads 32.
+UNALIGNED_SLOWDOWNS = ((8, 2.0), (32, 1.25))
 TILE_WIDTH = 64
 ATTENTION_TILE_WIDTH = 32  # flash kernels exist for head sizes that are multiples of this
-ATTENTION_RAMP_KEYS = 512  # the half-masked diagonal tiles and the start-up of a row of tiles
-ATTENTION_FULL_ROWS = 8192  # idle query rows in the last wave: about 64 for each multiprocessor
+ATTENTION_IDLE_ROWS = 4096  # queries forgone in the last wave, about 32 for each multiprocessor
 BACKWARD_ATTENTION_FLOPS = 2.5  # five products against the forward's two
 
 
@@ -40,6 +39,8 @@ class Kernels:
             else device.portable_attention_efficiency
         )
         self._attention_flops = peak * min(1, attention * framework.attention_speed)
+        # Starting a row of tiles takes a fixed time, in which a faster kernel would do more keys.
+        self._ramp_keys = device.attention_ramp_keys * attention / device.attention_efficiency
         self._bytes_per_s = pace * device.memory_gb_per_s * 1e9 * device.memory_efficiency
         self._start_s = device.kernel_us * 1e-6
         self._ramp_depth = device.matmul_ramp_depth
@@ -55,7 +56,7 @@ class Kernels:
         *,
         count: float = 1,
         fp8: bool = False,
-        aligned: bool = True,
+        widths: tuple[float, ...] = (),
     ) -> float:
         """`count` products of (rows, columns, depth) in one kernel."""
         rows, columns, depth = shape
@@ -64,13 +65,14 @@ class Kernels:
         idle = min(self._idle_outputs, 2 * outputs)
         flops = 2 * (outputs + idle) * (depth + self._ramp_depth)
         compute_s = flops / (self._fp8_flops if fp8 else self._matmul_flops)
-        compute_s *= 1 if aligned else UNALIGNED_SLOWDOWN
+        slowdowns = (by for unit, by in UNALIGNED_SLOWDOWNS if any(w % unit for w in widths))
+        compute_s *= next(slowdowns, 1)
         return self._roofline_s(compute_s, moved_bytes)
 
     def attention_s(self, rows: float, keys: float, widths: tuple[int, int], moved: float) -> float:
         """A flash forward of `rows` queries, over all heads, that each see `keys` keys."""
         width = sum(rounded_up(size, ATTENTION_TILE_WIDTH) for size in widths)
-        flops = 2 * (rows + min(rows, ATTENTION_FULL_ROWS)) * (keys + ATTENTION_RAMP_KEYS) * width
+        flops = 2 * (rows + min(rows, ATTENTION_IDLE_ROWS)) * (keys + self._ramp_keys) * width
         return self._roofline_s(flops / self._attention_flops, moved)
 
     def _roofline_s(self, compute_s: float, moved_bytes: float) -> float:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from pipesim.cost.kernels import TENSOR_CORE_WIDTH
 from pipesim.cost.network import Collective, Group
 from pipesim.cost.setup import Setup
 
@@ -54,6 +53,7 @@ class Tally:
     core_launches: float = 0.0
     stored_s: float = 0.0  # the forward work whose results recomputing by operator keeps
     stored_bytes: float = 0.0
+    tail_s: float = 0.0  # the forward work after the last tensor that the backward needs
 
     def spend(self, phase: int, seconds: float, launches: float = 1) -> None:
         self.seconds[phase] += seconds
@@ -68,6 +68,7 @@ class Tally:
         self.spend(FORWARD, kernels.stream_s(traffic * forward_bytes))
         self.spend(INPUT, kernels.stream_s(traffic * backward_bytes))
         self.saved_bytes += saved
+        self.tail_s *= not saved
 
     def norm(self, tokens: float, width: float, parameter_width: float | None = None) -> None:
         size = tokens * width * self.setup.value_bytes
@@ -102,6 +103,7 @@ class Tally:
         tokens = setup.own_tokens if split == "none" else setup.tokens
         seconds = self.products(tokens, inputs, outputs, fp8=setup.fp8 and quantised)
         self.tensors.append(Tensor(inputs * outputs))
+        self.tail_s = seconds[FORWARD]
         input_bytes = 1 if setup.fp8 and quantised else setup.value_bytes
         saved = (setup.tokens if split == "rows" else setup.own_tokens) * inputs * input_bytes
         self.saved_bytes += saved * saves_input
@@ -122,9 +124,8 @@ class Tally:
         x, y, w = count * tokens * inputs, count * tokens * outputs, count * inputs * outputs
         fused = setup.framework.fused_accumulation
         written = 2 * setup.gradient_bytes if fused else size
-        aligned = not (inputs % TENSOR_CORE_WIDTH or outputs % TENSOR_CORE_WIDTH)
         forward_s, input_s, weight_s = (
-            kernels.matmul_s(shape, moved, count=count, fp8=fp8, aligned=aligned)
+            kernels.matmul_s(shape, moved, count=count, fp8=fp8, widths=(inputs, outputs))
             for shape, moved in (
                 ((tokens, outputs, inputs), (x + w) * operand + y * size),
                 ((tokens, inputs, outputs), (y + w) * operand + x * size),

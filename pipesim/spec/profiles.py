@@ -81,13 +81,16 @@ class Accelerator(Profile):
     network_gbit: Positive = 400
     calibrated_on_runs: CountOrZero = Field(0, description="set by a calibration")
 
-    speed: Factor = Field(1, description="of all kernels, against the devices of the published runs")
+    speed: Factor = Field(
+        1, description="of all kernels, against the devices of the published runs"
+    )
     matmul_efficiency: Efficiency = Field(0.72, description="sustained on large products, of peak")
     fp8_efficiency: Efficiency = Field(0.68, description="the same, of the FP8 peak")
     matmul_ramp_depth: Amount = Field(128, description="inner steps lost in starting a tile")
     matmul_idle_outputs: Amount = Field(1e6, description="outputs forgone in the last wave")
     attention_efficiency: Efficiency = Field(0.55, description="kernels made for the chip, of peak")
     portable_attention_efficiency: Efficiency = Field(0.4, description="FlashAttention-2, of peak")
+    attention_ramp_keys: Amount = Field(384, description="keys lost in starting a row of tiles")
     memory_efficiency: Efficiency = Field(0.75, description="of the memory bandwidth")
     kernel_us: Amount = Field(4, description="the device's own cost of starting a kernel")
     link_efficiency: Efficiency = Field(0.75, description="of the bandwidth inside a node")
@@ -116,6 +119,7 @@ class Framework(Profile):
     selective_recompute: Annotated[
         Literal["attention", "operators"], one_of("attention", "operators")
     ] = Field("attention", description="redo the attention core, or every second product")
+    recompute_stops_early: Flag = Field(False, description="a layer's last product is not redone")
     vocab_multiple: Count = Field(1, description="each device's vocabulary is padded to this")
     splits_messages: Flag = Field(False, description="tensor-parallel peers each send a slice")
     keeps_receive_buffers: Flag = Field(False, description="one for every micro-batch")
