@@ -33,6 +33,7 @@ def import_config(path: Path, text: str, changes: Changes | None = None) -> Impo
     imported = Imported(path, "a Hugging Face config", changes)
     model, imported.unmodelled = _read_config(Keys(parse_json(text)))
     imported.put("model", model)
+    imported.is_model_only = True
     needed = ("cluster.accelerator", "cluster.devices", "parallel.pp", "training.seq_len")
     for key in (*needed, "training.global_batch"):
         imported.lack(key, "a config describes only the model")

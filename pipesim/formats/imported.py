@@ -61,6 +61,7 @@ class Imported:
         self.unmodelled: list[str] = []
         self.assumed: list[str] = []
         self.measured = Measured()
+        self.is_model_only = False  # so that nobody expects a whole scenario
         self._found: dict[str, Any] = {}
         self._waiting: set[str] = set()
         self._switches: set[str] = set()
@@ -93,8 +94,7 @@ class Imported:
 
         def uneven() -> list[int] | None:
             counts = read()
-            is_even = counts == even_split(sum(counts), len(counts)) and len(set(counts)) == 1
-            return None if is_even else list(counts)
+            return None if len(set(counts)) == 1 else list(counts)
 
         self.decide("parallel.layers_per_stage", uneven)
 
@@ -117,6 +117,22 @@ class Imported:
             return values.whole(value or default, 1, _LIMITS.get(key, values.MAX_COUNT))
         except ValueError as error:
             raise InputError(str(error), key=key) from None
+
+    def replicas(self) -> int:
+        pp, tp, cp = (self.count(f"parallel.{name}") for name in ("pp", "tp", "cp"))
+        return max(1, self.count("cluster.devices") // (pp * tp * cp))
+
+    def split(self, chunks: int) -> tuple[int, ...]:
+        """The layers of each stage, as the file or the user has placed them."""
+        stages, split = chunks * self.count("parallel.pp"), self.value("parallel.layers_per_stage")
+        if split == "balanced":
+            raise Undecided("its counts for each stage need a fixed split")
+        if not isinstance(split, list) or not split:
+            return even_split(self.count("model.layers"), stages)
+        try:
+            return values.each(split, lambda count: values.whole(count, low=0))
+        except ValueError as error:
+            raise InputError(str(error), key="parallel.layers_per_stage") from None
 
     def _is_given(self, key: str) -> bool:
         whole = {key, key.partition(".")[0], key.partition(".")[0] + ".preset"}
@@ -180,15 +196,9 @@ class Imported:
     def fit_expert_parallel(self, written: str) -> None:
         """Restate expert parallelism that spans more than the replicas, which pipesim cannot."""
         with suppress(Undecided):
-            sizes = (self.count(f"parallel.{name}") for name in ("pp", "tp", "cp", "ep"))
-            pp, tp, cp, ep = sizes
-            dp = self.count("cluster.devices") // (pp * tp * cp)
-            if (
-                dp
-                and ep > dp
-                and (dp * tp) % ep == 0 == ep % dp
-                and not self._is_given("parallel.ep")
-            ):
+            tp, ep, dp = self.count("parallel.tp"), self.count("parallel.ep"), self.replicas()
+            spans_more = ep > dp and ep % dp == 0 and dp * tp % ep == 0
+            if spans_more and not self._is_given("parallel.ep"):
                 self._found["parallel.ep"] = dp
                 self.unmodelled.append(
                     f"{written} {ep} spans tensor-parallel devices; it is simulated as ep {dp}, "

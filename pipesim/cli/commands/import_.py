@@ -1,0 +1,71 @@
+from __future__ import annotations
+
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pipesim.cli.console import JsonOption, SetOption, print_json, warn
+from pipesim.errors import InputError, shown
+from pipesim.files import write_text
+from pipesim.formats.scenario_yaml import parse_changes
+
+
+def command(
+    files: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="FILE...",
+            readable=False,
+            help="A Hugging Face config; Megatron's flags, script or log; a MindFormers YAML; "
+            "a torchtitan TOML; or the PyTorch profiler traces of one run.",
+        ),
+    ],
+    changes: SetOption = None,
+    variables: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--var", metavar="NAME=VALUE", help="Fix a script's variable, or its argument: 2=70B."
+        ),
+    ] = None,
+    partial: Annotated[
+        bool,
+        typer.Option("--partial", help="Write what the file decides, even if keys are missing."),
+    ] = False,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", metavar="FILE", help="Default: standard output.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Turn a framework's config, script, log or traces into a scenario. No script is executed."""
+    from pipesim.formats.imported import placed_in
+    from pipesim.formats.imports import import_files
+
+    if out and out.exists() and any(file.exists() and out.samefile(file) for file in files):
+        raise InputError("is the file being imported; choose another name for -o", file=out)
+    imported = import_files(files, parse_changes(changes or []), _parse_variables(variables or []))
+    if not imported.missing or not (partial or imported.is_model_only):
+        imported.scenario()
+    with placed_in(imported.file):
+        text = imported.to_yaml()
+    for note in (*imported.notes(), *(f"missing: {line}" for line in imported.missing_lines())):
+        warn(note)
+    if out:
+        write_text(out, text)
+    if as_json:
+        print_json(imported.to_dict())
+    elif not out:
+        sys.stdout.write(text)
+
+
+def _parse_variables(assignments: list[str]) -> dict[str, str]:
+    variables = {}
+    for assignment in assignments:
+        if not (
+            match := re.fullmatch(r"\$?([A-Za-z_]\w*|[1-9][0-9]?)=(.*)", assignment, re.DOTALL)
+        ):
+            raise InputError(f"--var {shown(assignment)} is not NAME=VALUE, such as TP=4 or 1=70B")
+        variables[match[1]] = match[2]
+    return variables

@@ -1,0 +1,81 @@
+"""Tells what kind of file it is given, by its content, and hands it to that kind's reader."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from pipesim.errors import InputError
+from pipesim.files import MAX_TEXT_BYTES, read_text
+from pipesim.formats import hf, megatron_log, torch_trace
+from pipesim.formats.imported import Imported, placed_in
+from pipesim.formats.megatron_script import import_script
+from pipesim.formats.mindformers import import_mindformers
+from pipesim.formats.scenario_yaml import Changes
+from pipesim.formats.torchtitan import import_torchtitan
+
+_KINDS = (
+    "a Hugging Face config.json, Megatron's flags, launch script or log, a MindFormers YAML, "
+    "a torchtitan TOML, or PyTorch profiler traces"
+)
+_BEGINNING = r"(?im)^[ \t]*+"
+_JSON = re.compile(r"(?:\s++|(?://|#)[^\n]*+|/\*.*?\*/)*+\{\s*+[\"}/#]", re.DOTALL)
+_TORCHTITAN = re.compile(_BEGINNING + r"\[ *(model|parallelism|training) *\]")
+_MINDFORMERS = re.compile(
+    _BEGINNING + r"[\"']?(\w*parallel_config|model_config|parallelism|runner_config)[\"']? *:"
+)
+_MEGATRON = re.compile(r"(?i)[-–—](num.layers|hidden.size|\w+.model.parallel.size|seq.length)\b")
+_SCHEDULE = re.compile(r"[\s,]*+\(?\d++(?:[FBIW]\d|UNSHARD|RECV_)")
+
+
+def import_files(
+    paths: Sequence[Path], changes: Changes, variables: Mapping[str, str] | None = None
+) -> Imported:
+    """Only profiler traces come several at a time, or as a folder."""
+    path = paths[0]
+    with placed_in(path):
+        if len(paths) > 1 or torch_trace.is_trace(path):
+            imported = torch_trace.import_traces(paths, changes)
+        else:
+            imported = _import_file(hf.find_config(str(path), Path()), changes, variables or {})
+        if variables and "script" not in imported.kind:
+            raise InputError(f"is {imported.kind}, and --var is only for scripts; use --set")
+        return imported
+
+
+def _import_file(path: Path, changes: Changes, variables: Mapping[str, str]) -> Imported:
+    text = read_text(path, megatron_log.MAX_LOG_BYTES)
+    is_shell = text.startswith("#!") or path.suffix.lower() in (".sh", ".slurm", ".sbatch")
+    if not is_shell and megatron_log.is_log(text):
+        return megatron_log.import_log(path, text, changes)
+    if len(text) > MAX_TEXT_BYTES:
+        raise InputError(f"is too large for a config, and is not a Megatron log; give {_KINDS}")
+    if is_shell:
+        return import_script(path, text, changes, variables)
+    if _JSON.match(text) and not _MINDFORMERS.search(text):
+        return hf.import_config(path, text, changes)
+    if _TORCHTITAN.search(text):
+        return import_torchtitan(path, text, changes)
+    if _MINDFORMERS.search(text):
+        return import_mindformers(path, text, changes)
+    if _MEGATRON.search(text):
+        return import_script(path, text, changes, variables)
+    if _SCHEDULE.match(text):
+        return _import_schedule(path, changes)
+    raise InputError(f"is not a file that pipesim imports; give {_KINDS}")
+
+
+def _import_schedule(path: Path, changes: Changes) -> Imported:
+    from pipesim.schedule.torch_csv import read_schedule
+
+    imported, schedule = Imported(path, "a PyTorch schedule", changes), read_schedule(path)
+    imported.put("parallel.pp", schedule.ranks)
+    imported.put("training.framework", "torch")
+    imported.put("training.microbatches", schedule.microbatches)
+    for name in ("forward", "backward_input", "backward_weight"):
+        imported.put(f"costs.{name}", [1] * schedule.stages)
+    imported.put("schedules", [{"csv": os.path.abspath(path)}])
+    imported.assumed.append("one second for each pass of each stage, since a schedule has no times")
+    return imported

@@ -1,0 +1,110 @@
+"""Megatron's arguments, from a command line or from a log, under the names that a log prints."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from pipesim.errors import InputError
+from pipesim.formats.imported import Undecided
+from pipesim.formats.shell import unknown
+from pipesim.spec import values
+
+T = TypeVar("T")
+
+_FLAG = re.compile(r"(?:--|[–—]-?)([A-Za-z][\w-]*)(?::|=(.*))?", re.DOTALL)
+_RENAMED = {
+    "fp8_format": "fp8",
+    "fp4_format": "fp4",
+    "num_moe_experts": "num_experts",
+    "overlap_p2p_communication": "overlap_p2p_comm",
+    "microbatch_group_size_per_virtual_pipeline_stage": "microbatch_group_size_per_vp_stage",
+}
+_TURNS_OFF = {
+    "disable_bias_linear": "add_bias_linear",
+    "no_position_embedding": "add_position_embedding",
+    "no_overlap_p2p_communication": "overlap_p2p_comm",
+}
+_WORDS_FOR_OFF = ("false", "none", "0")
+
+
+class Arguments:
+    """Reading a value that the script leaves open raises Undecided."""
+
+    def __init__(self, given: dict[str, list[str]], spelled: dict[str, str] | None = None) -> None:
+        self.given = given
+        self.is_log = spelled is None  # so it lists every argument, those left at defaults too
+        self.consulted: set[str] = set()
+        self.doubts: dict[str, str] = {}  # of flags that may or may not be passed
+        self.loose: list[str] = []  # unknown words that are no flag's value, and may be flags
+        self._spelled = spelled or {}
+
+    @classmethod
+    def of_words(cls, words: Iterable[str]) -> Arguments:
+        """The last of a repeated flag wins."""
+        arguments = cls({}, {})
+        current: list[str] = []
+        for word in words:
+            if not (match := _FLAG.fullmatch(unknown.plain(word))):
+                if current and unknown.is_known(current[0]) and not unknown.plain(word):
+                    arguments.loose.append(word)
+                current.append(word)
+                continue
+            written = match[1].lower().replace("-", "_")
+            name = _TURNS_OFF.get(written) or _RENAMED.get(written, written)
+            current = ["false"] if written in _TURNS_OFF else [match[2]] if match[2] else []
+            arguments.given[name], arguments._spelled[name] = current, f"--{match[1].lower()}"
+            arguments.doubts.pop(name, None)
+            if not unknown.is_known(word):
+                arguments.doubts[name] = word
+        return arguments
+
+    def flag(self, name: str) -> str:
+        """The argument as its file spells it, for messages."""
+        return name if self.is_log else self._spelled.get(name, f"--{name.replace('_', '-')}")
+
+    def error(self, name: str, problem: str) -> InputError:
+        return InputError(problem, key=self.flag(name))
+
+    def switch(self, name: str, default: bool = False) -> bool:
+        words = self._words(name)
+        return default if words is None else "".join(words[:1]).lower() not in _WORDS_FOR_OFF
+
+    def text(self, name: str) -> str | None:
+        if (words := self._words(name)) is None:
+            return None
+        if not words:
+            raise self.error(name, "has no value; add one after it")
+        if not unknown.is_known(words[0]):
+            raise self._undecided(name, words[0])
+        return None if words[0] == "None" else words[0]
+
+    def _words(self, name: str) -> list[str] | None:
+        self.consulted.add(name)
+        if name in self.doubts:
+            raise self._undecided(name, self.doubts[name])
+        return self.given.get(name)
+
+    def word(self, name: str, default: str = "") -> str:
+        return (self.text(name) or default).lower()
+
+    def read(self, name: str, convert: Callable[[Any], T], default: T) -> T:
+        text = self.text(name)
+        try:
+            return default if text is None else convert(text)
+        except ValueError as error:
+            raise self.error(name, str(error)) from None
+
+    def whole(self, name: str, default: int = 0, low: int = 1) -> int:
+        # DeepSpeed's fork takes some counts as lists, and logs them as [1].
+        return self.read(name, lambda text: values.whole(text.strip("[]"), low), default)
+
+    def required(self, *names: str) -> int:
+        for name in names:
+            if count := self.whole(name):
+                return count
+        raise Undecided(f"the file has no {self.flag(names[0])}")
+
+    def _undecided(self, name: str, value: str) -> Undecided:
+        return Undecided(f"{self.flag(name)} depends on {unknown.describe(unknown.causes(value))}")

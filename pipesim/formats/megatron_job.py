@@ -1,0 +1,215 @@
+"""From Megatron's arguments to a scenario's layout, training settings and schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from pipesim.formats.imported import Imported, Undecided
+from pipesim.formats.megatron_arguments import Arguments
+from pipesim.formats.megatron_layout import read_chunks, read_split
+from pipesim.formats.megatron_model import read_model
+from pipesim.formats.megatron_unmodelled import unmodelled
+from pipesim.spec import values
+from pipesim.units import MIB
+
+VOCAB_MULTIPLE = 128
+SHARDING = ("no_shard", "optim", "optim_grads", "optim_grads_params")  # by ZeRO level
+_BEFORE_2023 = ("megatron-2022", "megatron-deepspeed")
+
+
+def read_job(imported: Imported, arguments: Arguments, devices: Callable[[], int]) -> None:
+    """`devices` gives the count from the launcher or the log, or raises Undecided."""
+    read_model(imported, arguments)
+    imported.lack("cluster.accelerator", "Megatron's arguments do not name the hardware")
+    _Job(imported, arguments).read(devices)
+    imported.unmodelled += unmodelled(arguments)
+
+
+class _Job:
+    def __init__(self, imported: Imported, arguments: Arguments) -> None:
+        self._imported = imported
+        self._arguments = arguments
+        self._generation = _generation(arguments)
+
+    def read(self, devices: Callable[[], int]) -> None:
+        imported, given = self._imported, self._arguments
+        decide = imported.decide
+        decide("parallel.pp", lambda: given.whole("pipeline_model_parallel_size", 1))
+        decide("parallel.tp", lambda: given.whole("tensor_model_parallel_size", 1))
+        decide("parallel.cp", lambda: given.whole("context_parallel_size", 1))
+        decide("parallel.ep", lambda: given.whole("expert_model_parallel_size", 1))
+        decide("cluster.devices", lambda: self._usable(devices()))
+        imported.fit_expert_parallel(given.flag("expert_model_parallel_size"))
+        decide("parallel.zero", self._zero)
+        decide("parallel.zero_group", self._zero_group)
+        switches = {
+            "parallel.sequence_parallel": lambda: given.switch("sequence_parallel"),
+            "parallel.tp_overlap": lambda: given.switch("tp_comm_overlap"),
+            "parallel.dp_overlap": lambda: given.switch("overlap_grad_reduce"),
+        }
+        for key, read in switches.items():
+            decide(key, read, switch=True)
+        imported.put_split(self._split)
+        decide("training.framework", self._framework)
+        decide("training.seq_len", lambda: given.required("seq_length", "encoder_seq_length"))
+        decide("training.micro_batch", lambda: given.required("micro_batch_size"))
+        decide("training.global_batch", self._global_batch)
+        decide("training.dtype", self._dtype)
+        decide("training.gradient_dtype", self._gradient_dtype)
+        decide("parallel.bucket_mib", self._bucket_mib)
+        decide("training.recompute", self._recompute)
+        switches = {
+            "training.flash_attention": self._flash_attention,
+            "training.fused_loss": lambda: given.switch("cross_entropy_loss_fusion"),
+            "training.dropout": self._dropout,
+        }
+        for key, read in switches.items():
+            decide(key, read, switch=True)
+        decide("training.sync_optimizer", self._sync_optimizer, switch=True)
+        decide("schedules", lambda: [self._schedule()])
+
+    def _framework(self) -> object:
+        if self._generation != "megatron":
+            self._imported.assumed.append(
+                f"the profile {self._generation}, from the arguments' age"
+            )
+        multiple = self._arguments.whole("make_vocab_size_divisible_by", VOCAB_MULTIPLE)
+        if multiple == VOCAB_MULTIPLE:
+            return self._generation
+        return {"preset": self._generation, "vocab_multiple": multiple}
+
+    def _usable(self, devices: int) -> int:
+        pp, tp, cp, ep = (self._imported.count(f"parallel.{n}") for n in ("pp", "tp", "cp", "ep"))
+        for sizes, factor in (("pp × tp × cp", pp * tp * cp), ("pp × ep", pp * ep)):
+            if devices % factor:
+                raise Undecided(f"the file's {devices} is not a multiple of {sizes} = {factor}")
+        return devices
+
+    def _global_batch(self) -> int:
+        stated = self._arguments.whole("global_batch_size")
+        return stated or self._imported.count("training.micro_batch") * self._imported.replicas()
+
+    def _zero(self) -> int:
+        given = self._arguments
+        if any(map(given.switch, ("use_megatron_fsdp", "use_custom_fsdp"))):
+            name = "data_parallel_sharding_strategy"
+            if (strategy := given.word(name, "optim_grads_params")) not in SHARDING:
+                raise given.error(name, f"is unknown; choose from {', '.join(SHARDING)}")
+            return SHARDING.index(strategy)
+        if given.switch("use_torch_fsdp2"):
+            return 3
+        if given.switch("deepspeed") and given.text("zero_stage") is None:
+            raise Undecided("the ZeRO stage is in DeepSpeed's own config")
+        if given.switch("deepspeed"):
+            return given.whole("zero_stage", low=0)
+        return int(given.switch("use_distributed_optimizer"))
+
+    def _zero_group(self) -> int | None:
+        copies = self._arguments.whole("num_distributed_optimizer_instances", 1)
+        if copies == 1:
+            return None
+        return max(1, self._imported.replicas() * self._imported.count("parallel.cp") // copies)
+
+    def _dtype(self) -> str:
+        if self._arguments.text("fp8"):
+            return "fp8"
+        return next((name for name in ("bf16", "fp16") if self._arguments.switch(name)), "fp32")
+
+    def _gradient_dtype(self) -> str | None:
+        if self._arguments.switch("grad_reduce_in_bf16"):
+            return "bf16"
+        in_fp32 = self._arguments.switch("accumulate_allreduce_grads_in_fp32")
+        return "fp32" if in_fp32 and self._imported.value("training.dtype") == "fp16" else None
+
+    def _bucket_mib(self) -> float | None:
+        parameters = self._arguments.whole("ddp_bucket_size")
+        if not parameters or not self._arguments.switch("overlap_grad_reduce"):
+            return None
+        in_fp16 = self._imported.value("training.dtype") == "fp16"
+        dtype = self._imported.value("training.gradient_dtype") or ("fp16" if in_fp16 else "fp32")
+        return parameters * (4 if dtype == "fp32" else 2) / MIB
+
+    def _flash_attention(self) -> bool:
+        given = self._arguments
+        if given.switch("use_flash_attn") or given.switch("use_flash_attn_v2"):
+            return True
+        if self._generation in _BEFORE_2023 or given.word("transformer_impl") == "local":
+            return False
+        return not given.word("attention_backend").endswith(("unfused", "local"))
+
+    def _dropout(self) -> bool:
+        rates = ("hidden_dropout", "attention_dropout")
+        return any(self._arguments.read(name, values.number, 0.1) for name in rates)
+
+    def _sync_optimizer(self) -> bool | None:
+        return False if self._arguments.switch("enable_optimizer_post_validation") else None
+
+    def _recompute(self) -> str | list[int]:
+        given = self._arguments
+        granularity = given.word("recompute_granularity")
+        if granularity not in ("", "full", "selective"):
+            raise given.error("recompute_granularity", "is unknown; use full or selective")
+        if granularity == "selective" or given.switch("recompute_activations"):
+            return "selective"
+        older = given.word("activations_checkpoint_method")
+        if not (granularity or older or given.switch("checkpoint_activations")):
+            return "none"
+        if (given.word("recompute_method") or older) != "block":
+            return "full"
+        first = given.whole("recompute_num_layers") or given.whole(
+            "activations_checkpoint_num_layers", 1
+        )
+        layers = self._imported.split(self._chunks())
+        return "full" if first >= max(layers) else [min(first, count) for count in layers]
+
+    def _forked_schedule(self) -> str | None:
+        """Those that MindSpeed and the Zero Bubble fork add."""
+        if self._arguments.word("schedules_method") == "dualpipev":
+            return "dualpipe-v"
+        return "zb-v" if self._arguments.switch("zero_bubble_v_schedule") else None
+
+    def _chunks(self) -> int:
+        if self._forked_schedule():
+            return 2
+        layers, ranks = self._imported.count("model.layers"), self._imported.count("parallel.pp")
+        return read_chunks(self._arguments, layers, ranks)
+
+    def _split(self) -> tuple[int, ...]:
+        layers, ranks = self._imported.count("model.layers"), self._imported.count("parallel.pp")
+        return read_split(self._arguments, layers, ranks, self._chunks())
+
+    def _schedule(self) -> dict[str, Any] | str:
+        given = self._arguments
+        if forked := self._forked_schedule():
+            return forked
+        if given.switch("enable_zero_bubble"):
+            budget = None
+            with suppress(ValueError):  # it may say auto
+                budget = given.whole("zero_bubble_max_pending_backward")
+            return {"name": "auto", "chunks": 1, "max_in_flight": budget or None}
+        if (chunks := self._chunks()) == 1:
+            return "1f1b"
+        overlaps = given.switch("overlap_p2p_comm", default=self._generation not in _BEFORE_2023)
+        group = given.whole("microbatch_group_size_per_vp_stage")
+        return {
+            "name": "interleaved",
+            "chunks": chunks,
+            "group": group if group not in (0, self._imported.count("parallel.pp")) else None,
+            "transfers": None if overlaps else "blocking",
+        }
+
+
+def _generation(arguments: Arguments) -> str:
+    """A log lists every argument of its version, and a script only shows those that it uses."""
+    names = arguments.given
+    if names.get("deepspeed", ["False"]) != ["False"]:
+        return "megatron-deepspeed"
+    if arguments.is_log:
+        if "context_parallel_size" not in names:
+            return "megatron-2022"
+        return "megatron" if "pipeline_model_parallel_layout" in names else "megatron-2024"
+    if names.keys() & {"checkpoint_activations", "activations_checkpoint_method", "data_impl"}:
+        return "megatron-2022"
+    return "megatron-2024" if "use_legacy_models" in names else "megatron"

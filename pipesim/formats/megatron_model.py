@@ -1,0 +1,237 @@
+"""A model's shape from Megatron's arguments, and the flags that give it back."""
+
+from __future__ import annotations
+
+
+import re
+from collections.abc import Callable
+
+from pipesim.errors import InputError, shown
+from pipesim.formats.imported import Imported, Undecided
+from pipesim.formats.megatron_arguments import Arguments
+from pipesim.formats.megatron_layout import noop_layers
+from pipesim.spec import values
+from pipesim.spec.model import MAX_LAYERS, Model
+
+_OTHER_ARCHITECTURES = ("decoder_num_layers", "hybrid_layer_pattern", "hybrid_override_pattern")
+_PATTERN_PART = re.compile(r"\[([01](?:,[01])*+)\](?:\*([0-9]{1,4}))?")
+
+
+def read_model(imported: Imported, arguments: Arguments) -> None:
+    for name in _OTHER_ARCHITECTURES:
+        if arguments.given.get(name, ["None"]) != ["None"]:
+            raise arguments.error(
+                name, "pipesim simulates decoder-only transformers, and no others"
+            )
+
+    def has_biases() -> bool:
+        return arguments.switch("add_bias_linear", default=True)
+
+    sizes: dict[str, Callable[[], object]] = {
+        "layers": lambda: (
+            arguments.required("num_layers", "encoder_num_layers") - len(noop_layers(arguments))
+        ),
+        "hidden": lambda: arguments.required("hidden_size"),
+        "heads": lambda: arguments.required("num_attention_heads"),
+        "vocab": lambda: _vocab(arguments),
+        "kv_heads": lambda: _kv_heads(arguments),
+        "head_dim": lambda: _head_dim(arguments),
+        "ffn_hidden": lambda: _ffn_hidden(imported, arguments),
+        "experts": lambda: _experts(arguments),
+        "top_k": lambda: _experts(arguments) and arguments.whole("moe_router_topk", 2),
+        "expert_ffn_hidden": lambda: _experts(arguments) and _expert_width(arguments),
+        "shared_experts": lambda: _experts(arguments) and _shared_experts(imported, arguments),
+        "dense_layers": lambda: _experts(arguments) and _dense_layers(imported, arguments),
+        "latent_attention": lambda: _latent_attention(arguments),
+        "sliding_window": lambda: _window(arguments),
+        "full_attention_every": lambda: _window(arguments) and _full_every(arguments),
+        "norm": lambda: "rms" if arguments.word("normalization") == "rmsnorm" else "layer",
+        "norms_per_layer": lambda: 4 * arguments.switch("post_norm"),
+        "learned_positions": lambda: _learned_positions(arguments),
+    }
+    switches: dict[str, Callable[[], object]] = {
+        "gated_mlp": lambda: _is_gated(arguments),
+        "tied_embeddings": lambda: not arguments.switch("untie_embeddings_and_output_weights"),
+        "shared_expert_gate": lambda: arguments.switch("moe_shared_expert_gate"),
+        "qk_norm": lambda: arguments.switch("qk_layernorm") and not _latent_attention(arguments),
+        "qkv_bias": lambda: has_biases() or arguments.switch("add_qkv_bias"),
+        "attention_output_bias": has_biases,
+        "mlp_bias": has_biases,
+        "embedding_norm": lambda: arguments.switch("embed_layernorm"),
+    }
+    for field, read in (sizes | switches).items():
+        imported.decide(f"model.{field}", _unless_off(read), switch=field in switches)
+
+
+def _unless_off(read: Callable[[], object]) -> Callable[[], object]:
+    return lambda: read() or None
+
+
+def _vocab(arguments: Arguments) -> int:
+    if size := arguments.whole("padded_vocab_size") or arguments.whole("vocab_size"):
+        return size
+    raise Undecided("the vocabulary size is in the tokenizer, and no --vocab-size repeats it")
+
+
+def _kv_heads(arguments: Arguments) -> int:
+    if arguments.switch("group_query_attention"):
+        return arguments.whole("num_query_groups", 1)
+    return arguments.whole("num_key_value_heads")  # in Megatron-DeepSpeed
+
+
+def _head_dim(arguments: Arguments) -> int:
+    if _latent_attention(arguments):
+        return arguments.whole("qk_head_dim", arguments.whole("qk_nope_head_dim", 128))
+    return arguments.whole("kv_channels")
+
+
+def _is_gated(arguments: Arguments) -> bool:
+    named = any(map(arguments.switch, ("swiglu", "geglu", "quick_geglu")))
+    return named or arguments.text("glu_activation") is not None
+
+
+def _ffn_hidden(imported: Imported, arguments: Arguments) -> int:
+    if (width := arguments.whole("ffn_hidden_size")) or not arguments.switch("swiglu"):
+        return width
+    return int(4 * imported.count("model.hidden") * 2 / 3 / 64) * 64
+
+
+def _experts(arguments: Arguments) -> int:
+    experts = arguments.whole("num_experts", low=0)
+    return experts if experts > 1 else 0
+
+
+def _expert_width(arguments: Arguments) -> int:
+    return arguments.whole("moe_ffn_hidden_size") or arguments.whole("moe_intermediate_size")
+
+
+def _shared_experts(imported: Imported, arguments: Arguments) -> int:
+    name = "moe_shared_expert_intermediate_size"
+    if not (width := arguments.whole(name)):
+        return arguments.whole("n_shared_experts", low=0)
+    dense = imported.count("model.ffn_hidden", 4 * imported.count("model.hidden"))
+    routed = imported.count("model.expert_ffn_hidden", dense)
+    count = max(1, round(width / routed))
+    if count * routed != width:
+        imported.unmodelled.append(f"{arguments.flag(name)} {width}, taken as {count * routed}")
+    return count
+
+
+def _dense_layers(imported: Imported, arguments: Arguments) -> int:
+    if leading := arguments.whole("first_k_dense_replace", low=0):
+        return leading
+    if (arguments.text("moe_layer_freq") or "1") == "1":
+        return 0
+    layers = imported.count("model.layers")
+    pattern = arguments.read("moe_layer_freq", lambda text: _pattern(text, layers), [])[:layers]
+    if pattern != sorted(pattern):
+        imported.unmodelled.append("dense layers between expert layers; all of them are put first")
+    return pattern.count(0)
+
+
+def _pattern(text: str, layers: int) -> list[int]:
+    """A period, or a Python expression such as `([0]*3+[1]*58)`, which is not evaluated."""
+    if text.isdecimal():
+        return [int(layer % values.whole(text) == 0) for layer in range(layers)]
+    expression = re.sub(r"\s", "", text).strip("'\"")
+    group = re.fullmatch(r"\(*([^()]*)\)(?:\*([0-9]{1,4}))?\)*", expression)
+    pattern: list[int] = []
+    for part in (group[1] if group else expression).split("+"):
+        if not (match := _PATTERN_PART.fullmatch(part)) or len(pattern) > MAX_LAYERS:
+            raise ValueError(f"expected a number or a list such as [0]*3+[1]*58, not {shown(text)}")
+        pattern += [int(kind) for kind in match[1].split(",")[:layers]] * min(
+            int(match[2] or 1), layers
+        )
+        del pattern[layers + 1 :]
+    return pattern * int(group[2] or 1) if group else pattern
+
+
+def _latent_attention(arguments: Arguments) -> dict[str, int] | None:
+    if not any(map(arguments.switch, ("multi_latent_attention", "multi_head_latent_attention"))):
+        return None
+    rope_dim = arguments.whole("qk_pos_emb_head_dim", arguments.whole("qk_rope_head_dim", 64))
+    return {
+        "query_rank": arguments.whole("q_lora_rank", low=0),
+        "kv_rank": arguments.whole("kv_lora_rank", 32),
+        "rope_dim": rope_dim,
+        "value_dim": arguments.whole("v_head_dim", 128),
+    }
+
+
+def _window(arguments: Arguments) -> int:
+    """`--window-size 127,0` counts the tokens to the left of the query."""
+
+    def read(text: str) -> int:
+        return values.whole(text.strip("()[]").partition(",")[0], low=-1) + 1
+
+    return arguments.read("window_size", read, 0) or arguments.whole("sliding_window")
+
+
+def _full_every(arguments: Arguments) -> int:
+    return arguments.whole("window_attn_skip_freq")
+
+
+def _learned_positions(arguments: Arguments) -> int:
+    kind = arguments.word("position_embedding_type", "learned_absolute")
+    learns = kind.endswith("absolute") and arguments.switch("add_position_embedding", default=True)
+    if not learns or arguments.switch("use_rotary_position_embeddings"):
+        return 0
+    return arguments.whole("max_position_embeddings")
+
+
+def model_flags(model: Model, seq_len: int) -> dict[str, object]:
+    """By argument name; False and None stand for a flag that is left out."""
+    if model.attention_output_bias != model.mlp_bias or model.mlp_bias > model.qkv_bias:
+        problem = "Megatron has biases everywhere, on queries, keys and values alone, or nowhere"
+        raise InputError(f"{problem}; give the three bias keys one value", key="model.mlp_bias")
+    if 0 < model.learned_positions < seq_len:
+        problem = f"is more than the {model.learned_positions} positions that the model has learned"
+        raise InputError(f"{problem}; lower it", key="training.seq_len")
+    latent, is_grouped = model.latent_attention, model.kv_heads != model.heads
+    has_own_head_dim = model.head_dim * model.heads != model.hidden
+    flags: dict[str, object] = {
+        "num_layers": model.layers,
+        "hidden_size": model.hidden,
+        "ffn_hidden_size": model.ffn_hidden,
+        "num_attention_heads": model.heads,
+        "group_query_attention": is_grouped,
+        "num_query_groups": is_grouped and model.kv_heads,
+        "kv_channels": has_own_head_dim and not latent and model.head_dim,
+        "vocab_size": model.vocab,
+        "max_position_embeddings": model.learned_positions or seq_len,
+        "position_embedding_type": "learned_absolute" if model.learned_positions else "rope",
+        "normalization": "RMSNorm" if model.norm == "rms" else "LayerNorm",
+        "swiglu": model.gated_mlp,
+        "untie_embeddings_and_output_weights": not model.tied_embeddings,
+        "disable_bias_linear": not model.mlp_bias,
+        "add_qkv_bias": model.qkv_bias and not model.mlp_bias,
+        "qk_layernorm": model.qk_norm or bool(latent),
+        "window_size": model.sliding_window and f"{model.sliding_window - 1},0",
+        "window_attn_skip_freq": model.full_attention_every,
+    }
+    if latent:
+        flags |= {
+            "multi_latent_attention": True,
+            "q_lora_rank": latent.query_rank or None,
+            "kv_lora_rank": latent.kv_rank,
+            "qk_head_dim": model.head_dim,
+            "qk_pos_emb_head_dim": latent.rope_dim,
+            "v_head_dim": latent.value_dim,
+        }
+    return flags | (_expert_flags(model) if model.experts else {})
+
+
+def _expert_flags(model: Model) -> dict[str, object]:
+    dense = min(model.dense_layers, model.layers)
+    return {
+        "num_experts": model.experts,
+        "moe_router_topk": model.top_k,
+        "moe_router_pre_softmax": model.top_k == 1,  # without which Megatron refuses one expert
+        "moe_ffn_hidden_size": model.expert_ffn_hidden,
+        "moe_shared_expert_intermediate_size": model.shared_experts * model.expert_ffn_hidden
+        or None,
+        "moe_shared_expert_gate": model.shared_expert_gate,
+        "moe_layer_freq": dense > 0 and f"([0]*{dense}+[1]*{model.layers - dense})",
+        "moe_token_dispatcher_type": "alltoall",
+        "moe_grouped_gemm": True,
+    }

@@ -1,0 +1,128 @@
+"""Reads a Megatron launch script, or a plain list of its flags. Nothing in it is executed."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import reduce
+from pathlib import Path
+
+from pipesim.errors import InputError
+from pipesim.formats.imported import Imported, Undecided
+from pipesim.formats.megatron_arguments import Arguments
+from pipesim.formats.megatron_job import read_job
+from pipesim.formats.scenario_yaml import Changes
+from pipesim.formats.shell import unknown
+from pipesim.formats.shell.launcher import Launcher, slurm_environment
+from pipesim.formats.shell.script import MAX_SCRIPT_BYTES, Script
+from pipesim.spec.profiles import Accelerator
+
+_SIGNATURE = {"num_layers", "hidden_size", "seq_length", "micro_batch_size"} | {
+    f"{kind}_model_parallel_size" for kind in ("pipeline", "tensor")
+}
+_PRINTERS = ("sed", "grep", "awk", "cat", "tee")
+_LARGEST_NODE = 16  # a larger fast domain spans several hosts, so a host's size says nothing
+
+
+def import_script(
+    path: Path,
+    text: str,
+    changes: Changes | None = None,
+    variables: Mapping[str, str] | None = None,
+) -> Imported:
+    """`variables` fix shell variables by name and the script's arguments by number."""
+    if listed := _plain_flags(text):
+        imported = Imported(path, "a list of Megatron flags", changes)
+        _read_launch(imported, listed, {})
+        return imported
+    imported = Imported(path, "a Megatron launch script", changes)
+    environment = slurm_environment(text)
+    script = Script(path, variables or {}, _is_launch).follow(text, environment)
+    words = _launch_words(script)
+    arguments = _read_launch(imported, words, environment)
+    _note_gaps(imported, script, arguments)
+    with suppress(InputError):  # again, to learn which of the script's defaults mattered
+        wary = Script(path, variables or {}, _is_launch, wary=True).follow(text, environment)
+        _note_defaults(imported, arguments, Arguments.of_words(_launch_words(wary)))
+    return imported
+
+
+def _plain_flags(text: str) -> list[str] | None:
+    """The words of a file that has only flags, where a layout needs no quotes."""
+    bare = re.sub(r"(?m)(?:^|(?<=\s))#.*", "", unknown.without_reserved(text))
+    bare = re.sub(r"(?m)\\[ \t]*$", " ", bare).replace("\N{NO-BREAK SPACE}", " ")
+    if not re.match(r"\s*+(--|[–—])", bare) or "$" in bare or len(bare) > MAX_SCRIPT_BYTES:
+        return None
+    try:
+        return shlex.split(bare)
+    except ValueError as error:
+        raise InputError(f"{str(error).lower()}; check the quotes") from None
+
+
+def _is_launch(words: Sequence[str]) -> bool:
+    is_printer = os.path.basename(words[0]) in _PRINTERS
+    return not is_printer and len(_SIGNATURE & Arguments.of_words(words).given.keys()) > 1
+
+
+def _launch_words(script: Script) -> list[str]:
+    """What the launches disagree on, if there are several, is unknown."""
+    launches = [command.words for command in script.commands]
+    if not launches:  # a list of flags under a title, or with variables
+        launches = [tuple(word for command in script.strays for word in command.words)]
+        if not launches[0] or not _is_launch(launches[0]):
+            raise InputError(
+                "has no command with Megatron's flags, such as --num-layers and --hidden-size; "
+                "import the script that has them, or the run's log"
+            )
+    doubt = unknown.unset(unknown.SEVERAL_LAUNCHES)
+    return list(reduce(lambda one, other: tuple(unknown.either(one, other, doubt)), launches))
+
+
+def _read_launch(imported: Imported, words: list[str], slurm: Mapping[str, str]) -> Arguments:
+    arguments = Arguments.of_words(words)
+    if not _SIGNATURE & arguments.given.keys():
+        raise InputError("has none of Megatron's flags, such as --num-layers; check the file")
+    launcher = Launcher(words, slurm)
+    read_job(imported, arguments, launcher.devices)
+    with suppress(Undecided):
+        per_node, devices = launcher.devices_per_node(), imported.count("cluster.devices")
+        accelerator = Accelerator.parse(
+            imported.value("cluster.accelerator"), "cluster.accelerator"
+        )
+        if (
+            launcher.devices() > per_node < devices
+            and accelerator.devices_per_node <= _LARGEST_NODE
+        ):
+            imported.put("cluster.devices_per_node", per_node)
+    return arguments
+
+
+def _note_gaps(imported: Imported, script: Script, arguments: Arguments) -> None:
+    if loose := unknown.causes(*arguments.loose):
+        imported.assumed.append(f"no further flags come from {unknown.describe(loose)}")
+    if script.unread:
+        names = ", ".join(dict.fromkeys(script.unread))
+        imported.assumed.append(f"the sourced files that are not here change nothing: {names}")
+    for stray in script.strays[:3] if script.commands else ():
+        imported.assumed.append(
+            f"line {stray.line}, {unknown.plain(stray.words[0])}, is not part of the launch, "
+            "since the line before it ends without a backslash"
+        )
+
+
+def _note_defaults(imported: Imported, arguments: Arguments, wary: Arguments) -> None:
+    launcher = {"nnodes", "nproc_per_node"} if "cluster.devices" not in imported.changes else set()
+    doubts = [
+        word
+        for name in sorted(arguments.consulted | launcher)
+        for word in (wary.doubts.get(name, ""), *wary.given.get(name, [])[:1])
+    ]
+    open_anyway = unknown.causes(*arguments.doubts.values(), *sum(arguments.given.values(), []))
+    names = [name for name in unknown.causes(*doubts) if name not in open_anyway]
+    if names := [name for name in names if re.fullmatch(r"\w+|@", name)]:
+        imported.assumed.append(
+            f"the caller does not set {unknown.describe(names)}; --var NAME=VALUE sets one"
+        )

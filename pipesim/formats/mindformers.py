@@ -1,0 +1,231 @@
+"""Reads MindFormers' classic YAML, for its legacy models and for `use_legacy: False`."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+from pipesim.errors import InputError, shown, suggest
+from pipesim.formats.imported import Imported, Undecided
+from pipesim.formats.keys import Keys
+from pipesim.formats.mindformers_layers import first_layers, place_layers, recomputed_layers
+from pipesim.formats.mindformers_model import read_model
+from pipesim.formats.scenario_yaml import Changes
+from pipesim.formats.yaml_text import MAX_YAML_BYTES, parse_yaml
+from pipesim.spec import values
+from pipesim.spec.document import MAX_CHUNKS, MAX_RANKS
+
+ACCELERATOR = "ascend-910b"
+LOW_MEMORY = "ENABLE_LESS_MEM_VPP=1"
+SELECTIVE_DIFFERS = "select_recompute redoes the MLP's activation, and is priced as attention's"
+_SCHEDULERS = ("1f1b", "gpipe", "seqpipe", "seqvpp", "seqsmartvpp", "zero_bubble_v")
+_OTHER_LAYOUTS = {"parallelism": "PyNative", "distribute_parallel_config": "template v2"}
+_MODEL = "model.model_config."
+_SHARDING = "parallel.parallel_optimizer_config."
+_MTP = "multi-token-prediction layers, which add to the last stage"
+# Each key's effect, and the value at which it has none.
+_UNMODELLED: dict[str, tuple[str, str]] = {
+    _MODEL + "mtp_depth": (_MTP, "0"),
+    _MODEL + "num_nextn_predict_layers": (_MTP, "0"),
+    _MODEL + "fine_grain_interleave": ("slices of the sequence that hide tensor traffic", "1"),
+    _MODEL + "fp32_residual_connection": ("float32 between layers and stages", "false"),
+    _MODEL + "pet_config": ("LoRA; every weight is taken as trained", ""),
+    "parallel_config.seq_split_num": ("sequences cut into pieces", "1"),
+    "recompute_config.select_comm_recompute": ("recomputed communication", "false"),
+    "recompute_config.parallel_optimizer_comm_recompute": ("weights gathered twice", "false"),
+    "recompute_config.recompute_slice_activation": ("saved inputs split over devices", "false"),
+    "optimizer.swap": ("optimizer state in host memory", "false"),
+    "swap_config.swap": ("activations in host memory", "false"),
+    "moe_config.capacity_factor": ("dropped or padded tokens", "-1"),
+}
+
+
+def import_mindformers(path: Path, text: str, changes: Changes | None = None) -> Imported:
+    if len(text) > MAX_YAML_BYTES:
+        raise InputError(f"is past the limit of {MAX_YAML_BYTES:,} bytes for YAML; shorten it")
+    document = parse_yaml(text)
+    imported = Imported(path, "a MindFormers config", changes)
+    try:
+        _Config(imported, Keys(document.value), LOW_MEMORY in text).read()
+    except InputError as error:
+        error.line = error.line or document.lines.get(error.key or "")
+        raise
+    return imported
+
+
+class _Config:
+    def __init__(self, imported: Imported, file: Keys, low_memory: bool) -> None:
+        for key, layout in _OTHER_LAYOUTS.items():
+            if key in file:
+                problem = f"pipesim reads MindFormers' classic layout, and this is the {layout} one"
+                raise file.error(key, f"{problem}; write it with parallel_config, or as a scenario")
+        if file.get("base_config"):
+            raise file.error("base_config", "pipesim reads one file; paste the files into one")
+        self._imported, self._file, self._low_memory = imported, file, low_memory
+        self._is_sharded = file.word("parallel.parallel_mode") not in ("0", "data_parallel")
+        self._degrees = file.section("parallel_config") if self._is_sharded else Keys({})
+        pipeline = file.section("parallel.pipeline_config")
+        interleaves = pipeline.flag("pipeline_interleave")
+        chunks = file.whole(_MODEL + "pp_interleave_num", 1, high=MAX_CHUNKS)
+        self._chunks = chunks if interleaves else 1
+        self._scheduler = pipeline.word("pipeline_scheduler", "1f1b")
+        if self._scheduler not in _SCHEDULERS:
+            problem = f"unknown name; {suggest(self._scheduler, _SCHEDULERS)}"
+            raise pipeline.error("pipeline_scheduler", problem)
+        if chunks > self._chunks:
+            imported.assumed.append("pp_interleave_num 1, since pipeline_interleave is not True")
+
+    def read(self) -> None:
+        imported, file, degrees = self._imported, self._file, self._degrees
+        slices = file.whole("micro_batch_interleave_num", 1)
+        imported.decide("model", lambda: read_model(file))
+        imported.decide("cluster.accelerator", self._accelerator)
+        imported.put("parallel.pp", degrees.whole("pipeline_stage", 1, high=MAX_RANKS))
+        imported.put("parallel.tp", degrees.whole("model_parallel", 1))
+        imported.put("parallel.cp", degrees.whole("context_parallel", 1))
+        imported.put("parallel.ep", degrees.whole("expert_parallel", 1))
+        imported.decide("cluster.devices", self._devices)
+        imported.fit_expert_parallel("expert_parallel")
+        self._read_sharding()
+        imported.put("parallel.sequence_parallel", degrees.flag("use_seq_parallel"))
+        imported.put("parallel.interleave_num", slices if slices > 1 else None)
+        imported.put_split(self._split)
+        imported.put("training.framework", "mindspore")
+        imported.decide("training.seq_len", self._seq_len)
+        imported.put("training.micro_batch", file.whole("runner_config.batch_size", 1) * slices)
+        imported.decide("training.global_batch", lambda: self._global_batch(slices))
+        is_legacy = file.flag("use_legacy", True)
+        dtype = file.word(_MODEL + "compute_dtype", "float16" if is_legacy else "bfloat16")
+        imported.put("training.dtype", dtype.replace("bfloat", "bf").replace("float", "fp"))
+        imported.decide("training.recompute", self._recompute)
+        flash = file.flag(_MODEL + "use_flash_attention", not is_legacy)
+        imported.put("training.flash_attention", flash)
+        rates = [_MODEL + "hidden_dropout", _MODEL + "attention_dropout"]
+        imported.put("training.dropout", any(file.read(k, values.number, 0) for k in rates) or None)
+        imported.decide("schedules", lambda: [self._schedule()])
+        self._list_unmodelled()
+
+    def _accelerator(self) -> object:
+        if (target := self._file.word("context.device_target", "ascend")) != "ascend":
+            raise Undecided(f"device_target is {shown(target)}")
+        self._imported.assumed.append(f"{ACCELERATOR}, the one Ascend device with a profile")
+        limit = self._file.read("context.max_device_memory", _gibibytes, None)
+        return {"preset": ACCELERATOR, "memory_gib": limit} if limit else ACCELERATOR
+
+    def _devices(self) -> int:
+        if self._degrees.word("data_parallel") in ("", "auto", "-1"):
+            raise Undecided("the file does not fix parallel_config.data_parallel")
+        pp, tp, cp = (self._imported.count(f"parallel.{name}") for name in ("pp", "tp", "cp"))
+        return self._degrees.whole("data_parallel", 1) * pp * tp * cp
+
+    def _global_batch(self, slices: int) -> int:
+        file = self._file
+        if self._degrees.whole("pipeline_stage", 1) > 1:
+            microbatches = self._degrees.whole("micro_batch_num", 1)
+        else:
+            microbatches = file.whole("runner_config.gradient_accumulation_steps", 1)
+        rows = file.whole("runner_config.batch_size", 1) * slices
+        return rows * microbatches * self._imported.replicas()
+
+    def _seq_len(self) -> int:
+        places = (_MODEL, "train_dataset.data_loader.config.")
+        if length := self._file.whole("|".join(f"{place}seq_length" for place in places), 0):
+            return length
+        raise Undecided("model_config has no seq_length")
+
+    def _read_sharding(self) -> None:
+        file, put = self._file, self._imported.put
+        fusion = file.section("parallel.comm_fusion.allreduce")
+        if fusion.word("mode") == "size":
+            put("parallel.bucket_mib", fusion.get("config"))
+        else:
+            by_index = fusion.get("config") if fusion.word("mode") == "index" else None
+            put(
+                "parallel.bucket_ends",
+                by_index or file.get("parallel.all_reduce_fusion_config") or None,
+            )
+        if not file.flag("parallel.enable_parallel_optimizer"):
+            put("parallel.zero", 0)
+            return
+        levels = ("level1", "level2", "level3")
+        level = file.read(
+            _SHARDING + "optimizer_level", lambda v: values.choice(v, levels), "level1"
+        )
+        put(
+            "parallel.zero",
+            max(int(level[-1]), 2 * file.flag(_SHARDING + "gradient_accumulation_shard")),
+        )
+        threshold = file.read(_SHARDING + "parallel_optimizer_threshold", values.number, 64)
+        put("parallel.zero_threshold_kib", int(threshold) if threshold % 1 == 0 else threshold)
+        self._imported.decide("parallel.zero_group", self._shard_size)
+
+    def _shard_size(self) -> int | None:
+        size = self._file.whole(_SHARDING + "optimizer_weight_shard_size", -1, low=-1)
+        sharers = self._imported.replicas() * self._imported.count("parallel.cp")
+        return size if size > 0 and sharers % size == 0 else None  # as MindSpore ignores it
+
+    def _split(self) -> tuple[int, ...]:
+        layers, ranks = self._imported.count("model.layers"), self._imported.count("parallel.pp")
+        if ranks * self._chunks == 1:
+            return (layers,)
+        slots = layers + self._file.whole(_MODEL + "mtp_depth", 0, 0, 64)  # in legacy models only
+        folded = self._scheduler == "zero_bubble_v"
+        try:
+            offset = self._file.get(_MODEL + "offset", 0)
+            counts = place_layers(offset, slots, ranks, self._chunks, folded)
+        except ValueError as error:
+            fix = "Or add --set parallel.layers_per_stage=even"
+            raise self._file.error(_MODEL + "offset", f"{error}. {fix}") from None
+        return tuple(first_layers(counts, layers))
+
+    def _recompute(self) -> str | list[int]:
+        config, imported = self._file.section("recompute_config"), self._imported
+        if isinstance(config.get("recompute"), list) and self._file.flag("swap_config.swap"):
+            raise Undecided("with swap_config, the recompute list holds layer numbers")
+        layers, ranks = imported.split(self._chunks), imported.count("parallel.pp")
+        counts = config.read("recompute", lambda v: recomputed_layers(v, layers, ranks), [0])
+        if counts == list(layers):
+            return "full"
+        selected = config.get("select_recompute", False)
+        if (
+            not isinstance(selected, list | dict)
+            and config.flag("select_recompute")
+            and not any(counts)
+        ):
+            imported.unmodelled.append(SELECTIVE_DIFFERS)
+            return "selective"
+        if selected and str(selected).lower() not in ("false", "no", "off"):
+            imported.unmodelled.append(f"select_recompute {shown(selected)}: it saves more memory")
+        return counts if any(counts) else "none"
+
+    def _schedule(self) -> object:
+        if self._scheduler == "zero_bubble_v":
+            return "dualpipe-v"
+        if self._scheduler.startswith("seq"):
+            note = (
+                f"pipeline_scheduler {self._scheduler}; it is simulated as 1f1b on whole sequences"
+            )
+            self._imported.unmodelled.append(note)
+        if self._chunks == 1:
+            return "gpipe" if self._scheduler == "gpipe" else "1f1b"
+        name = "looped-bfs" if self._scheduler == "gpipe" else "interleaved"
+        if name == "interleaved" and self._low_memory:
+            name = "interleaved-low-memory"
+            self._imported.assumed.append(f"{LOW_MEMORY} is in the environment, as the file says")
+        return {"name": name, "chunks": self._chunks}
+
+    def _list_unmodelled(self) -> None:
+        for key, (effect, neutral) in _UNMODELLED.items():
+            if self._file.word(key) not in ("", "0", neutral):
+                value = shown(self._file.get(key), 40)
+                self._imported.unmodelled.append(f"{key.removeprefix(_MODEL)} {value}: {effect}")
+        if "adam" not in (optimizer := self._file.word("optimizer.type", "adam")):
+            self._imported.unmodelled.append(f"optimizer {optimizer}: it is priced as Adam")
+
+
+def _gibibytes(value: Any) -> float:
+    if not (match := re.fullmatch(r"([0-9.]+) ?(?:gi?b?)?", str(value).strip().lower())):
+        raise ValueError(f'expected a size such as "58GB", not {shown(value)}')
+    size = values.number(match[1], 0, 1e6, above_low=True)
+    return int(size) if size.is_integer() else size

@@ -1,0 +1,241 @@
+"""Reads the PyTorch profiler traces of a pipelined run into a scenario with direct costs."""
+
+from __future__ import annotations
+
+import gzip
+import json
+import os
+import re
+import statistics
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipesim.errors import InputError
+from pipesim.files import read_text
+from pipesim.formats.imported import Imported, Measured, placed_in
+from pipesim.formats.keys import Keys
+from pipesim.formats.scenario_yaml import Changes
+from pipesim.formats.torch_trace_passes import DeviceTrace, Timed
+from pipesim.schedule import frameworks
+from pipesim.schedule.actions import Schedule
+from pipesim.schedule.catalog import FAMILIES, generate
+from pipesim.schedule.shape import Shape
+from pipesim.schedule.torch_csv import parse_schedule
+from pipesim.spec.document import ScheduleEntry
+from pipesim.units import MIB
+
+MAX_TRACE_BYTES = 512 * MIB
+_SNIFFED_BYTES = 256 * 1024
+_ALTERNATIVES = ("1f1b", "interleaved", "interleaved-zb", "zb-v")
+_PASSES = ("forward", "backward_input", "backward_weight")
+
+
+@dataclass(frozen=True)
+class _Device:
+    rank: int
+    world_size: int
+    passes: list[Timed]
+    steps: int
+
+
+def is_trace(path: Path) -> bool:
+    if os.path.isdir(path):
+        return not os.path.exists(path / "config.json")
+    with suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb") as file:
+                start = file.read(_SNIFFED_BYTES).replace(b"\0", b"")
+            return _is_packed(path) or b'"traceEvents"' in start or b'"distributedInfo"' in start
+    return False
+
+
+def import_traces(paths: Sequence[Path], changes: Changes | None = None) -> Imported:
+    """`paths` are files or folders. One rank's file brings those named like it."""
+    imported = Imported(paths[0], "PyTorch profiler traces", changes)
+    devices = sorted(map(_read_device, _files(paths)), key=lambda device: device.rank)
+    if len({device.rank for device in devices}) < len(devices):
+        raise InputError("has several traces of one rank; name the files of one run")
+    rows, samples = _pipeline(imported, devices)
+    try:
+        schedule = parse_schedule("\n".join(rows))
+    except InputError as error:
+        problem = f"the traces are not a whole step of every rank ({error.problem})"
+        raise InputError(f"{problem}; give one file for each rank") from None
+    costs = _costs(imported, samples, schedule.stages)
+    imported.put("parallel.pp", schedule.ranks)
+    imported.put("training.framework", "torch")
+    imported.put("training.microbatches", schedule.microbatches)
+    for name, times in costs.items():
+        imported.put(f"costs.{name}", times)
+    traced = _entry_for(schedule, rows)
+    wanted = imported.changes.pop("schedules", None) or _alternatives(traced, schedule)
+    entries = [traced, *(wanted if isinstance(wanted, list) else [wanted])]
+    imported.put("schedules", [_with_costs(imported, entry, costs, schedule) for entry in entries])
+    imported.assumed.append("free transfers, which a trace cannot time; costs.transfer sets them")
+    if all(device.steps == 1 for device in devices):
+        spans = (device.passes[-1].end_s - device.passes[0].start_s for device in devices)
+        imported.measured = Measured(max(spans))
+    return imported
+
+
+def _files(paths: Sequence[Path]) -> list[Path]:
+    if len(paths) == 1 and os.path.isfile(paths[0]):
+        before, *after = re.split(r"(?i)(?<=rank)[-_]?\d+", paths[0].name, maxsplit=1)
+        if after:
+            sibling = re.compile(re.escape(before) + r"[-_]?\d+" + re.escape(after[0]))
+            return sorted(f for f in paths[0].parent.iterdir() if sibling.fullmatch(f.name))
+    found = [
+        file
+        for path in paths
+        for file in (sorted(path.glob("*.json*")) if os.path.isdir(path) else [path])
+    ]
+    if not found:
+        raise InputError("is a folder with no config.json and no traces; name a file in it")
+    return found
+
+
+def _read_device(path: Path) -> _Device:
+    with placed_in(path):
+        document = _load(path)
+        if not isinstance(document, dict) or not isinstance(document.get("traceEvents"), list):
+            raise InputError("is not a profiler trace; only traces are imported several at a time")
+        if "distributedInfo" not in document:
+            raise InputError("has no distributedInfo, so no rank; profile a distributed run")
+        info = Keys(document["distributedInfo"], "distributedInfo.")
+        trace = DeviceTrace(document["traceEvents"])
+        rank = info.whole("rank", 0, low=0)
+        return _Device(rank, info.whole("world_size", 1), trace.passes(), trace.steps)
+
+
+def _is_packed(path: Path) -> bool:
+    return path.name.lower().endswith(".json.gz")
+
+
+def _load(path: Path) -> Any:
+    text = "" if _is_packed(path) else read_text(path, MAX_TRACE_BYTES)
+    try:
+        if _is_packed(path):
+            with gzip.open(path, "rt", encoding="utf-8", errors="replace") as file:
+                text = file.read(MAX_TRACE_BYTES + 1)
+        if len(text) > MAX_TRACE_BYTES:
+            raise ValueError(f"past the limit of {MAX_TRACE_BYTES:,} bytes")
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError, OSError, EOFError, zlib.error) as error:
+        problem = f"is not a whole trace ({str(error)[:100]}); export it again, of one step"
+        raise InputError(problem) from None
+
+
+Samples = dict[tuple[int, str], list[float]]  # seconds, by stage and kind of pass
+
+
+def _pipeline(imported: Imported, devices: list[_Device]) -> tuple[list[str], Samples]:
+    """The order of each rank's first step, and the times of all steps and all replicas."""
+    rows: dict[int, str] = {}  # by the rank's first stage
+    samples: Samples = defaultdict(list)
+    is_marked = any(timed.stage is not None for timed in devices[0].passes)
+    ranks = [0] * len(devices) if is_marked else _ranks_of_unmarked(imported, devices)
+    for device, rank in zip(devices, ranks, strict=True):
+        stages = [rank if timed.stage is None else timed.stage for timed in device.passes]
+        for stage, timed in zip(stages, device.passes, strict=True):
+            samples[stage, timed.kind].append(timed.seconds)
+        if is_marked:
+            cells = list(dict.fromkeys(timed.cell for timed in device.passes))
+            rank = min(
+                (timed.stage for timed in device.passes if timed.stage is not None), default=0
+            )
+        else:
+            cells = [f"{rank}{t.cell}" for t in device.passes[: len(device.passes) // device.steps]]
+        rows.setdefault(rank, ",".join(cells))
+    return [row for _, row in sorted(rows.items())], samples
+
+
+def _ranks_of_unmarked(imported: Imported, devices: list[_Device]) -> list[int]:
+    world_size = devices[0].world_size
+    ranks = imported.count("parallel.pp", world_size)
+    found = [device.rank * ranks // world_size for device in devices]
+    if lacking := sorted(set(range(min(ranks, len(found) + 8))) - set(found)):
+        raise InputError(
+            f"lacks the traces of pipeline ranks {lacking}; name their files too, or, if "
+            f"the {world_size} processes are not all stages, add --set parallel.pp=N"
+        )
+    if "parallel.pp" not in imported.changes:
+        imported.assumed.append("each process is one stage; otherwise add --set parallel.pp=N")
+    return found
+
+
+def _costs(imported: Imported, samples: Samples, stages: int) -> dict[str, list[float]]:
+    def median(stage: int, kind: str) -> float:
+        return statistics.median(samples.get((stage, kind)) or [0.0])
+
+    times, halved = [], False
+    for stage in range(stages):
+        inputs, weights = median(stage, "I"), median(stage, "W")
+        whole = inputs + weights or median(stage, "B")
+        if not median(stage, "F") or not whole:
+            raise InputError(
+                f"has no time for a pass of stage {stage} on its own; trace a longer step"
+            )
+        if stage == 0:  # torch does all of the first stage's backward with its weight gradient
+            inputs, weights = 0, weights or whole
+        elif not weights:
+            inputs, weights, halved = whole / 2, whole / 2, True
+        times.append((median(stage, "F"), inputs, weights))
+    if halved:
+        imported.assumed.append("a whole backward is half input gradient and half weight gradient")
+    return {
+        name: _rounded(column)
+        for name, column in zip(_PASSES, zip(*times, strict=True), strict=True)
+    }
+
+
+def _rounded(times: Any) -> list[float]:
+    return [float(f"{time:.5g}") for time in times]
+
+
+def _entry_for(schedule: Schedule, rows: list[str]) -> dict[str, Any]:
+    """The traced schedule by its name, if its order is that of a named one."""
+    chunks = max(Counter(schedule.placement).values())
+    shape = Shape(schedule.ranks, chunks, schedule.microbatches, framework="torch")
+    for name in frameworks.BUILT_IN["torch"]:
+        if FAMILIES[name].any_chunks or FAMILIES[name].chunks == chunks:
+            with suppress(InputError):
+                if all(map(np.array_equal, generate(name, shape).rows, schedule.rows)):
+                    return {"name": name, "label": f"traced-{name}", "chunks": chunks}
+    return {"label": "traced", "rows": rows}
+
+
+def _alternatives(traced: dict[str, Any], schedule: Schedule) -> list[str]:
+    def runs(name: str) -> bool:
+        shape = Shape(schedule.ranks, FAMILIES[name].chunks, schedule.microbatches, None, "torch")
+        return frameworks.refusal(name, shape) is None
+
+    return [name for name in _ALTERNATIVES if name != traced.get("name") and runs(name)]
+
+
+def _with_costs(
+    imported: Imported, given: Any, costs: dict[str, list[float]], traced: Schedule
+) -> Any:
+    """A schedule with other stages gets its own costs, as if each stage's layers were alike."""
+    entry = ScheduleEntry.parse(given, "schedules")
+    family = FAMILIES.get(entry.name or "")
+    stages = traced.ranks * (entry.chunks or (family.chunks if family else 1))
+    if not entry.name or entry.costs or stages == traced.stages:
+        return given
+    note = "schedules with other stages share out the traced times evenly along the model"
+    imported.assumed += [note] * (note not in imported.assumed)
+
+    def shared(times: list[float]) -> list[float]:
+        depths = np.linspace(0, len(times), stages + 1)
+        return _rounded(np.diff(np.interp(depths, range(len(times) + 1), np.cumsum([0, *times]))))
+
+    own: dict[str, Any] = {name: shared(times) for name, times in costs.items()}
+    for name in ("transfer", "kept_for_weight"):
+        own |= {name: imported.changes[key]} if (key := f"costs.{name}") in imported.changes else {}
+    return (given if isinstance(given, dict) else {"name": given}) | {"costs": own}

@@ -1,0 +1,177 @@
+"""Writes a simulated job as torchtitan's TOML, with a schedule file where torch has no class."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from pipesim.errors import InputError
+from pipesim.formats.exported import Exported, common_warnings, workload_of
+from pipesim.formats.torch_csv import export_torch_csv, torch_csv_warnings
+from pipesim.formats.torchtitan_layers import (
+    FLAVOURS,
+    SCHEDULES,
+    SINGLE_STAGE,
+    every_nth_layer,
+    module_names,
+    weighted_split,
+)
+from pipesim.schedule import frameworks
+from pipesim.schedule.actions import looped_placement, v_placement
+from pipesim.sim.result import Result
+from pipesim.spec.job import Job, Workload
+from pipesim.spec.model import Model
+
+_END_WEIGHTS = sorted(product(range(5), repeat=2), key=lambda ends: ends != (1, 1))
+
+
+def export_torchtitan(result: Result, csv_name: str) -> Exported:
+    job, work = result.job, workload_of(result, "torchtitan")
+    _check(job, work)
+    warnings, csv = _warnings(result, work), None
+    pipeline: dict[str, Any] = {"pipeline_parallel_degree": job.shape.ranks}
+    if job.shape.ranks > 1:
+        built_in = _class_of(job)
+        pipeline["pipeline_parallel_schedule"] = built_in or _class_with_placement(job)
+        if not built_in:
+            pipeline["pipeline_parallel_schedule_csv"], csv = csv_name, export_torch_csv(result)
+            warnings += torch_csv_warnings(result)
+        pipeline["pipeline_parallel_microbatch_size"] = work.micro_batch
+        pipeline |= _split(work.layers_per_stage, job.shape.chunks)
+    model: dict[str, Any] = _flavour(work.model)
+    if not model:
+        warnings.append("no torchtitan flavour is this model; name your own under [model]")
+    batch = work.micro_batch * job.shape.microbatches
+    sections = {
+        "model": model | ({"converters": ["float8"]} if work.dtype == "fp8" else {}),
+        "training": {
+            "local_batch_size": batch if job.shape.ranks > 1 else work.micro_batch,
+            "global_batch_size": batch * work.dp,
+            "seq_len": work.seq_len,
+            "mixed_precision_param": "float32" if work.dtype == "fp32" else "bfloat16",
+        },
+        "parallelism": _degrees(job, work) | pipeline,
+        "activation_checkpoint": _recompute(job, work),
+    }
+    return Exported("\n".join(_section(*item) for item in sections.items()), warnings, csv)
+
+
+def _check(job: Job, work: Workload) -> None:
+    if work.dtype == "fp16":
+        raise InputError("torchtitan does not train in fp16; use bf16", key="training.dtype")
+    if work.model.tied_embeddings and job.shape.ranks > 1:
+        problem = "torchtitan cannot tie weights across stages; untie them, or use pp 1"
+        raise InputError(problem, key="model.tied_embeddings")
+    if job.shape.ranks == 1 and job.schedule != "1f1b":
+        raise InputError("without a pipeline, torchtitan only accumulates; use 1f1b", key=job.key)
+    if 0 in work.layers_per_stage[1:-1]:
+        problem = "torchtitan lets only the first and the last stage have no layer; fill the others"
+        raise InputError(problem, key="parallel.layers_per_stage")
+
+
+def _flavour(model: Model) -> dict[str, Any]:
+    labels = {"name", "source"}
+    for preset, (name, flavour) in FLAVOURS.items():
+        if Model.parse(preset).model_dump(exclude=labels) == model.model_dump(exclude=labels):
+            return {"name": name, "flavor": flavour}
+    return {}
+
+
+def _class_of(job: Job) -> str | None:
+    """torch's class for the schedule, if that gives the very order that was simulated."""
+    name, shape = job.schedule, replace(job.shape, framework="torch")
+    if not isinstance(name, str) or name not in SCHEDULES or frameworks.refusal(name, shape):
+        return None
+    if name.startswith("interleaved") and shape.groups != job.shape.groups:
+        return None
+    return SCHEDULES[name] if (shape.chunks == 1) == (name in SINGLE_STAGE) else None
+
+
+def _class_with_placement(job: Job) -> str:
+    """With a schedule file, the class still decides which rank has which stage."""
+    ranks, chunks = job.shape.ranks, job.shape.chunks
+    if job.placement == looped_placement(ranks, chunks):
+        return SCHEDULES["1f1b" if chunks == 1 else "interleaved"]
+    if job.placement == v_placement(ranks, 2):
+        return SCHEDULES["zb-v"]
+    problem = "torchtitan places stages in loops or in one V, and not as this schedule does"
+    raise InputError(f"{problem}; use --to torch-csv with your own stages", key=job.key)
+
+
+def _split(counts: tuple[int, ...], chunks: int) -> dict[str, Any]:
+    for first, last in _END_WEIGHTS if chunks <= 2 else ():
+        with suppress(ValueError):
+            if weighted_split(sum(counts), len(counts), first, last) == counts:
+                return {
+                    "pipeline_parallel_first_stage_less_layers": first,
+                    "pipeline_parallel_last_stage_less_layers": last,
+                }
+    return {"module_fqns_per_model_part": module_names(counts)}
+
+
+def _degrees(job: Job, work: Workload) -> dict[str, Any]:
+    sharers = (work.zero_group or work.dp * work.cp) if work.zero else work.cp
+    if sharers % work.cp:
+        problem = f"torchtitan always shards over the {work.cp} context devices; use a multiple"
+        raise InputError(problem, key="parallel.zero_group")
+    shards = sharers // work.cp
+    if shards % work.ep:
+        problem = f"torchtitan takes ep = {work.ep} out of the replicas that shard; use zero 3"
+        raise InputError(problem, key="parallel.zero")
+    experts = {"expert_parallel_degree": work.ep, "expert_tensor_parallel_degree": work.tp}
+    return {
+        "data_parallel_replicate_degree": work.dp // shards,
+        "data_parallel_shard_degree": shards,
+        "fsdp_reshard_after_forward": "never" if work.zero in (1, 2) else "default",
+        "tensor_parallel_degree": work.tp,
+        "enable_async_tensor_parallel": work.tp_overlap,
+        "context_parallel_degree": work.cp,
+        **(experts if work.ep > 1 else {}),
+    }
+
+
+def _recompute(job: Job, work: Workload) -> dict[str, Any]:
+    if work.recompute == "selective":
+        return {"mode": "selective", "selective_ac_option": "op"}
+    layers = work.layers_per_stage
+    counts = list(map(work.recomputed_layers, range(len(layers))))
+    if not any(counts) or counts == list(layers):
+        return {"mode": "full" if any(counts) else "none"}
+    for period in range(2, sum(layers) + 1):
+        if every_nth_layer(period, layers, job.placement) == counts:
+            return {"mode": "selective", "selective_ac_option": str(period)}
+    raise InputError(
+        f"torchtitan recomputes every nth layer, which cannot give {counts}; "
+        f"use {every_nth_layer(2, layers, job.placement)}, full or selective",
+        key="training.recompute",
+    )
+
+
+def _warnings(result: Result, work: Workload) -> list[str]:
+    unsaid: dict[str, object] = {
+        "parallel.zero 1 (it shards weights too)": work.zero == 1 and work.dp * work.cp > 1,
+        "parallel.sequence_parallel: false": work.tp > 1 and not work.sequence_parallel,
+        "parallel.dp_overlap: false": not work.dp_overlap,
+        "parallel.interleave_num": work.interleave_num > 1,
+        "gradient buckets": work.bucket_mib or work.bucket_ends,
+        "16-bit gradients": {work.gradient_dtype, work.reduce_dtype} - {None, "fp32"},
+        "blocking transfers": result.job.blocking and result.job.schedule != "1f1b",
+        "training.flash_attention: false": not work.flash_attention,
+        "training.sync_optimizer": not result.job.sync_optimizer,
+    }
+    warnings = common_warnings(result, "torch", unsaid)
+    return warnings + ["async tensor parallelism needs [compile] enable = true"] * work.tp_overlap
+
+
+def _section(name: str, keys: dict[str, Any]) -> str:
+    """JSON's strings, numbers, booleans and lists are TOML's too."""
+
+    def written(value: Any) -> str:
+        if isinstance(value, list) and isinstance(value[0], list):
+            return "[\n" + "".join(f"  {written(row)},\n" for row in value) + "]"
+        return json.dumps(value, ensure_ascii=False)
+
+    return f"[{name}]\n" + "".join(f"{key} = {written(value)}\n" for key, value in keys.items())

@@ -1,0 +1,74 @@
+"""torchtitan's names for models and schedules, and its ways of placing and recomputing layers."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from pipesim.errors import shown
+
+_QWEN3 = ("0.6B", "1.7B", "4B", "8B", "14B", "32B", "30B-A3B", "235B-A22B")
+FLAVOURS = {
+    **{f"llama3-{size}".lower(): ("llama3", size) for size in ("8B", "70B", "405B")},
+    **{f"qwen3-{size}".lower(): ("qwen3", size) for size in _QWEN3},
+    "deepseek-v2-lite": ("deepseek_v3", "16B"),
+    "deepseek-v2": ("deepseek_v3", "236B"),
+    "deepseek-v3": ("deepseek_v3", "671B"),
+}
+SCHEDULES = {
+    "gpipe": "GPipe",
+    "1f1b": "1F1B",
+    "interleaved": "Interleaved1F1B",
+    "looped-bfs": "LoopedBFS",
+    "interleaved-zb": "InterleavedZeroBubble",
+    "zb-v": "ZBVZeroBubble",
+    "dualpipe-v": "DualPipeV",
+}
+SINGLE_STAGE = ("gpipe", "1f1b")
+
+
+def weighted_split(layers: int, stages: int, first_less: int, last_less: int) -> tuple[int, ...]:
+    """The embedding and the head count as layers, and earlier stages take the remainder."""
+    if stages == 1:
+        return (layers,)
+    share, rest = divmod(layers + first_less + last_less, stages)
+    if share < max(first_less, last_less, 1):
+        raise ValueError(f"{layers} layers are too few for {stages} stages; use fewer stages")
+    counts = [share + (stage < rest) for stage in range(stages)]
+    counts[0] -= first_less
+    counts[-1] -= last_less
+    return tuple(counts)
+
+
+def module_names(counts: Sequence[int]) -> list[list[str]]:
+    ends = accumulate(counts)
+    parts = [
+        [f"layers.{n}" for n in range(end - count, end)]
+        for count, end in zip(counts, ends, strict=True)
+    ]
+    parts[0].insert(0, "tok_embeddings")
+    parts[-1] += ["norm", "output"]
+    return parts
+
+
+def count_modules(parts: Any) -> tuple[int, ...]:
+    if not parts or not isinstance(parts, list) or not all(isinstance(p, list) for p in parts):
+        raise ValueError(f'expected lists such as ["norm", "layers.0"], not {shown(parts)}')
+    layers = [[name for name in part if re.fullmatch(r"layers\.\d+", str(name))] for part in parts]
+    listed = [name for part in layers for name in part]
+    if listed != [f"layers.{number}" for number in range(len(listed))]:
+        raise ValueError("must list each layer once, in order, from layers.0")
+    return tuple(map(len, layers))
+
+
+def every_nth_layer(period: int, counts: Sequence[int], placement: Sequence[int]) -> list[int]:
+    """How many layers of each stage are recomputed. Each process counts through all of its own."""
+    seen: Counter[int] = Counter()
+    recomputed = []
+    for count, rank in zip(counts, placement, strict=True):
+        recomputed.append((seen[rank] + count) // period - seen[rank] // period)
+        seen[rank] += count
+    return recomputed
