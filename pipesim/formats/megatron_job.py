@@ -124,7 +124,7 @@ class _Job:
         return "fp32" if in_fp32 and self._imported.value("training.dtype") == "fp16" else None
 
     def _bucket_mib(self) -> float | None:
-        parameters = self._arguments.whole("ddp_bucket_size")
+        parameters = self._arguments.read("ddp_bucket_size", values.number, 0)
         if not parameters or not self._arguments.switch("overlap_grad_reduce"):
             return None
         in_fp16 = self._imported.value("training.dtype") == "fp16"

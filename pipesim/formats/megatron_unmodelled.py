@@ -57,9 +57,9 @@ def unmodelled(arguments: Arguments) -> list[str]:
     notes = []
     for name, (effect, *neutral) in _EFFECTS.items():
         words = arguments.given.get(name, ["none"])
-        value = re.sub(r"[\[\]']", "", unknown.plain(" ".join(words[:4]))).lower()
+        value = re.sub(r"[\[\]']", "", unknown.plain("".join(words[:1]))).lower()
         if not words or value not in (*_NO_EFFECT, *neutral):
-            shown = f" {value[:40]}" if value not in ("", "true") else ""
+            shown = f" {value}" if value.isalnum() and value != "true" and len(words) == 1 else ""
             notes.append(f"{arguments.flag(name)}{shown}: {effect}")
     notes += _combinations(arguments)
     unread = arguments.given.keys() - arguments.consulted - _EFFECTS.keys()

@@ -73,6 +73,9 @@ class _Config:
         if self._scheduler not in _SCHEDULERS:
             problem = f"unknown name; {suggest(self._scheduler, _SCHEDULERS)}"
             raise pipeline.error("pipeline_scheduler", problem)
+        self._is_folded = self._scheduler == "zero_bubble_v"
+        if self._is_folded and self._chunks != 2:
+            raise file.error(_MODEL + "pp_interleave_num", "zero_bubble_v needs 2; set it to 2")
         if chunks > self._chunks:
             imported.assumed.append("pp_interleave_num 1, since pipeline_interleave is not True")
 
@@ -170,10 +173,9 @@ class _Config:
         if ranks * self._chunks == 1:
             return (layers,)
         slots = layers + self._file.whole(_MODEL + "mtp_depth", 0, 0, 64)  # in legacy models only
-        folded = self._scheduler == "zero_bubble_v"
         try:
             offset = self._file.get(_MODEL + "offset", 0)
-            counts = place_layers(offset, slots, ranks, self._chunks, folded)
+            counts = place_layers(offset, slots, ranks, self._chunks, self._is_folded)
         except ValueError as error:
             fix = "Or add --set parallel.layers_per_stage=even"
             raise self._file.error(_MODEL + "offset", f"{error}. {fix}") from None
@@ -184,7 +186,9 @@ class _Config:
         if isinstance(config.get("recompute"), list) and self._file.flag("swap_config.swap"):
             raise Undecided("with swap_config, the recompute list holds layer numbers")
         layers, ranks = imported.split(self._chunks), imported.count("parallel.pp")
-        counts = config.read("recompute", lambda v: recomputed_layers(v, layers, ranks), [0])
+        counts = config.read(
+            "recompute", lambda v: recomputed_layers(v, layers, ranks, self._is_folded), [0]
+        )
         if counts == list(layers):
             return "full"
         selected = config.get("select_recompute", False)
@@ -200,7 +204,7 @@ class _Config:
         return counts if any(counts) else "none"
 
     def _schedule(self) -> object:
-        if self._scheduler == "zero_bubble_v":
+        if self._is_folded:
             return "dualpipe-v"
         if self._scheduler.startswith("seq"):
             note = (

@@ -23,6 +23,7 @@ def export_mindformers(result: Result) -> Exported:
     name = built_in_schedule(result, "mindspore")
     _check(job, work, name)
     scheduler, ranks = _SCHEDULERS.get(name, "1f1b"), job.shape.ranks
+    folded = scheduler == "zero_bubble_v"
     pipeline = {
         "pipeline_interleave": job.shape.chunks > 1 or scheduler != "1f1b",
         "pipeline_scheduler": scheduler,
@@ -33,7 +34,7 @@ def export_mindformers(result: Result) -> Exported:
         "use_flash_attention": work.flash_attention,
         **({"hidden_dropout": 0.1, "attention_dropout": 0.1} if work.dropout else {}),
         "pp_interleave_num": job.shape.chunks,
-        "offset": offsets(work.layers_per_stage, ranks, folded=scheduler == "zero_bubble_v"),
+        "offset": offsets(work.layers_per_stage, ranks, folded),
     }
     sections = {
         "use_legacy": "type" in model,
@@ -46,7 +47,7 @@ def export_mindformers(result: Result) -> Exported:
         "parallel_config": _degrees(job, work),
         "micro_batch_interleave_num": work.interleave_num,
         "parallel": {"parallel_mode": 1, "pipeline_config": pipeline} | _sharding(work),
-        "recompute_config": _recompute(work, ranks),
+        "recompute_config": _recompute(work, ranks, folded),
         "model": {"model_config": model},
     }
     header, warnings = "# Merge these keys into the training YAML.\n", _warnings(result, work)
@@ -104,10 +105,12 @@ def _sharding(work: Workload) -> dict[str, Any]:
     return keys
 
 
-def _recompute(work: Workload, ranks: int) -> dict[str, Any]:
+def _recompute(work: Workload, ranks: int, folded: bool) -> dict[str, Any]:
     counts = work.recompute
     return {
-        "recompute": as_table(counts, ranks) if isinstance(counts, tuple) else counts == "full",
+        "recompute": as_table(counts, ranks, folded)
+        if isinstance(counts, tuple)
+        else counts == "full",
         "select_recompute": counts == "selective",
     }
 

@@ -1,7 +1,7 @@
 """MindFormers' `offset` and `recompute` lists, to and from a count for each stage.
 
 Both are tables of chunks by ranks. Under `zero_bubble_v` the second chunk runs back up the ranks,
-and `offset` stays indexed by rank.
+and both stay indexed by rank.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ def place_layers(offset: Any, layers: int, ranks: int, chunks: int, folded: bool
         raise ValueError(f"expected a number, a list or a list of lists, not {shown(offset)}")
     rows = [[values.whole(n, -MAX_LAYERS, MAX_LAYERS) for n in row] for row in written]
     widths = {len(row) for row in rows}
-    if len(rows) not in (1, chunks) or widths not in ({1}, {ranks}):
+    if len(rows) not in (1, chunks) or widths != {ranks if isinstance(offset, list) else 1}:
         raise ValueError(
             f"must be a number, a list of {ranks}, or {chunks} such lists; pp_interleave_num "
             "counts only if parallel.pipeline_config.pipeline_interleave is True"
@@ -48,7 +48,7 @@ def first_layers(counts: Sequence[int], layers: int) -> list[int]:
     return [end - start for start, end in pairwise(ends)]
 
 
-def recomputed_layers(recompute: Any, layers: Sequence[int], ranks: int) -> list[int]:
+def recomputed_layers(recompute: Any, layers: Sequence[int], ranks: int, folded: bool) -> list[int]:
     """How many of each stage's layers are recomputed, in model order."""
     if not isinstance(recompute, list):
         return list(layers) if values.flag(recompute) else [0] * len(layers)
@@ -62,7 +62,7 @@ def recomputed_layers(recompute: Any, layers: Sequence[int], ranks: int) -> list
         return counts
     if not all(map(_is_row, recompute)):
         raise ValueError(f"expected True, a list or a list of lists, not {shown(recompute)}")
-    for chunk, row in enumerate(recompute[: len(layers) // ranks]):
+    for chunk, row in enumerate(_folded(recompute[: len(layers) // ranks], folded)):
         for stage, wanted in enumerate(row[:ranks], start=chunk * ranks):
             counts[stage] = min(_count(wanted), layers[stage])
     return counts
@@ -73,7 +73,7 @@ def offsets(counts: Sequence[int], ranks: int, folded: bool) -> Table | list[int
     return as_table([count - share for count in counts], ranks, folded)
 
 
-def as_table(counts: Sequence[int], ranks: int, folded: bool = False) -> Table | list[int]:
+def as_table(counts: Sequence[int], ranks: int, folded: bool) -> Table | list[int]:
     rows = [list(counts[start : start + ranks]) for start in range(0, len(counts), ranks)]
     return _folded(rows, folded) if len(rows) > 1 else rows[0]
 

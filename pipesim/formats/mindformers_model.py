@@ -43,6 +43,7 @@ _CLASSES = {
     **{name: FAMILIES[name] for name in FAMILIES if name.startswith(("deepseek", "qwen", "glm"))},
     "llamaconfig": _LEGACY_LLAMA.like(gated_mlp=True),
     "mixtralconfig": _LEGACY_LLAMA.like(gated_mlp=True),
+    "qwen2config": FAMILIES["qwen2"],
     "telechatconfig": _UNNAMED,
     "chatglm2config": FAMILIES["glm"].like(layers=28, vocab=65024),
     "deepseekv2config": FAMILIES["deepseek_v2"],

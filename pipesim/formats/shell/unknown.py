@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
+from itertools import pairwise
 
 Value = str | tuple[str, ...]  # a variable or an array
 
@@ -63,12 +64,23 @@ def either(first: Value, second: Value, doubt: str) -> Value:
     one, other = (tuple(v.split()) if isinstance(v, str) else v for v in (first, second))
     start = _shared(one, other)
     end = _shared(one[start:][::-1], other[start:][::-1])
-    differing = one[start : len(one) - end] + other[start : len(other) - end]
-    doubtful = [plain(word) + derived(doubt, word) for word in differing]
-    words = (*one[:start], *doubtful, *one[len(one) - end :])
+    ours, theirs = (_options(side[start : len(side) - end]) for side in (one, other))
+    common = {option for option in set(ours) & set(theirs) if option[0].startswith("--")}
+    middle = [
+        word if option in common else plain(word) + derived(doubt, word)
+        for option in ours + [option for option in theirs if option not in common]
+        for word in option
+    ]
+    words = (*one[:start], *middle, *one[len(one) - end :])
     if isinstance(first, str) and isinstance(second, str):
         return f" {' '.join(words)} " if len(one) > 1 or len(other) > 1 else " ".join(words)
     return words
+
+
+def _options(words: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """The words in runs, each from a flag up to the next."""
+    starts = [n for n, word in enumerate(words) if n == 0 or word.startswith("--")]
+    return [words[start:end] for start, end in pairwise([*starts, len(words)])]
 
 
 def _shared(one: tuple[str, ...], other: tuple[str, ...]) -> int:
@@ -86,4 +98,5 @@ def describe(names: Iterable[str]) -> str:
             return "the script's arguments"
         return f"argument ${name}" if name.isdecimal() else f"${name}"
 
-    return " and ".join(map(one, names)) or "a part of the script that pipesim cannot follow"
+    *others, last = [*map(one, names)] or ["a part of the script that pipesim cannot follow"]
+    return f"{', '.join(others)} and {last}" if others else last
