@@ -1,0 +1,114 @@
+"""The page, driven in headless Chromium."""
+
+import shutil
+
+import pytest
+
+from pipesim.report.run_report import run_page
+from pipesim.report.tradeoff_plot import Point, tradeoff_plot
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+MARKUP = "</script><img src=x> $a_b$"
+GUTTER = 50  # left of the timeline's time axis
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with playwright.sync_playwright() as driver:
+        try:
+            browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
+        except playwright.Error:
+            pytest.skip("Chromium is not installed")
+        yield browser
+        browser.close()
+
+
+@pytest.fixture(scope="module")
+def picture():
+    return tradeoff_plot([Point("", 1, 1, None)], None)
+
+
+@pytest.fixture
+def show(browser, picture, tmp_path):
+    """Open the page of some findings. Afterwards, it must have fetched nothing and not failed."""
+    page, file, problems = browser.new_page(), tmp_path / "report.html", []
+    page.on("pageerror", problems.append)
+    page.on("console", problems.append)
+    page.on("request", lambda request: request.url == file.as_uri() or problems.append(request))
+
+    def open_page(findings, width=1100):
+        file.write_text(run_page(findings, picture), encoding="utf-8")
+        page.set_viewport_size({"width": width, "height": 900})
+        page.goto(file.as_uri())
+        expect(page.locator("#window")).to_contain_text("Showing 0 s")
+        page.locator("#timeline").evaluate("canvas => canvas.scrollIntoView({block: 'center'})")
+        page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
+        return page
+
+    yield open_page
+    page.close()
+    assert problems == []
+
+
+def point_at(page, share_across, rank, ranks=4):
+    box = page.locator("#timeline").bounding_box()
+    x = box["x"] + GUTTER + share_across * (box["width"] - GUTTER)
+    y = box["y"] + (rank + 0.4) * (box["height"] - 22) / ranks
+    page.mouse.move(x, y)
+    return x, y
+
+
+def test_hover_zoom_drag_and_switch(findings_of, show):
+    page = show(findings_of(["gpipe", {"name": "1f1b", "label": MARKUP}]))
+    tooltip, window = page.locator("#tooltip"), page.locator("#window")
+    expect(page.locator("#verdict")).to_contain_text(MARKUP)
+    assert page.locator("img[src=x]").count() == 0
+
+    point_at(page, 5 / 33, rank=3)  # under 1F1B, the last rank's first backward is from 4 s to 6 s
+    expect(tooltip).to_contain_text("backward, micro-batch 0 rank 3, stage 3 2 s, from 4 s")
+    expect(tooltip).to_contain_text("on the critical path")
+    point_at(page, 6 / 33, rank=0)
+    expect(tooltip).to_have_text("rank 0 at 6 s holds 4 micro-batches")
+
+    page.click("#zoom-in")
+    expect(window).to_have_text("Showing 8.25 s to 24.75 s.")
+    point_at(page, 0.2, rank=1)
+    page.mouse.down()
+    point_at(page, 0.9, rank=1)
+    page.mouse.up()
+    expect(window).to_have_text("Showing 0 s to 16.5 s.")
+    page.mouse.wheel(0, -200)
+    expect(window).not_to_contain_text("Showing 0 s")
+
+    page.get_by_role("button", name="gpipe").click()
+    expect(window).to_have_text("Showing 0 s to 33 s.")
+    point_at(page, 5.5 / 33, rank=3)
+    expect(tooltip).to_contain_text("forward, micro-batch 2")
+    expect(tooltip).to_contain_text("rank holds 3 micro-batches")
+
+
+def test_a_models_page_fits_a_phone_and_shows_its_peak(findings_of, show):
+    findings = findings_of(["gpipe", {"name": "1f1b", "label": "x" * 200}], source="llama8")
+    page = show(findings, width=360)
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert page.locator("#comparison td:visible").count() >= 2 * 5
+    point_at(page, 0.5, rank=0, ranks=8)
+    held_gib = float(page.locator("#tooltip").inner_text().split("holds ")[1].split()[0])
+    rank = findings.best.memory[0]
+    one_microbatch = rank.peak_parts["activations"] / 8
+    assert -0.1 < rank.device_bytes / 2**30 - held_gib < 1.5 * one_microbatch / 2**30
+
+
+def test_a_huge_step_is_small_and_zooms_to_single_passes(findings_of, show, tmp_path):
+    changes = {"parallel.pp": 16, "training.microbatches": 512, "costs.transfer": 0.01}
+    findings = findings_of([{"name": "interleaved", "chunks": 5}], changes)
+    vars(findings)["advice"] = ()  # its trials would take most of this test's time
+    page = show(findings)
+    assert (tmp_path / "report.html").stat().st_size < 5e6
+    expect(page.locator("#window")).to_contain_text("too thin to see")
+    for _ in range(6):
+        page.locator("#timeline").press("+")
+    expect(page.locator("#window")).not_to_contain_text("too thin to see")
+    point_at(page, 0.5, rank=8, ranks=16)
+    expect(page.locator("#tooltip")).to_contain_text("micro-batch 25")  # halfway through 512

@@ -1,0 +1,59 @@
+import pytest
+
+from pipesim.report import words
+
+
+@pytest.mark.parametrize(
+    ("schedules", "expected"),
+    [  # (m + p - 1) × 3 = 33, and (m + (p - 1) / 2) × 3 = 28.5
+        (["1f1b"], "1f1b takes 33 s a step."),
+        (["1f1b", "interleaved"], "interleaved is fastest: 28.5 s, 13.6% less than 1f1b."),
+        (["gpipe", "1f1b"], "1f1b ties with gpipe at 33 s, in less memory."),
+        (["1f1b", "1f1b"], "1f1b ties with 1f1b-2 at 33 s."),
+    ],
+)
+def test_verdict_with_direct_costs(findings_of, schedules, expected):
+    assert words.verdict(findings_of(schedules)) == expected
+
+
+def test_a_schedule_that_does_not_fit_never_wins(findings_of):
+    slow = {"name": "1f1b", "recompute": "full"}
+    findings = findings_of(["gpipe", slow, slow], source="llama8")
+    assert findings.results[0].step_time_s < findings.best.step_time_s
+    assert findings.to_dict()["best"] == "1f1b"
+    assert words.verdict(findings).endswith("; gpipe does not fit.")
+
+
+def test_when_nothing_fits_the_nearest_miss_is_named(findings_of):
+    findings = findings_of(["gpipe", "1f1b"], {"model": "llama3-70b"}, source="llama8")
+    assert words.verdict(findings).startswith("No schedule fits: 1f1b comes closest")
+    assert findings.to_dict()["best"] is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, "The output head overloads the last rank (7)"),
+        ({"what_if.ranks": {"rank": 7, "speed": 0.5}}, "The bottleneck is the last rank (7)"),
+        ({"parallel.layers_per_stage": [3] * 7 + [11]}, "The bottleneck is the last rank (7)"),
+        ({"what_if.ranks": {"rank": 2, "speed": 0.3}}, "The bottleneck is rank 2"),
+    ],
+)
+def test_the_head_is_blamed_only_when_it_is_the_cause(findings_of, changes, expected):
+    assert words.observations(findings_of(["1f1b"], changes, "llama8"))[0].startswith(expected)
+
+
+def test_equal_ranks_have_no_bottleneck(findings_of):
+    assert words.observations(findings_of(["1f1b"])) == [
+        "A step of 1f1b is 73% useful compute, 27% fill and drain."  # 8 and 3 of 11
+    ]
+
+
+def test_auto_states_its_distance_from_the_bound(findings_of):
+    assert "the proven lower bound of" in words.observations(findings_of(["auto"]))[-1]
+
+
+def test_a_larger_batch_is_advised_per_sample(findings_of):
+    advice = {options: text for text, options in words.suggestions(findings_of(["1f1b"]))}
+    # 57 s for 16 micro-batches against 33 s for 8
+    assert "13.6% less time per sample (57 s a step)" in advice["--set training.microbatches=16"]
