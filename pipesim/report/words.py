@@ -79,19 +79,26 @@ def observations(findings: Findings) -> list[str]:
 
 
 def _overload(findings: Findings) -> Iterator[str]:
-    """For the best schedule or, if that one is balanced, the fastest that is not."""
+    """The cause of the worst imbalance, as the fastest schedule that has it shows it."""
     ranked = sorted(findings.results, key=lambda r: (r is not findings.best, r.step_time_s))
-    for result in ranked:
-        busy_s = result.timeline.busy_s
-        rank = int(busy_s.argmax())
-        typical_s = float(np.median(np.delete(busy_s, rank))) if len(busy_s) > 1 else 0.0
-        if typical_s and busy_s[rank] >= OVERLOAD * typical_s:
-            load = f"it works {busy_s[rank] / typical_s:.2f}× as long as a typical rank"
-            name = f"the last rank ({rank})" if rank == len(busy_s) - 1 else f"rank {rank}"
-            is_head = _has_only_the_head_extra(result, rank)
-            cause = f"The output head overloads {name}" if is_head else f"The bottleneck is {name}"
-            yield f"{cause}: {load} under {result.label}."
-            return
+    overloads = [(*_busiest_rank(result), result.label) for result in ranked]
+    worst_ratio, worst_cause, _ = max(overloads)
+    if worst_ratio >= OVERLOAD:
+        ratio, _, label = next(o for o in overloads if o[1] == worst_cause and o[0] >= OVERLOAD)
+        yield f"{worst_cause}: it works {ratio:.2f}× as long as a typical rank under {label}."
+
+
+def _busiest_rank(result: Result) -> tuple[float, str]:
+    """Its busy time over the median of the others', and a clause that names it."""
+    busy_s = result.timeline.busy_s
+    rank = int(busy_s.argmax())
+    typical_s = float(np.median(np.delete(busy_s, rank))) if len(busy_s) > 1 else 0.0
+    if not typical_s:
+        return 1.0, ""
+    name = f"the last rank ({rank})" if rank == len(busy_s) - 1 else f"rank {rank}"
+    is_head = _has_only_the_head_extra(result, rank)
+    cause = "The output head overloads" if is_head else "The bottleneck is"
+    return float(busy_s[rank]) / typical_s, f"{cause} {name}"
 
 
 def _has_only_the_head_extra(result: Result, rank: int) -> bool:
@@ -138,9 +145,12 @@ def _gradients(findings: Findings) -> Iterator[str]:
     if findings.verifications and not findings.wrong:
         error = max(verification.max_relative_error for verification in findings.verifications)
         yield (
-            "Every schedule gives the gradients of the unsplit batch, checked on a scaled-down "
-            f"twin of the model (largest relative error {error:.0e})."
+            "Every schedule gives the gradients of the unsplit batch, to a relative error of "
+            f"{error:.0e}. This ran on a scaled-down twin, not on the real model."
         )
+    pairs = zip(findings.results, findings.verifications, strict=False)
+    if cut := [result for result, verification in pairs if verification.cut]:
+        yield f"Only the first micro-batches of {_listing(cut)} ran; pipesim verify --full runs all."
 
 
 def caveats(results: Sequence[Result]) -> list[str]:

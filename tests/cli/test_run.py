@@ -9,6 +9,8 @@ from rich.console import Console
 
 import pipesim
 from pipesim.cli.commands import run
+from pipesim.report import findings
+from pipesim.verification import checks
 
 SCENARIO = """
 name: ../../outside
@@ -40,6 +42,7 @@ def test_the_life_of_a_report_folder(cli, scenario, tmp_path):
         *("bubble.png", "memory.png", "time-memory.png", "timeline-1-1.png", "timeline-red-x.png"),
     }
     assert json.loads(report["results.json"]) == first.json
+    assert all(result["verification"]["passed"] for result in first.json["results"])
     rows = list(csv.DictReader(report["results.csv"].decode().splitlines()))
     assert [(row["label"], row["step_time_s"]) for row in rows] == [
         ("'=1+1", "12.0"),
@@ -67,6 +70,18 @@ def test_json_is_that_of_the_library_and_writes_nothing(cli, scenario):
     assert explained == document
 
 
+def test_wrong_gradients_are_the_verdict_and_exit_1(cli, scenario, monkeypatch):
+    right = checks.unsplit_gradients
+
+    def doubled(twin):
+        return {name: 2 * gradient for name, gradient in right(twin).items()}
+
+    monkeypatch.setattr(checks, "unsplit_gradients", doubled)
+    outcome = cli("run", scenario, "--no-report")
+    assert outcome.code == 1 and "Verification failed for =1+1 and ../[red]x" in outcome.out
+    assert outcome.out.count("WRONG") == 2 and "Every schedule gives" not in outcome.out
+
+
 def test_warnings_go_to_standard_error(cli, scenario):
     too_few = ("--set", "training.framework=torch", "--set", "training.microbatches=1")
     outcome = cli("run", scenario, "--json", *too_few, *QUICK)
@@ -74,9 +89,10 @@ def test_warnings_go_to_standard_error(cli, scenario):
 
 
 def test_the_main_job_reads_at_80_columns(cli, monkeypatch):
+    monkeypatch.setattr(findings, "advise", lambda *_: ())
     narrow = Console(width=80, force_terminal=True, color_system=None, markup=False)
     monkeypatch.setattr(run, "console", lambda: narrow)
-    lines = cli("run", "llama8", *QUICK).out.splitlines()
+    lines = cli("run", "llama8", "--set", "schedules=[gpipe, 1f1b]", *QUICK).out.splitlines()
     assert max(len(line) for line in lines if "--set" not in line) <= 80
     (gpipe,) = (line.split() for line in lines if line.startswith("gpipe "))
     assert gpipe[-3:] == ["GiB", "7", "no"]

@@ -23,7 +23,7 @@ def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
 
 
-@given(st.text(max_size=200))
+@given(st.text("a./\\:~ \0é", max_size=8))
 @example("../../outside")
 @example("/etc/passwd")
 @example("..")

@@ -4,7 +4,8 @@ from pipesim.report import style
 from pipesim.report.sweep_report import sweep_files
 from pipesim.search.sweep import sweep
 
-DIRECT = {"parallel": {"pp": 4}, "training": {"microbatches": 8}, "costs": {"forward": 1}}
+COSTS = {"forward": 1, "backward_input": 1, "backward_weight": 1}
+DIRECT = {"parallel": {"pp": 4}, "training": {"microbatches": 8}, "costs": COSTS}
 
 
 @pytest.fixture

@@ -48,6 +48,10 @@ def command(
     for warning in words.warnings(results):
         warn(warning)
     findings = Findings(loaded, results)
+    if not no_verify:
+        from pipesim.verification.verify import verify_results
+
+        findings = Findings(loaded, results, verify_results(results).schedules)
     folder = None if no_report else out or default_folder(loaded.name)
     if folder:
         from pipesim.report.run_report import run_files
