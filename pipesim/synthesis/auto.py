@@ -1,28 +1,32 @@
-"""`auto`: the fastest schedule found within the memory, and a bound that none can beat."""
+"""`auto`: the fastest schedule found within the memory, and a bound that none can beat.
+
+The search times its candidates by a model of its own, which knows only passes and links. The last
+word belongs to the engine that reports the result, where the named schedules compete too.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from math import inf
 
 import numpy as np
 
 from pipesim.cost.table import Costs
 from pipesim.graph.lower import lower
-from pipesim.graph.tasks import TaskGraph
-from pipesim.schedule.actions import Pass, Schedule
+from pipesim.graph.tasks import NOTHING
+from pipesim.schedule.actions import Schedule
 from pipesim.schedule.catalog import FAMILIES, generate
-from pipesim.sim.timeline import Engine, time_graph
+from pipesim.sim.durations import task_ports
+from pipesim.sim.timeline import Engine, Timeline, time_graph
 from pipesim.spec.job import Job
 from pipesim.synthesis.bound import lower_bound_s
-from pipesim.synthesis.passes import Passes
 from pipesim.synthesis.problem import Problem, one_at_a_time, pose
-from pipesim.synthesis.search import Search
-from pipesim.synthesis.timing import time_rows
+from pipesim.synthesis.search import CLOSE_ENOUGH, search
 
-FULL_EFFORT = 700_000  # passes timed: about a second
-_DISPATCH_SHARE = 0.3
-_CLOSE_ENOUGH = 1e-5  # of the bound
+_ROUNDING = 1e-9
+_NOTABLE_SHARING = 0.005  # of the step time
+_SHARED_SLOWDOWN = 2.0  # of a message that meets another at its port
 
 
 def synthesise(
@@ -32,66 +36,65 @@ def synthesise(
     problem = pose(job, costs)
     bound_s = lower_bound_s(problem)
     named = [schedule for schedule in _named(job) if problem.fits(schedule)]
-    found = _search(problem, named, bound_s, effort * FULL_EFFORT)
-    options = costs.step_options(job.sync_optimizer)
-    graphs = [lower(each, options) for each in [*named, *found] or [one_at_a_time(problem)]]
-    step_s, schedule = _fastest(graphs, costs, engine)
-    return schedule, min(bound_s, step_s) if bound_s < step_s * (1 + 1e-9) else bound_s
+    contest = _Contest(problem, costs, engine)
+    for schedule in named or [one_at_a_time(problem)]:
+        contest.enter(schedule)
+    trims = job.max_in_flight is None
+    goal_s = bound_s * (1 + CLOSE_ENOUGH)
+    if contest.unshared_s > goal_s or contest.winner()[0] > goal_s:
+        contest.enter(search(problem, named, bound_s, effort, trims))
+    if effort and contest.winner()[0] > contest.unshared_s * (1 + _NOTABLE_SHARING):
+        crowded = replace(problem, send_s=_SHARED_SLOWDOWN * problem.send_s)
+        contest.enter(search(crowded, [], lower_bound_s(crowded), effort / 3, trims))
+    step_s, schedule = contest.winner()
+    return schedule, step_s if abs(step_s - bound_s) < _ROUNDING * step_s else bound_s
 
 
 def _named(job: Job) -> Iterator[Schedule]:
     """Each distinct named schedule that has the job's placement."""
-    shape, seen = job.shape, []
+    shape, seen = job.shape, set()
     for name, family in FAMILIES.items():
         takes_chunks = family.any_chunks or family.chunks == shape.chunks
         if takes_chunks and family.placement(shape.ranks, shape.chunks) == job.placement:
             schedule = generate(name, shape)
             if (order := np.concatenate(schedule.rows).tobytes()) not in seen:
-                seen.append(order)
+                seen.add(order)
                 yield schedule
 
 
-def _search(
-    problem: Problem, named: list[Schedule], bound_s: float, effort: float
-) -> list[Schedule]:
-    goal_s = bound_s * (1 + _CLOSE_ENOUGH)
-    searches = [
-        Search(Passes(problem, whole), bound_s, goal_s) for whole in _ways_to_split(problem)
-    ]
-    for search in searches:
-        for schedule in named:
-            rows = search.passes.from_schedule(schedule)
-            if problem.fits(search.passes.to_schedule(rows)) and (
-                timing := time_rows(search.passes, rows)
-            ):
-                search.offer(timing.step_s, rows)
-        search.dispatch(_DISPATCH_SHARE * effort / len(searches))
-    best = min(searches, key=lambda search: search.best_s)
-    best.anneal((1 - _DISPATCH_SHARE) * effort)
-    return [best.passes.to_schedule(best.rows)] if best.best_s < inf else []
+@dataclass
+class _Contest:
+    """Sharing a port only adds time, so SimPy runs only the entries that could still win."""
 
+    problem: Problem
+    costs: Costs
+    engine: Engine
+    _entries: list[Timeline] = field(default_factory=list)  # from the fast engine, fastest first
+    _reported_s: dict[Timeline, float] = field(default_factory=dict)
 
-def _ways_to_split(problem: Problem) -> Iterator[np.ndarray]:
-    """Which backwards stay whole. Splitting all is best unless it costs time or memory."""
-    _, whole_s, input_s, weight_s = problem.seconds
-    none = np.zeros(whole_s.shape, dtype=np.bool_)
-    yield none
-    _, whole_need, input_need, weight_need = problem.need
-    split_need = np.maximum(input_need, problem.change[Pass.INPUT_GRAD] + weight_need)
-    if (input_s + weight_s > whole_s * (1 + 1e-9)).any() or (split_need > whole_need).any():
-        yield ~none
+    def enter(self, schedule: Schedule | None) -> None:
+        if schedule is not None:
+            graph = lower(schedule, self.costs.step_options(self.problem.together))
+            self._entries.append(time_graph(graph, self.costs, "fast"))
+            self._entries.sort(key=lambda entry: entry.step_time_s)
 
+    @property
+    def unshared_s(self) -> float:
+        return self._entries[0].step_time_s
 
-def _fastest(graphs: list[TaskGraph], costs: Costs, engine: Engine) -> tuple[float, Schedule]:
-    """Sharing a port only adds time, so SimPy need not run a graph that is slower without that."""
-    times_s = [time_graph(graph, costs, "fast").step_time_s for graph in graphs]
-    best_s, best = inf, graphs[0]
-    for number in np.argsort(times_s, kind="stable"):
-        if times_s[number] >= best_s:
-            break
-        shares = engine != "fast" and len(graphs) > 1 and any(s.port for s in costs.syncs)
-        shares |= engine != "fast" and any(c.send_activation.port for c in costs.stages)
-        step_s = time_graph(graphs[number], costs).step_time_s if shares else times_s[number]
-        if step_s < best_s:
-            best_s, best = step_s, graphs[number]
-    return best_s, best.schedule
+    def winner(self) -> tuple[float, Schedule]:
+        """Of equally fast schedules, the one that needs least memory."""
+        best_s, timed = inf, []
+        for entry in self._entries:
+            if entry.step_time_s <= best_s:
+                timed.append((self._step_s(entry), entry.graph.schedule))
+                best_s = min(best_s, timed[-1][0])
+        tied = (schedule for step_s, schedule in timed if step_s == best_s)
+        return best_s, min(tied, key=lambda schedule: self.problem.peaks(schedule).max())
+
+    def _step_s(self, entry: Timeline) -> float:
+        if self.engine == "fast" or (task_ports(entry.graph, self.costs) == NOTHING).all():
+            return entry.step_time_s
+        if entry not in self._reported_s:
+            self._reported_s[entry] = time_graph(entry.graph, self.costs, self.engine).step_time_s
+        return self._reported_s[entry]

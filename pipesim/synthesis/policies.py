@@ -26,11 +26,11 @@ class Style(NamedTuple):
 
     def varied(self, random: Random, is_v: bool) -> Style:
         field = random.randrange(len(self) if is_v else len(self) - 1)
-        value = random.choice(CHOICES[field]) * random.uniform(0.85, 1.15)
+        value = random.choice(_CHOICES[field]) * random.uniform(0.85, 1.15)
         return Style(*(value if number == field else old for number, old in enumerate(self)))
 
 
-CHOICES = (
+_CHOICES = (
     (0.0, 0.5, 1.0, 1.25, 1.5, 2.0, 2.5, 3.0, 3.5, 5.0, 100.0),
     (0.0, 0.1, 0.3, 0.6, 1.0),
     (0.0, 0.2, 0.5, 1.0),
@@ -45,6 +45,10 @@ FIRST_STYLES = (  # each does best where those before it do badly
     Style(3.0, 0.6, 0.0, 1.0, 2.0),
     Style(1.25, 1.0, 1.0, 1e3, 0.8),
 )
+
+
+def random_style(random: Random) -> Style:
+    return Style(*map(random.choice, _CHOICES))
 
 
 def policy_of(style: Style, passes: Passes, bound_s: float) -> Policy:

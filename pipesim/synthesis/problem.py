@@ -10,7 +10,7 @@ from pipesim.cost.table import Costs, StageSync
 from pipesim.errors import ScenarioError
 from pipesim.schedule.actions import KIND, MICROBATCH, STAGE, Pass, Schedule
 from pipesim.sim.durations import Floats
-from pipesim.sim.memory import _tables as pass_bytes
+from pipesim.sim.memory import pass_bytes
 from pipesim.spec.job import Job
 
 _ROUNDING = 1e-12  # of a rank's room, so that a sum of floats that just fits is seen to fit
