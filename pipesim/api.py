@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 from pipesim.comparison import Comparison
 from pipesim.errors import suggest
@@ -11,6 +11,9 @@ from pipesim.resolve import simulate_scenario
 from pipesim.sim.timeline import Engine
 from pipesim.spec.scenario import Scenario
 
+if TYPE_CHECKING:
+    from pipesim.verification.verify import Verification
+
 
 def load(source: Source, changes: Changes | None = None) -> Scenario:
     """Read and check a scenario: a YAML file, the same mapping, or the name of an example.
@@ -18,6 +21,13 @@ def load(source: Source, changes: Changes | None = None) -> Scenario:
     `changes` sets dotted keys, as `--set` does. Raises ScenarioError.
     """
     return load_scenario(source, changes)
+
+
+def verify(scenario: Source) -> Verification:
+    """Run each schedule on a scaled-down numpy twin, and check its gradients and memory."""
+    from pipesim.verification.verify import verify_results
+
+    return verify_results(simulate_scenario(load_scenario(scenario)))
 
 
 def simulate(scenario: Source, engine: Engine = "simpy") -> Comparison:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,8 @@ from pipesim.files import read_text
 MAX_YAML_BYTES = 64 * 1024
 MAX_VALUES = 50_000
 MAX_DEPTH = 20
+# Web pages turn indentation, and the space after a colon or a dash, into no-break spaces.
+_PASTED_SPACES = re.compile(r"(?:^|(?<=[:,-]))\xa0[ \xa0]*|^ +\xa0[ \xa0]*", re.MULTILINE)
 _TAG = "tag:yaml.org,2002:"
 _TYPED_TAGS = {_TAG + name for name in ("int", "float", "bool", "null")}
 
@@ -44,8 +48,12 @@ def read_yaml(path: Path) -> YamlDocument:
 def parse_yaml(text: str) -> YamlDocument:
     yaml = YAML(typ="safe", pure=True)
     try:
+        # The scanner's time grows with the square of the open brackets, so count them first.
+        depths = accumulate(1 if mark in "[{" else -1 for mark in re.findall(r"[][{}]", text))
+        if max(depths, default=0) > 2 * MAX_DEPTH:
+            raise RecursionError
         with warnings.catch_warnings(action="ignore"):  # such as for an anchor defined twice
-            root = yaml.compose(text.replace("\N{NO-BREAK SPACE}", " "))
+            root = yaml.compose(_PASTED_SPACES.sub(lambda run: " " * len(run[0]), text))
     except RecursionError:
         raise InputError(f"nested more than {MAX_DEPTH} levels deep; flatten it") from None
     except (YAMLError, AssertionError, ValueError) as error:

@@ -69,6 +69,8 @@ def memory_savers(scenario: Scenario, result: Result) -> Iterator[Change]:
         yield Change("attention", "use flash attention", {"training.flash_attention": True})
     if work.tp > 1 and not work.sequence_parallel:
         yield Change("layout", "use sequence parallelism", {"parallel.sequence_parallel": True})
+    if not work.fused_loss:
+        yield Change("loss", "use a fused cross-entropy", {"training.fused_loss": True})
     for level in range(work.zero + 1, 4):
         yield Change("zero", f"use ZeRO level {level}", {"parallel.zero": level})
     yield _balanced(scenario, result)

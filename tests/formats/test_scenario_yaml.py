@@ -46,6 +46,7 @@ def jobs_of(tmp_path, data):
         f"# café\n{CLEAN}".encode("cp1252"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.upper(),
+        CLEAN.replace(" ", "\xa0"),
         CLEAN.replace("4096", '"4096"'),
         CLEAN.replace("4096", "4.096e3"),
         CLEAN.replace("4096", "4_096"),
@@ -55,7 +56,7 @@ def jobs_of(tmp_path, data):
         CLEAN.replace("  pp: 8", "  <<: {pp: 2, tp: 1}\n  pp: 8\n  cp:"),
         f"---\nversion: 1\n{CLEAN}...\n",
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, variant):
     assert jobs_of(tmp_path, variant) == jobs_of(tmp_path, CLEAN)
