@@ -16,7 +16,7 @@ from pipesim.balance.paths import critical_chain
 from pipesim.balance.proposals import contenders, descend, first_guesses
 from pipesim.balance.rates import rates_of
 from pipesim.cost.price import price
-from pipesim.cost.table import Bucket, Costs, StageSync
+from pipesim.cost.table import Costs
 from pipesim.graph.tasks import TaskGraph
 from pipesim.schedule.actions import Ints
 from pipesim.schedule.catalog import AUTO
@@ -70,13 +70,14 @@ class SplitSearch:
 
     def __init__(self, job: Job, memory_share: float = 1.0, uniform: bool = False) -> None:
         assert isinstance(job.work, Workload)
-        self._job, self._work = _with_stand_in(job), job.work
+        self._job, self._work = with_stand_in(job), job.work
         self._trials: dict[bytes, Trial] = {}
         self.effort = 0
         self._rates = rates_of(self._job)
         costs = self._priced(np.array(self._work.layers_per_stage), None)[1]
-        self._graph = self._graph_for(_with_two_buckets(costs))
-        self._trial_effort = len(self._graph) + _STAGE_EFFORT * len(job.placement) + _TRIAL_EFFORT
+        graph = self._graph_for(costs)
+        self._schedule = graph.schedule
+        self._trial_effort = len(graph) + _STAGE_EFFORT * len(job.placement) + _TRIAL_EFFORT
         limits = np.array(
             [
                 (memory_share * (r.capacity_bytes or 0) - r.overhead_bytes) / (1 + r.fragmentation)
@@ -84,11 +85,17 @@ class SplitSearch:
             ]
         )
         self._forecast = Forecast(
-            self._graph, self._rates, self._work.recompute, uniform, np.maximum(limits, 1.0)
+            graph, self._rates, self._work.recompute, uniform, np.maximum(limits, 1.0)
         )
         self.effort += 2 * self._trial_effort
         for split in self._starts()[:1]:
             self._try(split)
+
+    @staticmethod
+    def first_effort(job: Job) -> int:
+        """About what it takes to set a search up, with its first trial."""
+        stages = len(job.placement)
+        return 3 * (4 * stages * job.shape.microbatches + _STAGE_EFFORT * stages + _TRIAL_EFFORT)
 
     @property
     def best(self) -> Trial:
@@ -98,7 +105,7 @@ class SplitSearch:
 
     def improve(self, rounds: int, effort: float = math.inf) -> None:
         """Simulate the forecast's favourite, until it is one that was simulated before."""
-        if not self._work.balance:
+        if not self._work.balance or effort <= 0:
             return
         stop = self.effort + effort
         for split in self._starts()[: 1 + rounds]:
@@ -109,6 +116,10 @@ class SplitSearch:
             if split.tobytes() in self._trials or self.effort > stop:
                 return
             self._try(split)
+
+    def confirm(self) -> None:
+        """Time the best on SimPy."""
+        self._confirm(math.inf, stop=0)
 
     def settle(self, effort: float, cutoff_s: float = math.inf) -> bool:
         """Time the best on SimPy. True if no split is faster than it, or than `cutoff_s`."""
@@ -184,7 +195,7 @@ class SplitSearch:
             recomputed = forecast.recomputed(splits, levels)
             job, costs = self._priced(split, recomputed[0])
             contents = self._rates.contents(splits, recomputed)[0]
-            memories = rank_memories(self._graph.schedule, costs)
+            memories = rank_memories(self._schedule, costs)
             forecast.learn_peaks(memories, contents)
             fullness = np.array([[rank.peak_bytes for rank in memories]]) / forecast.limits_bytes
             rising = forecast.raised(fullness > 1) & (levels < top)
@@ -194,8 +205,7 @@ class SplitSearch:
             levels = np.maximum(levels + rising, forecast.levels(splits, "certain"))
         trial = self._trials[split.tobytes()] = Trial(job, split, costs, float(fullness.max()))
         if trial.fits:
-            coarse = _with_two_buckets(costs)
-            timeline = time_graph(self._graph_for(coarse), coarse, "fast")
+            timeline = time_graph(self._graph_for(costs), costs, "fast")
             trial.time_s = timeline.step_time_s
             forecast.learn_chain(critical_chain(timeline, self._rates, contents))
             self.effort += self._trial_effort // 2
@@ -213,7 +223,7 @@ class SplitSearch:
         return graph_of(self._job, costs.step_options(self._job.sync_optimizer))
 
 
-def _with_stand_in(job: Job) -> Job:
+def with_stand_in(job: Job) -> Job:
     """`auto` has no order until its costs are known: take the named schedule most like it."""
     if job.schedule != AUTO:
         return job
@@ -221,18 +231,3 @@ def _with_stand_in(job: Job) -> Job:
         return replace(job, schedule="zb-v")
     is_roomy = (job.max_in_flight or 0) >= 2 * job.shape.ranks - 1
     return replace(job, schedule="zb-h2" if is_roomy else "zb-h1")
-
-
-def _with_two_buckets(costs: Costs) -> Costs:
-    """All splits then share one graph. Buckets are merged forwards in time, so none ends later."""
-    if not any(sync.buckets for sync in costs.syncs):
-        return costs
-
-    def merged(sync: StageSync) -> StageSync:
-        *early, last = sync.buckets or (Bucket(0.0),)
-        first = Bucket(sum(b.seconds for b in early), early[0].ready_share if early else 0.0)
-        return replace(sync, buckets=(first, last))
-
-    distinct = {id(sync): sync for sync in costs.syncs}
-    by_id = {key: merged(sync) for key, sync in distinct.items()}
-    return replace(costs, syncs=tuple(by_id[id(sync)] for sync in costs.syncs))

@@ -1,0 +1,43 @@
+"""What each framework can launch, as far as the planner chooses it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from pipesim.schedule.catalog import FAMILIES
+from pipesim.schedule.frameworks import unavailable
+from pipesim.spec.profiles import Framework
+
+_ALL_LEVELS = (0, 1, 2, 3)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """The defaults are everything that pipesim can simulate."""
+
+    schedules: tuple[str, ...] = tuple(FAMILIES)
+    zero_levels: tuple[int, ...] = _ALL_LEVELS
+    pipelined_zero_levels: tuple[int, ...] = _ALL_LEVELS
+    context_parallel: bool = True
+    any_split: bool = (
+        True  # else equal stages, where the embedding and the head may count as layers
+    )
+    recompute_per_stage: bool = True  # else one count of layers for all stages
+
+
+# Megatron shards gradients and weights only through FSDP, which it refuses in a pipeline. Its
+# --recompute-num-layers is one number, and --pipeline-model-parallel-layout dates from 2025.
+_MEGATRON = Offer(pipelined_zero_levels=(0, 1), recompute_per_stage=False)
+_OLDER_MEGATRON = replace(_MEGATRON, zero_levels=(0, 1), any_split=False)
+_BY_PROFILE = {
+    "megatron": _MEGATRON,
+    "megatron-2024": _OLDER_MEGATRON,
+    "megatron-2022": replace(_OLDER_MEGATRON, context_parallel=False),
+    "megatron-deepspeed": replace(_OLDER_MEGATRON, schedules=("1f1b",), context_parallel=False),
+}
+
+
+def offer_of(framework: Framework) -> Offer:
+    offer = _BY_PROFILE.get(framework.name) or _BY_PROFILE.get(framework.family, Offer())
+    names = tuple(name for name in offer.schedules if not unavailable(name, framework.family))
+    return replace(offer, schedules=names)

@@ -1,0 +1,191 @@
+"""Finds the fastest points of a space, best first, and proves them so where that is affordable.
+
+A queue holds ever finer opinions: of a group of layouts, of one layout, and of one schedule on it.
+Whatever reaches its front is refined, or else simulated with a first split. The leaders then get
+better splits and SimPy. Last, everything that a bound has not ruled out is settled, if it is little.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import NamedTuple
+
+from pipesim.balance.search import ROUNDS, SplitSearch
+from pipesim.search.estimate import Estimator, Opinion
+from pipesim.search.space import Layout, Option
+
+ESTIMATE_DOUBT = 1.01  # an estimate this far behind the last place is still worth a simulation
+SPLIT_DOUBT = 1.02  # and a first split this far behind is still worth improving
+_PRICE_EFFORT = 5000
+
+
+class Budget(NamedTuple):
+    """In the effort of `SplitSearch`, of which a laptop does some 3 million a second."""
+
+    tries: int  # points to simulate, and more while they took less than `survey`
+    survey: float
+    refinement: float
+    proof: float
+
+
+@dataclass(eq=False)
+class Contender:
+    layout: Layout
+    option: Option
+    search: SplitSearch
+    bound_s: float
+    is_settled: bool = False
+
+    @property
+    def time_s(self) -> float:
+        return self.search.best.time_s
+
+
+@dataclass(order=True)
+class _Entry:
+    opinion: Opinion
+    number: int
+    step: Callable[[], None] = field(compare=False)
+    effort: float = field(compare=False)  # of the simulation that `step` runs, if it runs one
+
+
+class Ranking:
+    def __init__(self, estimator: Estimator, top: int, memory_share: float = 1.0) -> None:
+        self._estimator, self._space = estimator, estimator.space
+        self._top, self._memory_share = top, memory_share
+        self._queue: list[_Entry] = []
+        self._numbers = count()
+        self.contenders: list[Contender] = []
+        groups: dict[tuple[int, ...], dict[int, list[Layout]]] = defaultdict(dict)
+        for layout in self._space.layouts:
+            opinion = estimator.unpriced(layout, memory_share)
+            if opinion.fullness > 1:
+                self._push(opinion, partial(self._open_layout, layout, opinion.bound_s))
+            else:
+                batches = groups[layout.tp, layout.cp, layout.ep]
+                batches.setdefault(layout.micro_batch, []).append(layout)
+        for batches in groups.values():
+            by_batch = [batches[size] for size in sorted(batches)]
+            self._push(Opinion(1, 0, 0), partial(self._open_group, by_batch, math.inf))
+
+    @property
+    def effort(self) -> float:
+        return sum(contender.search.effort for contender in self.contenders)
+
+    def leaders(self) -> list[Contender]:
+        """What fits, fastest first, with one of each set of rivals."""
+        fitting = (c for c in self.contenders if c.search.best.fits)
+        best: dict[object, Contender] = {}
+        for contender in sorted(fitting, key=lambda c: (c.time_s, c.search.best.fullness)):
+            best.setdefault((contender.layout, contender.option.rivals), contender)
+        return list(best.values())
+
+    def _cutoff_s(self) -> float:
+        leaders = self.leaders()
+        return leaders[self._top - 1].time_s if len(leaders) >= self._top else math.inf
+
+    def run(self, budget: Budget) -> bool:
+        """True if the first `top` of `leaders` are proven to be the fastest. SimPy has timed them."""
+        self.survey(budget)
+        self._refine(budget.refinement)
+        self._confirm()
+        is_proven = self._prove(budget.proof)
+        self._confirm()
+        return is_proven
+
+    def survey(self, budget: Budget, most_fullness: float = math.inf) -> None:
+        cutoff_s, is_spent = math.inf, False
+        while self._queue and not is_spent:
+            fullness, estimate_s, _ = self._queue[0].opinion
+            if fullness > most_fullness or estimate_s > cutoff_s * ESTIMATE_DOUBT:
+                return
+            if fullness > 1 and (math.isfinite(cutoff_s) or self._missed_enough(fullness)):
+                return
+            entry = heapq.heappop(self._queue)
+            entry.step()
+            if entry.effort:
+                cutoff_s = self._cutoff_s()
+                patience = 1 if math.isfinite(cutoff_s) else 4
+                is_spent = (
+                    len(self.contenders) >= patience * budget.tries
+                    and self.effort >= patience * budget.survey
+                )
+
+    def _missed_enough(self, fullness: float) -> bool:
+        """Whether what is left is expected to miss by more than what was simulated."""
+        nearest = min((c.search.best.fullness for c in self.contenders), default=math.inf)
+        return fullness > max(nearest, 1) * 1.05
+
+    def _refine(self, effort: float) -> None:
+        """In turns that grow longer and include fewer, so that the best gets the most."""
+        stop = self.effort + effort
+        for rounds, places in ((3, 3 * self._top), (6, self._top), (ROUNDS, 1)):
+            limit_s = self._cutoff_s() * SPLIT_DOUBT
+            close = [c for c in self.leaders()[:places] if c.time_s <= limit_s]
+            for contender in close:
+                contender.search.improve(rounds, min(effort / 3 / len(close), stop - self.effort))
+
+    def _confirm(self) -> None:
+        """SimPy may add time for shared ports, and so let the next one in."""
+        while waiting := [c for c in self.leaders()[: self._top] if not c.search.best.result]:
+            waiting[0].search.confirm()
+
+    def _prove(self, effort: float) -> bool:
+        stop = self._all_effort() + effort
+        cutoff_s = self._cutoff_s()
+        while undecided := [e for e in self._queue if e.opinion.bound_s < cutoff_s]:
+            needed = sum(entry.effort or 4 * _PRICE_EFFORT for entry in undecided)
+            if self._all_effort() + needed > stop:
+                return False
+            self._queue = []
+            for entry in sorted(undecided):
+                if entry.opinion.bound_s < cutoff_s:
+                    entry.step()
+            self._confirm()
+            cutoff_s = self._cutoff_s()
+        is_proven = True
+        for contender in sorted(self.contenders, key=lambda contender: contender.time_s):
+            if contender.bound_s < cutoff_s:
+                if (left := stop - self._all_effort()) <= 0:
+                    return False
+                is_proven &= contender.search.settle(left, cutoff_s)
+                self._confirm()
+                cutoff_s = self._cutoff_s()
+        return is_proven
+
+    def _all_effort(self) -> float:
+        return self.effort + _PRICE_EFFORT * self._estimator.prices
+
+    def _push(self, opinion: Opinion, step: Callable[[], None], effort: float = 0) -> None:
+        heapq.heappush(self._queue, _Entry(opinion, next(self._numbers), step, effort))
+
+    def _open_group(self, by_batch: list[list[Layout]], previous_s: float) -> None:
+        """Price the smallest micro-batch left. The next waits its turn once growing stops paying."""
+        opinions = {layout: self._estimator.of_layout(layout) for layout in by_batch[0]}
+        for layout, opinion in opinions.items():
+            self._push(opinion, partial(self._open_layout, layout, opinion.bound_s))
+        best_s = min(opinion.estimate_s for opinion in opinions.values())
+        if len(by_batch) > 1:
+            gain = min(best_s / previous_s, 1) if math.isfinite(previous_s) else 0.5
+            opinion = Opinion(1, best_s * gain, 0)
+            self._push(opinion, partial(self._open_group, by_batch[1:], best_s))
+
+    def _open_layout(self, layout: Layout, bound_s: float) -> None:
+        for option in self._space.options(layout):
+            fullness, estimate_s = self._estimator.of_option(layout, option, self._memory_share)
+            effort = SplitSearch.first_effort(option.job)
+            step = partial(self._simulate, layout, option, bound_s)
+            self._push(Opinion(fullness, estimate_s, bound_s), step, effort)
+
+    def _simulate(self, layout: Layout, option: Option, bound_s: float) -> None:
+        if job := self._space.job(layout, option):
+            search = SplitSearch(job, self._memory_share, option.uniform)
+            if not search.best.fits:
+                search.improve(3)
+            self.contenders.append(Contender(layout, option, search, bound_s))
