@@ -61,7 +61,7 @@ def listed(given: object, key: str) -> list[Any]:
 
 
 def per_stage_candidates(given: object, key: str) -> list[Any]:
-    """For a key whose value may itself be a list: `[4, 4]` is one candidate, `[even, [4, 4]]` two."""
+    """A value may itself be a list: `[4, 4]` is one candidate, `[even, [4, 4]]` two."""
     is_counts = isinstance(given, list) and all(map(_is_number, given))
     return [given] if is_counts and given else listed(given, key)
 

@@ -2,7 +2,7 @@
 
 A queue holds ever finer opinions: of a group of layouts, of one layout, and of one schedule on it.
 Whatever reaches its front is refined, or else simulated with a first split. The leaders then get
-better splits and SimPy. Last, everything that a bound has not ruled out is settled, if it is little.
+better splits and SimPy. Last, all that no bound has ruled out is settled, if it is little.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from pipesim.search.space import Layout, Option
 
 ESTIMATE_DOUBT = 1.01  # an estimate this far behind the last place is still worth a simulation
 SPLIT_DOUBT = 1.02  # and a first split this far behind is still worth improving
+_FIRST_GAIN = 0.5  # a second size of micro-batch is expected to halve the time at best
 _PRICE_EFFORT = 5000
 
 
@@ -91,7 +92,7 @@ class Ranking:
         return leaders[self._top - 1].time_s if len(leaders) >= self._top else math.inf
 
     def run(self, budget: Budget) -> bool:
-        """True if the first `top` of `leaders` are proven to be the fastest. SimPy has timed them."""
+        """True if the first `top` of `leaders` are proven the fastest. SimPy has timed them."""
         self.survey(budget)
         self._refine(budget.refinement)
         self._confirm()
@@ -160,28 +161,33 @@ class Ranking:
         return is_proven
 
     def _all_effort(self) -> float:
-        return self.effort + _PRICE_EFFORT * self._estimator.prices
+        return self.effort + _PRICE_EFFORT * self._estimator.probes.count
 
     def _push(self, opinion: Opinion, step: Callable[[], None], effort: float = 0) -> None:
         heapq.heappush(self._queue, _Entry(opinion, next(self._numbers), step, effort))
 
     def _open_group(self, by_batch: list[list[Layout]], previous_s: float) -> None:
-        """Price the smallest micro-batch left. The next waits its turn once growing stops paying."""
-        opinions = {layout: self._estimator.of_layout(layout) for layout in by_batch[0]}
-        for layout, opinion in opinions.items():
+        """Price the smallest micro-batch left. The next is expected to gain as this one did."""
+        opinions = [self._estimator.of_layout(layout, self._memory_share) for layout in by_batch[0]]
+        for layout, opinion in zip(by_batch[0], opinions, strict=True):
             self._push(opinion, partial(self._open_layout, layout, opinion.bound_s))
-        best_s = min(opinion.estimate_s for opinion in opinions.values())
+        fullness, best_s, _ = min(opinions)
         if len(by_batch) > 1:
-            gain = min(best_s / previous_s, 1) if math.isfinite(previous_s) else 0.5
-            opinion = Opinion(1, best_s * gain, 0)
+            gain = min(best_s / previous_s, 1) if math.isfinite(previous_s) else _FIRST_GAIN
+            opinion = Opinion(fullness, best_s * gain, 0)
             self._push(opinion, partial(self._open_group, by_batch[1:], best_s))
 
     def _open_layout(self, layout: Layout, bound_s: float) -> None:
         for option in self._space.options(layout):
-            fullness, estimate_s = self._estimator.of_option(layout, option, self._memory_share)
-            effort = SplitSearch.first_effort(option.job)
-            step = partial(self._simulate, layout, option, bound_s)
-            self._push(Opinion(fullness, estimate_s, bound_s), step, effort)
+            rough = self._estimator.roughly(layout, option, self._memory_share)
+            self._push(
+                Opinion(*rough, bound_s), partial(self._open_option, layout, option, bound_s)
+            )
+
+    def _open_option(self, layout: Layout, option: Option, bound_s: float) -> None:
+        finer = self._estimator.of_option(layout, option, self._memory_share)
+        step = partial(self._simulate, layout, option, bound_s)
+        self._push(Opinion(*finer, bound_s), step, SplitSearch.first_effort(option.job))
 
     def _simulate(self, layout: Layout, option: Option, bound_s: float) -> None:
         if job := self._space.job(layout, option):

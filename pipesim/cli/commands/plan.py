@@ -1,0 +1,100 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, cast
+
+import typer
+
+from pipesim.cli.console import (
+    CHECK_FAILED,
+    JsonOption,
+    ScenarioArgument,
+    SetOption,
+    console,
+    print_json,
+    warn,
+)
+from pipesim.cli.tables import print_item, print_table
+from pipesim.files import write_text
+from pipesim.formats.scenario_yaml import parse_changes
+from pipesim.formats.yaml_text import dump_yaml
+from pipesim.report import words
+from pipesim.report.folder import default_folder, write_folder
+
+if TYPE_CHECKING:
+    from pipesim.search.plans import Plans
+
+TopOption = Annotated[int, typer.Option(metavar="N", help="How many plans to list.")]
+TokensOption = Annotated[
+    str, typer.Option(metavar="COUNT", help="The budget for days and GPU-hours: 15T or 15e12.")
+]
+AnyFrameworkOption = Annotated[
+    bool, typer.Option("--any-framework", help="Also offer what the framework cannot launch.")
+]
+OutputOption = Annotated[
+    Path | None,
+    typer.Option("-o", "--output", metavar="FILE", help="Write the best plan's scenario here."),
+]
+OutOption = Annotated[
+    Path | None,
+    typer.Option("--out", metavar="DIR", help="The report's folder; default reports/NAME-plan."),
+]
+NoReportOption = Annotated[bool, typer.Option("--no-report", help="Write no report.")]
+
+
+def command(
+    scenario: ScenarioArgument,
+    top: TopOption = 5,
+    tokens: TokensOption = "1T",
+    any_framework: AnyFrameworkOption = False,
+    output: OutputOption = None,
+    out: OutOption = None,
+    no_report: NoReportOption = False,
+    changes: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Search the layout, schedule, split and recomputation that the scenario leaves open."""
+    from pipesim.report.plan_table import verdict
+    from pipesim.search.planner import plan
+
+    fixed, budget = parse_changes(changes or []), cast(float, tokens)  # `plan` reads such text
+    plans = plan(scenario, fixed, top=top, tokens=budget, any_framework=any_framework)
+    for warning in dict.fromkeys(words.warnings([each.result for each in plans.plans])):
+        warn(warning)
+    written = []
+    if output and plans.plans:
+        write_text(output, dump_yaml(plans[0].scenario))
+        written.append(f"Best plan: {output}")
+    if not no_report and (out or not as_json):  # scripts that want figures do not wait for plots
+        from pipesim.report.plan_report import plan_files
+
+        write_folder(folder := out or default_folder(f"{plans.name}-plan"), plan_files(plans))
+        written.append(f"Report: {folder / 'report.html'}")
+    if as_json:
+        print_json(plans.to_dict())
+        if not plans.plans:
+            warn(verdict(plans))
+    else:
+        _print_plans(plans, written)
+    if not plans.plans:
+        raise typer.Exit(CHECK_FAILED)
+
+
+def _print_plans(plans: Plans, written: list[str]) -> None:
+    from pipesim.report.plan_table import observations, plan_table, shared_choices, verdict
+
+    screen, shown = console(), [plans.closest] if plans.closest else plans.plans
+    sections = [(f"{plans.name}: {words.setting(shown[0].result.job)}", shown)]
+    if len(plans.frontier) > 1:
+        sections.append(("Time against memory", plans.frontier))
+    for title, listed in sections:
+        print_item(screen, title, style="bold")
+        print_table(screen, plan_table(plans, listed))
+        for sentence in shared_choices(listed):
+            print_item(screen, sentence)
+        screen.print()
+    print_item(screen, verdict(plans), style="bold")
+    for sentence in observations(plans) + words.caveats([each.result for each in shown]):
+        print_item(screen, sentence, marker="- ")
+    if written:
+        screen.print("\n" + "\n".join(written), soft_wrap=True)

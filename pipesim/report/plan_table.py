@@ -1,0 +1,102 @@
+"""Plans as a table and in sentences."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pipesim.report.run_table import result_columns
+from pipesim.report.table import Table, column
+from pipesim.search.plans import Plan, Plans, counts_text
+from pipesim.units import format_bytes, format_count
+
+_TITLES = {"zero": "ZeRO", "micro_batch": "Micro", "schedule": "Schedule", "recompute": "Recompute"}
+_SPARE = {"Bubble": 6, "Tokens/s": 8, "MFU": 4, "Rank": 9, "Median": 5, "99th pct": 5, "Fits": 1}
+
+
+def plan_table(plans: Plans, which: Sequence[Plan] | None = None) -> Table:
+    """A column for each choice that differs among the rows; `shared_choices` has the others."""
+    shown = plans.plans if which is None else which
+    places = [str(plans.plans.index(p) + 1) if p in plans.plans else "" for p in shown]
+    table = column("#", places, str) if any(places) else []
+    for key, values in _choices(shown).items():
+        if len(set(values)) > 1 or len(shown) == 1:
+            is_numeric = key not in ("schedule", "recompute")
+            table += column(
+                _TITLES.get(key, key), values, str, numeric=is_numeric, spare=7 * (key == "dp")
+            )
+    figures = result_columns([plan.result for plan in shown])
+    days, hours = ([per(p, plans.tokens) for p in shown] for per in (Plan.days, Plan.device_hours))
+    return (
+        table
+        + [each._replace(spare=_SPARE.get(each.title, 0)) for each in figures]
+        + column("Days", days, _figure, spare=2)
+        + column("GPU-hours", hours, _figure, spare=3)
+    )
+
+
+def _choices(shown: Sequence[Plan]) -> dict[str, list[object]]:
+    rows = [plan.choices for plan in shown]
+    for row in rows:
+        chunks = row.pop("chunks")
+        row["schedule"] += f" ×{chunks}" * (chunks > 1)
+        del row["split"]
+    return {key: [row[key] for row in rows] for key in rows[0]}
+
+
+def shared_choices(shown: Sequence[Plan]) -> list[str]:
+    """A sentence on what the table leaves out, if it leaves anything out."""
+    names = {"zero": "ZeRO", "micro_batch": "micro-batch"}
+    shared = [
+        f"{names.get(key, key)} {values[0]}"
+        for key, values in _choices(shown).items()
+        if len(set(values)) == 1 and (key != "ep" or values[0] != 1)
+    ]
+    return [f"All have {', '.join(shared)}."] if shared and len(shown) > 1 else []
+
+
+def verdict(plans: Plans) -> str:
+    if closest := plans.closest:
+        need, have = format_bytes(closest.memory_bytes), format_bytes(closest.capacity_bytes)
+        fix = (
+            f"It takes {plans.smallest_devices:,} devices"
+            if plans.smallest_devices
+            else "More devices do not help: leave more keys open, or shorten seq_len"
+        )
+        return f"Nothing fits. The closest miss needs {need} of {have}. {fix}."
+    best, tokens = plans[0], plans.tokens
+    days, hours = _figure(best.days(tokens)), _figure(best.device_hours(tokens))
+    return (
+        f"Best: {best.summary}. {tokens_text(tokens)} tokens take {days} days, {hours} GPU-hours."
+    )
+
+
+def observations(plans: Plans) -> list[str]:
+    first = plans.closest or plans[0]
+    work, sentences = first.result.workload, []
+    if work and len(work.layers_per_stage) > 1:
+        counts = work.recompute if isinstance(work.recompute, tuple) else None
+        again = f"; recomputed: {counts_text(counts)}" if counts else ""
+        sentences.append(f"Its layers per stage: {counts_text(work.layers_per_stage)}{again}.")
+    if plans.plans and first.result.marginal:
+        safe = [p for p in (*plans.plans, *plans.frontier) if not p.result.marginal]
+        fastest = min(safe, key=lambda plan: plan.result.step_time_s, default=None)
+        other = f" The fastest with room to spare is {fastest.summary}." if fastest else ""
+        sentences.append(f"It fits by less than the error of the memory prediction.{other}")
+    counted = f"Simulated {plans.simulated:,} of {format_count(plans.considered, 'candidate')}"
+    if plans.exact:
+        return [
+            *sentences,
+            f"{counted}; bounds prove that no other, and no other split, does better.",
+        ]
+    return [*sentences, f"{counted}, chosen by estimate; the ranking is not proven."]
+
+
+def tokens_text(tokens: float) -> str:
+    for unit, scale in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
+        if tokens >= scale:
+            return f"{tokens / scale:.4g}{unit}"
+    return f"{tokens:,.0f}"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.1f}" if value >= 10 else f"{value:.3g}"
