@@ -34,8 +34,10 @@ def speed_ups(scenario: Scenario, result: Result) -> Iterator[Change]:
         )
         yield from _other_schedules(scenario, result)
         return
-    yield _balanced(scenario, result)
-    if work.recompute != "none":
+    yield from _balanced(scenario, result)
+    if work.recompute == "selective" or any(
+        map(work.recomputed_layers, range(result.schedule.stages))
+    ):
         yield from _recomputing(scenario, result, "none", "selective", "auto")
     if work.micro_batch % 2 == 0:
         yield Change(
@@ -73,14 +75,16 @@ def memory_savers(scenario: Scenario, result: Result) -> Iterator[Change]:
         yield Change("loss", "use a fused cross-entropy", {"training.fused_loss": True})
     for level in range(work.zero + 1, 4):
         yield Change("zero", f"use ZeRO level {level}", {"parallel.zero": level})
-    yield _balanced(scenario, result)
+    yield from _balanced(scenario, result)
     for factor in (2, 4, 8):
         yield from _resized(result, work, factor)
 
 
-def _balanced(scenario: Scenario, result: Result) -> Change:
-    key = _own_key(scenario, result, "parallel", "layers_per_stage")
-    return Change("split", "balance the layers over the stages", {key: "balanced"})
+def _balanced(scenario: Scenario, result: Result) -> Iterator[Change]:
+    asked = next(job.work for job in scenario.jobs if job.key == result.job.key)
+    if isinstance(asked, Workload) and not asked.balance:
+        key = _own_key(scenario, result, "parallel", "layers_per_stage")
+        yield Change("split", "balance the layers over the stages", {key: "balanced"})
 
 
 def _recomputing(scenario: Scenario, result: Result, *modes: str) -> Iterator[Change]:
