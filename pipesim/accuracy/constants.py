@@ -13,6 +13,7 @@ from pipesim.spec.profiles import Accelerator, Framework, Profile
 from pipesim.spec.section import preset, preset_names
 
 P = TypeVar("P", bound=Profile)
+SPREAD_OF_RANGE = 0.25  # a stated range spans four standard deviations
 MEMORY_CONSTANTS = frozenset(
     ("context_gib", "communicator_gib", "extra_saved_bytes", "workspace_gib", "fragmentation")
 )
@@ -33,21 +34,21 @@ class Constant(NamedTuple):
 Values = Mapping[Constant, float]
 
 
-def stated_constants(spread_of_range: float) -> Iterator[Constant]:
+def stated_constants() -> Iterator[Constant]:
     """Those of the shipped profiles, at their priors. A profile's heirs share them."""
     for kind in (Accelerator, Framework):
         for profile in preset_names(kind.preset_folder):
             for name, entry in preset(kind.preset_folder, profile).items():
                 if isinstance(entry, dict):
-                    spread = spread_of_range * log_width(entry["low"], entry["high"])
+                    spread = SPREAD_OF_RANGE * math.log(entry["high"] / entry["low"])
                     limits = entry["low"], entry["high"]
                     yield Constant(
                         kind.preset_folder, profile, name, entry["prior"], spread, *limits
                     )
 
 
-def log_width(low: float, high: float) -> float:
-    return math.log(high / low)
+def rounded(value: float) -> float:
+    return float(f"{value:.4g}")
 
 
 def applies(constant: Constant, profile: Profile, inherited: bool) -> bool:

@@ -13,9 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipesim.accuracy.constants import MEMORY_CONSTANTS, Constant, Values, applies
+from pipesim.accuracy.constants import MEMORY_CONSTANTS, Constant, Values, applies, with_values
+from pipesim.accuracy.runs import Run
 from pipesim.accuracy.stand_in import StandIn
 from pipesim.sim.durations import Floats
+from pipesim.spec.job import Job
 
 _NUDGE = 0.03  # of a logarithm, for slopes
 _REWEIGHTINGS = 6
@@ -39,8 +41,12 @@ class Belief(NamedTuple):
             for c, factor in zip(self.constants, factors, strict=True)
         }
 
-    def columns_of(self, stand_in: StandIn) -> list[int]:
-        profiles = stand_in.run.work.accelerator, stand_in.run.job.framework
+    def job_at(self, run: Run, point: Floats) -> Job:
+        values, own = self.values(point), (self.constants[n] for n in self.columns_of(run))
+        return with_values(run.job, {constant: values[constant] for constant in own})
+
+    def columns_of(self, run: Run) -> list[int]:
+        profiles = run.work.accelerator, run.job.framework
         return [
             number
             for number, constant in enumerate(self.constants)
@@ -66,13 +72,22 @@ class Measurement:
 def measurements_of(belief: Belief, stand_ins: Sequence[StandIn]) -> list[Measurement]:
     found = []
     for stand_in in stand_ins:
-        measured, columns = stand_in.run.measured, belief.columns_of(stand_in)
+        measured, columns = stand_in.run.measured, belief.columns_of(stand_in.run)
         for is_memory, value in ((False, measured.step_time_s), (True, measured.peak_memory_gib)):
             own = [
                 n for n in columns if (belief.constants[n].name in MEMORY_CONSTANTS) == is_memory
             ]
             found += [Measurement(stand_in, is_memory, value, own)] if value else []
     return found
+
+
+def settle(
+    belief: Belief, measurements: Sequence[Measurement], point: Floats, rounds: int
+) -> Floats:
+    for _ in range(rounds):
+        errors, slopes = (at(belief, measurements, point) for at in (errors_at, slopes_at))
+        point = improve(belief, measurements, point, errors, slopes)
+    return point
 
 
 def errors_at(belief: Belief, measurements: Sequence[Measurement], point: Floats) -> Floats:

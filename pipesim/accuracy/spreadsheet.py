@@ -1,4 +1,4 @@
-"""A CSV file as a spreadsheet saves it: any delimiter, title rows, decimal commas, grouped digits."""
+"""CSV as a spreadsheet saves it: any delimiter, title rows, decimal commas, grouped digits."""
 
 from __future__ import annotations
 

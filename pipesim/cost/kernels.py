@@ -27,21 +27,21 @@ def rounded_up(size: float, multiple: int) -> int:
 
 class Kernels:
     def __init__(self, device: Accelerator, framework: Framework, dtype: str, devices: int) -> None:
-        # Devices wait for each other, so the slowest sets the pace: the expected maximum of normals.
+        # Devices wait for each other, so the slowest sets the pace: the mean largest of normals.
         pace = device.speed / (1 + device.speed_spread * math.sqrt(2 * math.log(devices)))
-        peak = pace * peak_flops(device, "bf16" if dtype == "fp8" else dtype)
-        fp8_peak = pace * peak_flops(device, "fp8")
-        self._matmul_flops = peak * min(1, device.matmul_efficiency * framework.matmul_speed)
-        self._fp8_flops = fp8_peak * min(1, device.fp8_efficiency * framework.matmul_speed)
+        peak = peak_flops(device, "bf16" if dtype == "fp8" else dtype)
+        matmul_pace = pace * framework.matmul_speed
+        self._matmul_flops = peak * min(1, matmul_pace * device.matmul_efficiency)
+        self._fp8_flops = peak_flops(device, "fp8") * min(1, matmul_pace * device.fp8_efficiency)
         attention = (
             device.attention_efficiency
             if framework.native_attention
             else device.portable_attention_efficiency
         )
-        self._attention_flops = peak * min(1, attention * framework.attention_speed)
+        self._attention_flops = peak * min(1, pace * framework.attention_speed * attention)
         # Starting a row of tiles takes a fixed time, in which a faster kernel would do more keys.
         self._ramp_keys = device.attention_ramp_keys * attention / device.attention_efficiency
-        self._bytes_per_s = pace * device.memory_gb_per_s * 1e9 * device.memory_efficiency
+        self._bytes_per_s = device.memory_gb_per_s * 1e9 * min(1, pace * device.memory_efficiency)
         self._start_s = device.kernel_us * 1e-6
         self._ramp_depth = device.matmul_ramp_depth
         self._idle_outputs = device.matmul_idle_outputs

@@ -130,7 +130,7 @@ def tally_head(setup: Setup) -> Tally:
             "tensor", FORWARD, "all_reduce", setup.tokens * FP32_BYTES, setup.tensor_group
         )
         tally.exchanges.append(sums._replace(count=LOSS_REDUCTIONS))
-    # A fused loss overwrites the logits with their gradient; an unfused one keeps a float32 softmax.
+    # A fused loss overwrites the logits with their gradient; an unfused one keeps an fp32 softmax.
     saved = logits * (size if setup.fused_loss else FP32_BYTES)
     beside_softmax = 0 if setup.fused_loss else logits * size
     tally.saved_bytes += saved

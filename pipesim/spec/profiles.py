@@ -8,7 +8,7 @@ defaults here serve profiles that users write themselves.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -29,10 +29,19 @@ from pipesim.spec.values import (
 
 CALIBRATION_VERSION = 1
 _IN_USE = BeforeValidator(lambda given: given.get("value") if isinstance(given, Mapping) else given)
-Efficiency = Annotated[float, number_between(0.001, 1), _IN_USE]
-Part = Annotated[float, number_between(0, 1), _IN_USE]
-Amount = Annotated[float, number_between(0, 1e7), _IN_USE]
-Factor = Annotated[float, number_between(0.1, 10), _IN_USE]
+
+
+class Limits(NamedTuple):
+    """Of what a constant can mean at all, as against its plausible range."""
+
+    least: float
+    most: float
+
+
+Efficiency = Annotated[float, Limits(0.001, 1), number_between(0.001, 1), _IN_USE]
+Part = Annotated[float, Limits(0, 1), number_between(0, 1), _IN_USE]
+Amount = Annotated[float, Limits(0, 1e8), number_between(0, 1e8), _IN_USE]
+Factor = Annotated[float, Limits(0.1, 10), number_between(0.1, 10), _IN_USE]
 
 
 class Profile(Section):
@@ -62,6 +71,15 @@ class Profile(Section):
         """A preset as its file has it, with what it inherits."""
         own = preset(cls.preset_folder, name)
         return (cls.preset_settings(own["based_on"]) if "based_on" in own else {}) | own
+
+    def stated_settings(self) -> dict[str, Any]:
+        """Those of the preset that this profile was made from, if any."""
+        names = [n for n in (self.name, self.based_on) if n in preset_names(self.preset_folder)]
+        return self.preset_settings(names[0]) if names and names[0] else {}
+
+    @classmethod
+    def limits_of(cls, constant: str) -> Limits:
+        return next(m for m in cls.model_fields[constant].metadata if isinstance(m, Limits))
 
     @classmethod
     def constant_names(cls) -> list[str]:

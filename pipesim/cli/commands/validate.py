@@ -1,0 +1,119 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from pipesim.cli.console import JsonOption, SetOption, console, print_json, warn
+from pipesim.cli.tables import print_item, print_table
+from pipesim.formats.scenario_yaml import parse_changes
+
+if TYPE_CHECKING:
+    from pipesim.accuracy.prediction import Prediction
+    from pipesim.accuracy.runs import Run
+
+FORMAT_VERSION = 1
+LISTED_RUNS = 20  # a table of more runs shows only the worst
+WORST_RUNS = 5
+
+RunsArgument = Annotated[
+    Path | None,
+    typer.Argument(
+        metavar="[RUNS.csv]",
+        readable=False,
+        help="A runs table or a Megatron log; by default the published runs.",
+    ),
+]
+OutOption = Annotated[
+    Path, typer.Option("--out", metavar="DIR", help="The folder for the plot and the table.")
+]
+CalibrationOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", readable=False, help="Predict with this calibration."),
+]
+QuickOption = Annotated[
+    bool, typer.Option("--quick", help="Use the fast engine, and search little for auto.")
+]
+
+
+def command(
+    runs: RunsArgument = None,
+    out: OutOption = Path("reports", "validation"),
+    no_report: Annotated[bool, typer.Option("--no-report", help="Write no files.")] = False,
+    calibration: CalibrationOption = None,
+    quick: QuickOption = False,
+    changes: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Compare predicted time and memory with measured runs."""
+    from pipesim.accuracy.runs import PUBLISHED_RUNS, read_runs
+    from pipesim.report.accuracy_report import accuracy_plot
+    from pipesim.report.csv_text import csv_text
+    from pipesim.report.folder import json_text, write_folder
+
+    settings = parse_changes(changes or [])
+    if calibration:
+        settings["calibration"] = str(calibration.absolute())
+    predictions = _predict(read_runs(runs or PUBLISHED_RUNS, settings), quick)
+    document = _document(predictions)
+    if not no_report:
+        tables = {
+            "validation.csv": csv_text(document["runs"]),
+            "validation.json": json_text(document),
+        }
+        write_folder(out, {"predicted-measured.png": accuracy_plot(predictions), **tables})
+    if as_json:
+        print_json(document)
+        return
+    _print_tables(predictions, were_fitted=runs is None)
+    if not no_report:
+        console().print(f"\nPlot: {out / 'predicted-measured.png'}", soft_wrap=True)
+
+
+def _predict(runs: list[Run], quick: bool) -> list[Prediction]:
+    from rich.progress import track
+
+    from pipesim.accuracy.prediction import predict
+
+    for warning in (warning for run in runs for warning in run.warnings):
+        warn(warning)
+    screen = console(stderr=True)
+    shown = track(
+        runs, "Simulating", console=screen, transient=True, disable=not screen.is_terminal
+    )
+    return [predict(run, quick=quick) for run in shown]
+
+
+def _document(predictions: list[Prediction]) -> dict[str, Any]:
+    from pipesim.accuracy.scores import overall, scores_by_source
+
+    by_source = scores_by_source(predictions)
+    return {
+        "version": FORMAT_VERSION,
+        "overall": overall(by_source.values())._asdict(),
+        "sources": [{"source": name, **scores._asdict()} for name, scores in by_source.items()],
+        "runs": [prediction.to_dict() for prediction in predictions],
+    }
+
+
+def _print_tables(predictions: list[Prediction], were_fitted: bool) -> None:
+    from pipesim.accuracy.scores import scores_by_source
+    from pipesim.cost.evidence import evidence
+    from pipesim.report.accuracy_report import runs_table, scores_table
+
+    screen, listed = console(), predictions
+    print_table(screen, scores_table(scores_by_source(predictions)))
+    screen.print()
+    if len(predictions) > LISTED_RUNS:
+        listed = sorted(predictions, key=lambda p: -abs(p.time_error or 0))[:WORST_RUNS]
+        print_item(screen, "The largest errors of time:")
+    print_table(screen, runs_table(listed))
+    screen.print()
+    print_item(
+        screen, "Errors are mean absolute percentages; a bias above 0 predicts too slow a step."
+    )
+    if were_fitted:
+        error = evidence()["left_out_time_error"]
+        unseen = f"on a source left out of the fit, time is off by {error:.1%}"
+        print_item(screen, f"The profiles were fitted to these runs; {unseen}.")
