@@ -150,7 +150,7 @@ def _gradients(findings: Findings) -> Iterator[str]:
         )
     pairs = zip(findings.results, findings.verifications, strict=False)
     if cut := [result for result, verification in pairs if verification.cut]:
-        yield f"Only the first micro-batches of {_listing(cut)} ran; pipesim verify --full runs all."
+        yield f"Only the first micro-batches of {_listing(cut)} were verified; see pipesim verify."
 
 
 def caveats(results: Sequence[Result]) -> list[str]:
