@@ -10,11 +10,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pipesim.nn.parameter import UNNAMED, Parameter
-from pipesim.runtime.blocks import Block, Chain, Leaf, Recompute, Sum
+from pipesim.runtime.blocks import Block, Cast, Chain, Leaf, Recompute, Sum
 from pipesim.runtime.devices import Device
 from pipesim.runtime.lockstep import Group, run_alone
 from pipesim.runtime.precision import Array, Dtype, float_dtype
 from pipesim.runtime.weights import Sharding, Weight, WeightSpec
+
+_HOW_TO_ADD_A_LAYER = "a new layer defines forward, backward_input and backward_weight"
 
 
 class Cell:
@@ -37,6 +39,11 @@ class Cell:
     def __init__(self, auto_prefix: bool = True) -> None:
         self.auto_prefix = auto_prefix
 
+    def __init_subclass__(cls) -> None:
+        """A class that brings only a `construct` is trained as that says, not as its base is."""
+        if "construct" in vars(cls) and not {"forward", "build", "chain"} & set(vars(cls)):
+            cls.chain, cls.build = _calls_of_construct, Cell.build  # type: ignore[method-assign,assignment]
+
     def forward(self, x: Any, /, *labels: Any) -> tuple[Any, Any]:
         """The output, and the arrays to save for `backward_input`."""
         raise self._incomplete("forward")
@@ -50,10 +57,7 @@ class Cell:
         raise self._incomplete("backward_weight")
 
     def _incomplete(self, method: str) -> NotImplementedError:
-        return NotImplementedError(
-            f"{type(self).__name__} has no {method}, and pipesim does not differentiate construct; "
-            "use a SequentialCell, or define forward, backward_input and backward_weight"
-        )
+        return NotImplementedError(f"{type(self).__name__} has no {method}; {_HOW_TO_ADD_A_LAYER}")
 
     def construct(self, *inputs: Any) -> Any:
         """The output on one device."""
@@ -61,6 +65,8 @@ class Cell:
         return run_alone(Builder().block(self).forward(x, tuple(labels)))[0]
 
     def __call__(self, *inputs: Any) -> Any:
+        if len(inputs) == 1 and isinstance(inputs[0], _Trace):
+            return _Trace((*inputs[0].cells, self))
         return self.construct(*inputs)
 
     def chain(self) -> Sequence[Cell] | None:
@@ -105,15 +111,18 @@ class Cell:
         return self
 
     def __setattr__(self, name: str, value: object) -> None:
-        if isinstance(value, Parameter) and value.name == UNNAMED:
-            value.name = name
-        if isinstance(value, Cell) and self.auto_prefix:
-            vars(self).pop(name, None)
-            named = set(self.get_parameters())  # a tied weight keeps its first name
+        if isinstance(value, Parameter):
+            self._adopt(value, name if value.name == UNNAMED else value.name)
+        elif isinstance(value, Cell) and self.auto_prefix:
             for path, parameter in value.parameters_and_names(name):
-                if parameter not in named:
-                    parameter.name = path
+                self._adopt(parameter, path)
         super().__setattr__(name, value)
+
+    def _adopt(self, parameter: Parameter, name: str) -> None:
+        adopted = vars(self).setdefault("_adopted", set())
+        if parameter not in adopted:  # a tied weight keeps its first name
+            adopted.add(parameter)
+            parameter.name = name
 
     def name_cells(self) -> dict[str, Cell]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Cell)}
@@ -148,6 +157,27 @@ class Cell:
 
     def trainable_params(self) -> list[Parameter]:
         return [parameter for parameter in self.get_parameters() if parameter.requires_grad]
+
+
+class _Trace:
+    """Stands in for the input of a `construct`. Cells can be called on it, and nothing else."""
+
+    def __init__(self, cells: tuple[Cell, ...] = ()) -> None:
+        self.cells = cells
+
+    def __array__(self, *_: object, **__: object) -> Array:
+        raise TypeError("it computes on arrays")
+
+
+def _calls_of_construct(self: Cell) -> Sequence[Cell]:
+    try:
+        cells: Sequence[Cell] = self.construct(_Trace()).cells
+    except (TypeError, AttributeError) as error:
+        raise NotImplementedError(
+            f"{type(self).__name__}.construct does more than pass one input through cells in turn, "
+            f"and pipesim has no automatic differentiation; {_HOW_TO_ADD_A_LAYER}"
+        ) from error
+    return cells
 
 
 def _join(path: str, name: str) -> str:
@@ -188,9 +218,10 @@ class Builder:
         inside.in_split_region = True
         return inside
 
-    def leaf(self, layer: Cell) -> Leaf:
+    def leaf(self, layer: Cell) -> Block:
         weights: dict[str, Weight] = {}
-        return Leaf(self._bound(layer, "", weights), weights, layer.compute_dtype, layer.is_loss)
+        leaf = Leaf(self._bound(layer, "", weights), weights, layer.is_loss)
+        return leaf if layer.compute_dtype is None else Chain(Cast(layer.compute_dtype), leaf)
 
     def _bound(self, layer: Cell, path: str, weights: dict[str, Weight]) -> Cell:
         bound = copy.copy(layer)

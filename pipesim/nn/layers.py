@@ -17,8 +17,14 @@ from pipesim.runtime.tensor_parallel import Enter, Leave
 
 
 def rows(array: Array) -> Array:
-    """As a matrix: numpy multiplies one far faster than a stack of them."""
     return array.reshape(-1, array.shape[-1])
+
+
+def _times(x: Array, matrix: Array) -> Array:
+    """numpy multiplies one matrix far faster than a stack of them."""
+    if x.ndim < 3 or len(x) == 1:
+        return matmul(x, matrix)
+    return matmul(rows(x), matrix).reshape(*x.shape[:-1], matrix.shape[1])
 
 
 def _parameter(
@@ -76,16 +82,14 @@ class Dense(Cell):
     def forward(self, x: Array, /, *_: Any) -> tuple[Array, Array]:
         if x.shape[-1:] != self.weight.shape[1:]:
             raise ValueError(f"{self.weight.name} takes {self.in_channels} features, not {x.shape}")
-        y = matmul(rows(x), self.weight.data.T)
-        if self.bias and self._adds_bias:
-            y = y + self.bias.data
-        return y.reshape(*x.shape[:-1], y.shape[1]), x
+        y = _times(x, self.weight.data.T)
+        return y + self.bias.data if self.bias and self._adds_bias else y, x
 
     def backward_input(self, x: Array, dy: Array, /) -> tuple[Array, Any]:
-        return matmul(rows(dy), self.weight.data).reshape(x.shape), (x, dy)
+        return _times(dy, self.weight.data), (x, dy)
 
     def backward_weight(self, pending: Any, /) -> dict[str, Array]:
-        x, dy = map(rows, pending)
+        x, dy = rows(pending[0]), rows(pending[1])
         gradients = {"weight": matmul(dy.T, x)}
         if self.bias:
             gradients["bias"] = like(wide(dy).sum(axis=0) * self._adds_bias, dy)
@@ -119,6 +123,8 @@ class TensorParallel(SequentialCell):
 
 def split_region(builder: Builder, owner: Cell, *body: Block) -> Block:
     """The blocks, between the collectives that open and close a tensor-parallel region."""
+    if len(builder.group) == 1:
+        return Chain(*body)
     border = (builder.group, owner.sequence_parallel)
     return Chain(Enter(*border), *body, Leave(*border))
 

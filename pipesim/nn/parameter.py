@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from pipesim.runtime.devices import Region, whole
-from pipesim.runtime.precision import Array, float_dtype, is_float
+from pipesim.runtime.precision import Array, float_dtype, is_float, wide_dtype
 
 Initializer = Callable[[np.random.Generator, tuple[int, ...]], ArrayLike]
 Init = ArrayLike | Initializer | str
@@ -88,29 +88,25 @@ class Parameter:
         return whole(self.shape)
 
     @property
-    def allocated(self) -> bool:
-        return self._value is not None
-
-    @property
     def data(self) -> Array:
         """The value, for reading only."""
         if self._value is None:
-            self._value = self.peek().view()
+            self._value = self.master().astype(self.dtype, copy=False).view()
             self._value.flags.writeable = False
         return self._value
 
-    def peek(self) -> Array:
-        """The value, without keeping it in memory if it is not there already."""
-        if self._value is not None:
+    def master(self) -> Array:
+        """The value in at least float32, for reading only. Unlike `data`, it is not kept."""
+        if self._value is not None and self.dtype == wide_dtype(self.dtype):
             return self._value
-        return self._fitting(np.asarray(self._read())).astype(self.dtype, copy=False)
+        return self._fitting(np.asarray(self._read())).astype(wide_dtype(self.dtype), copy=False)
 
     def asnumpy(self) -> Array:
         """A copy of the whole tensor, wherever its shards are."""
         return self.data.copy()
 
     def set_data(self, data: ArrayLike) -> Parameter:
-        value = self._fitting(np.asarray(data)).astype(self.dtype)
+        value = self._fitting(np.asarray(data)).astype(wide_dtype(self.dtype))
         self.read_from(lambda: value)
         return self
 

@@ -93,13 +93,13 @@ class DistributedGradReducer:
 
 
 def _fill_from_the_end(sizes_bytes: list[int], limit_bytes: float) -> list[int]:
-    """A bucket closes with the parameter that fills it."""
+    """Only a parameter that has a bucket to itself may exceed the limit."""
     numbers, number, filled = [], 0, 0
     for size_bytes in reversed(sizes_bytes):
+        if filled + size_bytes > limit_bytes:
+            number, filled = number + 1, 0
         numbers.append(number)
         filled += size_bytes
-        if filled >= limit_bytes:
-            number, filled = number + 1, 0
     return numbers[::-1]
 
 

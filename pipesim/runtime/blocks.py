@@ -38,28 +38,19 @@ class Block(Protocol):
 
 
 class Leaf:
-    """`weights` has the layer's own names for them. With `dtype`, float inputs are cast to it."""
+    """`weights` has the layer's own names for them."""
 
-    def __init__(
-        self, layer: Layer, weights: Mapping[str, Weight], dtype: Dtype | None, is_loss: bool
-    ) -> None:
-        self.layer, self.weights, self.dtype, self.is_loss = layer, weights, dtype, is_loss
+    def __init__(self, layer: Layer, weights: Mapping[str, Weight], is_loss: bool) -> None:
+        self.layer, self.weights, self.is_loss = layer, weights, is_loss
         self._trains = any(weight.spec.trainable for weight in weights.values())
 
     async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
-        given = x.dtype if isinstance(x, np.ndarray) else None
-        if self.dtype is not None and given is not None and is_float(given):
-            x = x.astype(self.dtype, copy=False)
-        y, saved = self.layer.forward(x, *labels) if self.is_loss else self.layer.forward(x)
-        return y, (saved, given)
+        return self.layer.forward(x, *labels) if self.is_loss else self.layer.forward(x)
 
     async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
-        saved, given = saved
         dx, arrays = self.layer.backward_input(saved, dy)
         if self._trains:
             pending.append(Pending(self, arrays))
-        if self.dtype is not None and given is not None and dx is not None:
-            return dx.astype(given, copy=False)
         return dx
 
     def add_weight_gradients(self, arrays: Any) -> None:
@@ -75,9 +66,26 @@ class Leaf:
             weight.accumulate(self, gradients[name])
 
 
+class Cast:
+    """Converts a float array, and its gradient back."""
+
+    def __init__(self, dtype: Dtype) -> None:
+        self.dtype = dtype
+
+    async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
+        if isinstance(x, np.ndarray) and x.dtype != self.dtype and is_float(x.dtype):
+            return x.astype(self.dtype), x.dtype
+        return x, None
+
+    async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
+        return dy if saved is None or dy is None else dy.astype(saved)
+
+
 class Chain:
     def __init__(self, *blocks: Block) -> None:
-        self.blocks = blocks
+        self.blocks: tuple[Block, ...] = tuple(
+            link for b in blocks for link in (b.blocks if isinstance(b, Chain) else (b,))
+        )
 
     async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
         saved = []

@@ -11,10 +11,13 @@ import numpy as np
 def buffer_bytes(value: object) -> int:
     """The bytes that the arrays in `value` keep alive: a buffer with many views counts once."""
     buffers: dict[int, int] = {}
-    unseen = [value]
-    while unseen:
-        item = unseen.pop()
-        if isinstance(item, np.ndarray):
+    unseen: list[Any] = [value]
+    for item in unseen:  # which grows; the commonest cases come first, as this runs every pass
+        if type(item) is tuple or type(item) is list:
+            unseen += item
+        elif item is None:
+            continue
+        elif isinstance(item, np.ndarray):
             while isinstance(item.base, np.ndarray):
                 item = item.base
             buffers[id(item)] = item.nbytes

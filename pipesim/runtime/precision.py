@@ -47,5 +47,7 @@ def like(result: Array, source: Array) -> Array:
 
 
 def matmul(left: Array, right: Array) -> Array:
+    if left.itemsize > 2 and right.itemsize > 2:
+        return left @ right
     product: Array = wide(left) @ wide(right)
     return like(product, left) if left.dtype == right.dtype else product

@@ -36,7 +36,7 @@ class Sharding:
     def applies_to(self, spec: WeightSpec, shape: tuple[int, ...]) -> bool:
         if not (self.level and self.size > 1 and spec.shardable and shape):
             return False
-        is_large = math.prod(shape) * spec.dtype.itemsize >= self.threshold_bytes
+        is_large = math.prod(shape) * spec.compute_dtype.itemsize >= self.threshold_bytes
         return is_large and shape[0] % self.size == 0
 
 

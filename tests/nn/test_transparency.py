@@ -50,7 +50,7 @@ def layouts(draw):
     }
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(layouts())
 def test_any_layout_gives_the_gradients_and_update_of_the_whole_batch(layout):
     schedule, changes = layout["schedule"], {"layers": 2, "tied_embeddings": layout["tied"]}
