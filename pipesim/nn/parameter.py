@@ -88,14 +88,18 @@ class Parameter:
         return whole(self.shape)
 
     @property
+    def allocated(self) -> bool:
+        return self._value is not None
+
+    @property
     def data(self) -> Array:
         """The value, for reading only."""
         if self._value is None:
-            self._value = self.master().astype(self.dtype, copy=False).view()
+            self._value = self.peek().astype(self.dtype, copy=False).view()
             self._value.flags.writeable = False
         return self._value
 
-    def master(self) -> Array:
+    def peek(self) -> Array:
         """The value in at least float32, for reading only. Unlike `data`, it is not kept."""
         if self._value is not None and self.dtype == wide_dtype(self.dtype):
             return self._value

@@ -114,7 +114,7 @@ class Runner:
             if parameter not in self._versions:
                 self._unbroadcast.append(parameter.name)
             if copies:
-                value = parameter.master()
+                value = parameter.peek()
                 for weight in copies:
                     weight.load(value)
             self._versions[parameter] = parameter.version
