@@ -39,7 +39,8 @@ def timeline_plot(result: Result, span_s: float = 0.0, label: str = "") -> bytes
     pass_s = _short_pass_s(blocks)
     is_dense = pass_s / span_s * PLOT_PIXELS < LEAST_PASS_PIXELS
     panel_in = float(np.clip(ranks * (0.17 if is_dense else 0.32), 0.9, 4.0 if is_dense else 9.0))
-    title = f"{style.shortened(label or result.label, 84)}: {format_seconds(result.step_time_s)} a step, "
+    title = style.shortened(label or result.label, 84)
+    title += f": {format_seconds(result.step_time_s)} a step, "
     title += f"bubble {result.bubble_fraction:.1%}{', does not fit' * (result.fits is False)}"
     panels = 3 if is_dense else 1
     with style.drawing(title, WIDTH_IN, 0.75 + panels * (panel_in + 0.55)) as figure:

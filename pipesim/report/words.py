@@ -138,7 +138,7 @@ def _bounds(findings: Findings) -> Iterator[str]:
             bound = f"the proven lower bound of {format_seconds(bound_s)}"
             gap = result.step_time_s / bound_s - 1
             distance = f"is {percent(gap)} above" if gap > SAME_TIME else "meets"
-            yield f"{result.label} {distance} {bound}."
+            yield f"{result.label} {distance} {bound} for its stages and memory."
 
 
 def _gradients(findings: Findings) -> Iterator[str]:
