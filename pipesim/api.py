@@ -12,6 +12,7 @@ from pipesim.sim.timeline import Engine
 from pipesim.spec.scenario import Scenario
 
 if TYPE_CHECKING:
+    from pipesim.search.plans import Plans
     from pipesim.verification.verify import Verification
 
 
@@ -21,6 +22,24 @@ def load(source: Source, changes: Changes | None = None) -> Scenario:
     `changes` sets dotted keys, as `--set` does. Raises ScenarioError.
     """
     return load_scenario(source, changes)
+
+
+def plan(
+    source: Source,
+    changes: Changes | None = None,
+    *,
+    top: int = 5,
+    tokens: float = 1e12,
+    any_framework: bool = False,
+) -> Plans:
+    """Search the layout that the scenario leaves open, and return the `top` plans that fit.
+
+    Days and GPU-hours are for a budget of `tokens`. With `any_framework`, plans need not be ones
+    that the scenario's framework can launch.
+    """
+    from pipesim.search import planner
+
+    return planner.plan(source, changes, top=top, tokens=tokens, any_framework=any_framework)
 
 
 def verify(scenario: Source) -> Verification:

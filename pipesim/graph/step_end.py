@@ -51,7 +51,7 @@ def _gather(builder: GraphBuilder, lane_of_stage: Ints, needs: Ints) -> Ints:
     tasks = builder.add(
         Kind.GATHER, lane_of_stage[stage], stage=stage, index=part, needs=needs[stage]
     )
-    return tasks[part == 0]
+    return tasks[:: len(_GATHER_PARTS)]
 
 
 def _gather_before_use(builder: GraphBuilder, actions: ActionIndex, lane_of_stage: Ints) -> None:

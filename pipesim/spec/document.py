@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
-from pipesim.errors import shown
+from pipesim.errors import InputError, shown
 from pipesim.schedule.catalog import AUTO, FAMILIES
 from pipesim.spec import values
 from pipesim.spec.model import Model
@@ -181,3 +181,27 @@ class Document(Section):
     schedules: Annotated[tuple[ScheduleEntry, ...], BeforeValidator(_schedule_list)] | None = None
     what_if: WhatIf = Field(default_factory=lambda: WhatIf.parse({}))
     calibration: Calibration | None = Field(None, description="written by pipesim calibrate")
+
+    @classmethod
+    def expand(cls, settings: object) -> object:
+        if not isinstance(settings, Mapping):
+            return settings
+        _refuse_misplaced(settings, cls, "")
+        for name, section in _SECTIONS.items():
+            if isinstance(settings.get(name), Mapping):
+                _refuse_misplaced(settings[name], section, f"{name}.")
+        return {"parallel": {}, **settings}  # so that the missing key is named in full
+
+
+_SECTIONS: dict[str, type[Section]] = {
+    "cluster": Cluster,
+    "parallel": Parallel,
+    "training": Training,
+}
+
+
+def _refuse_misplaced(settings: Mapping[str, object], section: type[Section], prefix: str) -> None:
+    for key in sorted(settings.keys() - section.model_fields.keys()):
+        for name, home in _SECTIONS.items():
+            if key in home.model_fields:
+                raise InputError(f"unknown key here; move it to {name}.{key}", key=prefix + key)

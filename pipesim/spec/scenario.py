@@ -47,7 +47,7 @@ class Scenario:
 def build_scenario(settings: Mapping[str, Any], file: Path | None = None) -> Scenario:
     try:
         tidy = tidy_settings(settings)
-        document = Document.parse({"parallel": {}} | tidy)
+        document = Document.parse(tidy)
         if document.costs:
             direct.refuse_unused_keys(document)
         else:
@@ -64,7 +64,7 @@ def _default_entries(document: Document) -> tuple[ScheduleEntry, ...]:
     """GPipe, 1F1B and interleaved, as far as they suit the scenario's per-stage lists."""
     ranks = document.parallel.pp
     costs = document.costs
-    per_stage = [document.parallel.layers_per_stage, document.training.recompute]
+    per_stage: list[object] = [document.parallel.layers_per_stage, document.training.recompute]
     per_stage += [costs.forward, costs.backward_input, costs.backward_weight] if costs else []
     lengths = {len(values) for values in per_stage if isinstance(values, tuple)}
     if len(lengths) == 1 and (stages := lengths.pop()) > ranks and stages % ranks == 0:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import tomllib
 from collections.abc import Mapping
 from functools import cache
@@ -57,28 +56,12 @@ class Section(BaseModel):
             name = choice(tidy.pop("preset"), preset_names(cls.preset_folder))
             tidy = {"name": name} | preset(cls.preset_folder, name) | tidy
         for key in sorted(tidy.keys() - cls.model_fields.keys()):
-            raise InputError(f"unknown key; {cls._fix_for(key)}", key=key)
+            raise InputError(f"unknown key; {suggest(key, cls.model_fields)}", key=key)
         for key, field in cls.model_fields.items():
             if field.is_required() and key not in tidy:
                 example = f", for example {field.examples[0]}" if field.examples else ""
                 raise InputError(f"missing; add it{example}", key=key)
         return tidy
-
-    @classmethod
-    def _fix_for(cls, key: str) -> str:
-        if not difflib.get_close_matches(key, cls.model_fields, cutoff=0.85):
-            for section, fields in _sections().items():
-                if key in fields:
-                    return f"it belongs under {section}, as {section}.{key}"
-        return suggest(key, cls.model_fields)
-
-
-def _sections() -> dict[str, Mapping[str, object]]:
-    """The sections that users most often put a key of in the wrong place."""
-    wanted = ("Cluster", "Parallel", "Training")
-    return {
-        s.__name__.lower(): s.model_fields for s in Section.__subclasses__() if s.__name__ in wanted
-    }
 
 
 @cache
