@@ -23,7 +23,7 @@ class _Cheapest:
     input_s: Floats  # until the gradient can leave
     backward_s: Floats  # both halves
     held: Floats  # the least that a micro-batch holds from its forward until its input gradient
-    kept: Floats
+    kept: Floats  # from then until its weight gradient; a whole backward needs only `held`
     to_forward_s: Floats  # by stage: from the step's first forward to the start of this one's
     from_backward_s: Floats  # by stage: from the end of its input gradient to that of stage 0
 
@@ -34,12 +34,13 @@ class _Cheapest:
         input_s = np.minimum(input_s, whole_s)
         down_s = (forward_s + problem.send_s[0]).min(axis=1)[:-1]
         up_s = (input_s[:-1] + problem.send_s[1, 1:]).min(axis=1)
+        held = problem.change[Pass.FORWARD].min(axis=1)
         return cls(
             forward_s,
             input_s,
             backward_s,
-            held=problem.change[Pass.FORWARD].min(axis=1),
-            kept=-problem.change[Pass.WEIGHT_GRAD].max(axis=1),
+            held=held,
+            kept=np.minimum(-problem.change[Pass.WEIGHT_GRAD].max(axis=1), held),
             to_forward_s=np.concatenate([[0.0], down_s.cumsum()]),
             from_backward_s=np.concatenate([[0.0], up_s.cumsum()]),
         )
@@ -79,19 +80,23 @@ def _rank_bounds_s(problem: Problem, least: _Cheapest, rank: int) -> tuple[float
     weight_s = (least.backward_s - least.input_s)[stages]
     pending = list(zip(weight_s.max(axis=1), least.kept[stages], strict=True))
     idle_s = _idle_at_start_s(least, stages, room)
-    to_last_gradient_s = work_s + idle_s - min(weight_s.sum(), _most_s(pending, room, count))
-
-    # Once the last micro-batch has entered, only what fits in memory beside it is left to do.
-    own_s = (least.forward_s + least.backward_s)[stages].sum(axis=0).max()
-    rest_s = own_s - least.forward_s[first].min()
-    others = [(rest_s, least.held[first]), *pending]
-    left_s = own_s + _most_s(others, room - least.held[first], count - 1)
-    at_once = _count(room, least.held[first], count)
-    # If all micro-batches fit at once, the last may enter before the idle time at the start.
-    last_entry_s = max(0.0, work_s - left_s + (idle_s if at_once < count else 0.0))
-    last_entry_s = max(last_entry_s, _last_entry_s(least, first, at_once, count))
-    to_last_gradient_s = max(to_last_gradient_s, last_entry_s + least.trip_s(first, first))
-    return to_last_gradient_s, max(work_s + idle_s, to_last_gradient_s + weight_s[0].min())
+    to_last_gradient_s = [
+        work_s + idle_s - _most_s(pending, room, count),
+        _last_entry_s(least, first, room) + least.trip_s(first, first),
+    ]
+    for number, stage in enumerate(stages):
+        # From a stage's last forward on, all that is left to do is what fits in memory.
+        rest_s = least.backward_s[stages[: number + 1]]
+        rest_s[-1] += (least.forward_s + least.backward_s)[stages[number + 1 :]].sum(axis=0)
+        held = least.held[stages[: number + 1]]
+        others = [*zip(rest_s.max(axis=1), held, strict=True), *pending]
+        left_s = (least.forward_s[stage] + rest_s.sum(axis=0)).max()
+        left_s += _most_s(others, room - held.sum(), count - 1)
+        # If all micro-batches fit at once, that forward may precede the idle time at the start.
+        start_s = work_s - left_s + idle_s * (count * held.sum() > room)
+        to_last_gradient_s.append(start_s + least.trip_s(stage, first))
+    longest_s = max(to_last_gradient_s)
+    return longest_s, max(work_s + idle_s, longest_s + weight_s[0].min())
 
 
 def _idle_at_start_s(least: _Cheapest, stages: list[int], room: float) -> float:
@@ -109,9 +114,10 @@ def _idle_at_start_s(least: _Cheapest, stages: list[int], room: float) -> float:
     )
 
 
-def _last_entry_s(least: _Cheapest, stage: int, at_once: int, count: int) -> float:
-    """With `at_once` places in memory, each forward waits for a whole trip of an earlier one."""
-    rounds, rest = divmod(count - 1, max(at_once, 1))
+def _last_entry_s(least: _Cheapest, stage: int, room: float) -> float:
+    """Once memory is full, each forward waits for the whole trip of an earlier one."""
+    count = least.forward_s.shape[1]
+    rounds, rest = divmod(count - 1, _count(room, least.held[stage], count))
     return float(rounds * least.trip_s(stage, stage) + rest * least.forward_s[stage].min())
 
 
@@ -125,4 +131,4 @@ def _most_s(items: list[tuple[float, float]], room: float, count: int) -> float:
 
 
 def _count(room: float, size: float, most: int) -> int:
-    return most if size * most <= room else int(room / size)
+    return most if size * most <= max(room, 0.0) else int(max(room, 0.0) / size)
