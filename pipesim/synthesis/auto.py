@@ -34,7 +34,7 @@ def synthesise(
 ) -> tuple[Schedule, float]:
     """The schedule and the lower bound in seconds. With `effort` 0 it tries only a few policies."""
     problem = pose(job, costs)
-    bound_s = lower_bound_s(problem)
+    bound_s = lower_bound_s(problem, shares_ports=engine != "fast")
     named = [schedule for schedule in _named(job) if problem.fits(schedule)]
     contest = _Contest(problem, costs, engine)
     for schedule in named or [one_at_a_time(problem)]:
@@ -42,10 +42,10 @@ def synthesise(
     trims = job.max_in_flight is None
     goal_s = bound_s * (1 + CLOSE_ENOUGH)
     if contest.unshared_s > goal_s or contest.winner()[0] > goal_s:
-        contest.enter(search(problem, named, bound_s, effort, trims))
+        contest.enter(search(problem, named, effort, trims))
     if effort and contest.winner()[0] > contest.unshared_s * (1 + _NOTABLE_SHARING):
         crowded = replace(problem, send_s=_SHARED_SLOWDOWN * problem.send_s)
-        contest.enter(search(crowded, [], lower_bound_s(crowded), effort / 3, trims))
+        contest.enter(search(crowded, [], effort / 3, trims))
     step_s, schedule = contest.winner()
     return schedule, step_s if abs(step_s - bound_s) < _ROUNDING * step_s else bound_s
 

@@ -17,13 +17,14 @@ from pipesim.synthesis.problem import Problem
 
 @dataclass(frozen=True, eq=False)
 class _Cheapest:
-    """By stage and micro-batch, except for the two paths."""
+    """By stage and micro-batch. The bytes and the last two paths are by stage."""
 
     forward_s: Floats
     input_s: Floats  # until the gradient can leave
     backward_s: Floats  # both halves
     held: Floats  # the least that a micro-batch holds from its forward until its input gradient
     kept: Floats  # from then until its weight gradient; a whole backward needs only `held`
+    trips_s: Floats  # from the start of the forward to the end of the input gradient
     to_forward_s: Floats  # by stage: from the step's first forward to the start of this one's
     from_backward_s: Floats  # by stage: from the end of its input gradient to that of stage 0
 
@@ -34,6 +35,7 @@ class _Cheapest:
         input_s = np.minimum(input_s, whole_s)
         down_s = (forward_s + problem.send_s[0]).min(axis=1)[:-1]
         up_s = (input_s[:-1] + problem.send_s[1, 1:]).min(axis=1)
+        trips_s = (forward_s + input_s + problem.send_s.sum(axis=0))[::-1].cumsum(axis=0)[::-1]
         held = problem.change[Pass.FORWARD].min(axis=1)
         return cls(
             forward_s,
@@ -41,6 +43,7 @@ class _Cheapest:
             backward_s,
             held=held,
             kept=np.minimum(-problem.change[Pass.WEIGHT_GRAD].max(axis=1), held),
+            trips_s=trips_s - problem.send_s[1],
             to_forward_s=np.concatenate([[0.0], down_s.cumsum()]),
             from_backward_s=np.concatenate([[0.0], up_s.cumsum()]),
         )
@@ -52,10 +55,12 @@ class _Cheapest:
         return float(down_s + turn_s + self.from_backward_s[-1] - self.from_backward_s[end])
 
 
-def lower_bound_s(problem: Problem) -> float:
+def lower_bound_s(problem: Problem, shares_ports: bool = False) -> float:
+    """With `shares_ports` the bound is for SimPy, where a rank's messages compete for its ports."""
     least = _Cheapest.of(problem)
     finish_s = (least.backward_s - least.input_s)[0].min() + problem.closing_s[0]
-    bounds = [_link_bound_s(problem, least) + problem.opening_s + finish_s]
+    traffic_s = max(_link_bound_s(problem, least), problem.busiest_port_s * shares_ports)
+    bounds = [problem.opening_s + max(traffic_s, least.trips_s[0].max()) + finish_s]
     for rank in range(problem.ranks):
         first = problem.stages_of(rank)[0]
         head_s = problem.opening_s + least.to_forward_s[first]
@@ -84,6 +89,9 @@ def _rank_bounds_s(problem: Problem, least: _Cheapest, rank: int) -> tuple[float
         work_s + idle_s - _most_s(pending, room, count),
         _last_entry_s(least, first, room) + least.trip_s(first, first),
     ]
+    if 0 < room < np.inf:  # Little's law: each micro-batch holds its bytes for a whole trip
+        byte_seconds = (problem.change[Pass.FORWARD] * least.trips_s)[stages].sum()
+        to_last_gradient_s.append(byte_seconds / room)
     for number, stage in enumerate(stages):
         # From a stage's last forward on, all that is left to do is what fits in memory.
         rest_s = least.backward_s[stages[: number + 1]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -25,6 +26,7 @@ class Problem:
     seconds: Floats
     hidden_s: Floats  # as `seconds`: the part that a pass saves if it is one of a pair
     send_s: Floats  # by direction (forward first), sending stage and micro-batch
+    busiest_port_s: float  # the time of all the messages that leave one rank by one port
     change: Floats  # the bytes that a pass leaves behind, or frees
     need: Floats  # the free bytes that it needs to run
     room: Floats  # by rank: the bytes that passes may use
@@ -81,6 +83,7 @@ def pose(job: Job, costs: Costs) -> Problem:
         send_s=by_microbatch(
             [(c.send_activation.seconds, c.send_gradient.seconds) for c in stages]
         ),
+        busiest_port_s=_busiest_port_s(job, costs, variant_of),
         change=change,
         need=need,
         room=_room(job, costs, change[Pass.FORWARD]),
@@ -123,6 +126,16 @@ def _room(job: Job, costs: Costs, held: Floats) -> Floats:
         )
     shares = [held[job.stages_of(rank)].sum(axis=0).max() for rank in range(job.shape.ranks)]
     return job.max_in_flight * np.array(shares)
+
+
+def _busiest_port_s(job: Job, costs: Costs, variant_of: list[int]) -> float:
+    load_s: dict[tuple[int, str], float] = defaultdict(float)
+    for variant, count in Counter(variant_of).items():
+        for rank, cost in zip(job.placement, costs.variants[variant], strict=True):
+            for send in (cost.send_activation, cost.send_gradient):
+                if send.port:
+                    load_s[rank, send.port] += count * send.seconds
+    return max(load_s.values(), default=0.0)
 
 
 def _closing_s(job: Job, costs: Costs, longest_pass_s: Floats) -> Floats:

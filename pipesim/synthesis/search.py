@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from pipesim.schedule.actions import Pass, Schedule
 from pipesim.synthesis.anneal import Annealer
+from pipesim.synthesis.bound import lower_bound_s
 from pipesim.synthesis.greedy import Dispatcher, Policy
 from pipesim.synthesis.passes import Passes, Rows
 from pipesim.synthesis.policies import FIRST_STYLES, Style, nudged, policy_of, random_style
@@ -31,10 +32,9 @@ _ROUNDS = 4  # of annealing
 _RUNS_PER_ROUND = 8
 
 
-def search(
-    problem: Problem, seeds: list[Schedule], bound_s: float, effort: float, trims: bool
-) -> Schedule | None:
+def search(problem: Problem, seeds: list[Schedule], effort: float, trims: bool) -> Schedule | None:
     """With `trims`, memory that buys no time is left unused. None if no policy fits the memory."""
+    bound_s = lower_bound_s(problem)
     passes = 3 * problem.stages * problem.microbatches
     anneal_share = 0.8 * max(0.0, 1 - passes / _MOST_ANNEALED)
     runs = int((1 - anneal_share) * effort * FULL_EFFORT / (3 * passes + 200))
