@@ -6,6 +6,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -67,11 +68,11 @@ class MpiTransport:
 
     def receive(self, source: Device, target: Device, tag: Tag) -> Array:
         sender = self._process_of[source]
+        probe = partial(self._world.improbe, sender, _MESSAGE)
         while not self._early.get((sender, tag)):
             what = f"the {tag.purpose} of micro-batch {tag.microbatch} from process {sender}"
-            arrived_tag, array = self._wait(
-                lambda: self._world.improbe(sender, _MESSAGE), what
-            ).recv()
+            # A probe that finds nothing takes in what has come, and only the next one sees it.
+            arrived_tag, array = self._wait(lambda: probe() or probe(), what).recv()
             self._early[sender, arrived_tag].append(array)
         return np.asarray(self._early[sender, tag].popleft(), order="C")
 

@@ -10,9 +10,7 @@ from typing import NamedTuple, TypeVar
 from pipesim.graph.tasks import Task
 from pipesim.runtime.devices import Device, Grid
 from pipesim.runtime.mpi import MpiTransport
-from pipesim.runtime.precision import Array
 from pipesim.runtime.processes.board import Board, State
-from pipesim.runtime.transport import Tag
 
 T = TypeVar("T")
 
@@ -21,10 +19,8 @@ class Span(NamedTuple):
     """A task on the machine's monotonic clock, which all its processes share."""
 
     task: Task
-    entered_s: float
     end_s: float
-    starved_s: float  # waiting for its input to arrive
-    stalled_s: float  # waiting for the other members of its collectives
+    waited_s: float  # for other processes
 
 
 class WatchedTransport(MpiTransport):
@@ -32,7 +28,7 @@ class WatchedTransport(MpiTransport):
         super().__init__(timeout_s=timeout_s)
         self.spans: list[Span] = []
         self._board, self._me = board, self.process
-        self._waited_s = self._starved_s = 0.0
+        self._waited_s = 0.0
         board.post(self._me, state=State.WORKING)
 
     def local_devices(self, grid: Grid) -> Sequence[Device]:
@@ -40,23 +36,18 @@ class WatchedTransport(MpiTransport):
         self._board.post(self._me, device=str(devices[0]))
         return devices
 
-    def receive(self, source: Device, target: Device, tag: Tag) -> Array:
-        before_s = self._waited_s
-        array = super().receive(source, target, tag)
-        self._starved_s += self._waited_s - before_s
-        return array
-
     @contextmanager
     def running(self, device: Device, task: Task) -> Iterator[None]:
         self._board.post(self._me, task=str(task))
-        self._waited_s = self._starved_s = 0.0
-        entered_s = time.monotonic()
+        self._waited_s = 0.0
         yield
-        stalled_s = self._waited_s - self._starved_s
-        self.spans.append(Span(task, entered_s, time.monotonic(), self._starved_s, stalled_s))
+        self.spans.append(Span(task, time.monotonic(), self._waited_s))
         self._board.post(self._me, task="")
 
     def _wait(self, poll: Callable[[], T], what: str) -> T:
+        if outcome := poll():
+            return outcome
+
         def watched_poll() -> T:
             self._board.poll(self._me)
             return poll()

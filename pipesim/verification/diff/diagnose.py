@@ -50,6 +50,7 @@ class _Case:
         self.loosest = max(self.tolerances.values(), key=lambda tolerance: tolerance.relative)
         self.dtype_is_known = dtype is not None
         self.split = setting.splits[0] if setting else None
+        self.tied = tied_names(pairing, setting.tied if setting else None)
         self.findings: list[Finding] = []
         self.ratios: dict[str, Ratio] = {}
         self.open: dict[str, Agreement] = {}
@@ -70,6 +71,7 @@ class _Case:
         self._claim_scaled()
         if parts:
             self._claim_weighted(parts)
+        self._claim_tied_remainder()
         self._claim_rest(has_parts=bool(parts))
         names = (*self.found, *self.pairing.missing, *self.pairing.extra)
         split = self.split
@@ -125,33 +127,45 @@ class _Case:
         self._claim([Finding(zero, 0.0, "missing", cause)])
 
     def _claim_scaled(self) -> None:
-        tied = tied_names(self.pairing, self.setting.tied if self.setting else None)
-        untied = {name: ratio for name, ratio in self.ratios.items() if name not in tied}
+        untied = {name: ratio for name, ratio in self.ratios.items() if name not in self.tied}
         by_stage, split = explain_boundaries(untied, self.setting)
         if by_stage:
             self.split, self.ratios = split, untied
             self._claim(by_stage)
-            cause = f"{by_stage[0].cause}, so the tied weight sums unequally scaled parts"
-            self._claim_as("stage_boundary", (name for name in tied if name in self.open), cause)
-        elif len(groups := group_by_ratio(untied)) == 1 and self._is_only_odd_one(tied):
-            copies = {name: self.found[name] for name in tied}
+        elif len(groups := group_by_ratio(untied)) == 1 and self._tied_can_be_judged():
+            copies = {name: self.found[name] for name in self.tied}
             self._claim([explain_tied(self.pairing, copies, groups[0].ratio, self.loosest)])
         scaled = {name: ratio for name, ratio in self.ratios.items() if name in self.open}
         self._claim(explain_factor(group, self.setting) for group in group_by_ratio(scaled))
 
-    def _is_only_odd_one(self, tied: tuple[str, ...]) -> bool:
+    def _tied_can_be_judged(self) -> bool:
+        """One copy alone is suspect only if nothing else is wrong."""
         claimed = {name for finding in self.findings for name in finding.parameters}
-        others_fit = all(name in self.ratios or name in tied for name in self.open)
-        return others_fit and not claimed & {*tied} and any(name in self.open for name in tied)
+        if claimed & {*self.tied} or not self.open.keys() & self.tied:
+            return False
+        others_fit = all(name in self.ratios or name in self.tied for name in self.open)
+        return len(self.tied) > 1 or (others_fit and not claimed)
 
     def _claim_weighted(self, parts: list[Tensors]) -> None:
         norms = {name: one.reference.norm for name, one in self.open.items() if one.reference.norm}
-        stages: dict[int | None, list[str]] = {}
+        stages: dict[object, list[str]] = {}
         for name in norms:
             place = stage_of(name, self.split) if self.split else layer_of(name)
-            stages.setdefault(place, []).append(name)
+            stages.setdefault("tied" if name in self.tied else place, []).append(name)
         tolerance = self.loosest.relative
         self._claim(explain_weights(self.pairing, stages.values(), parts, norms, tolerance))
+
+    def _claim_tied_remainder(self) -> None:
+        """A fault at either end of the model spoils one of the two parts of a tied weight."""
+        layers = [layer for name in self.found if (layer := layer_of(name)) is not None]
+        ends = {min(layers), max(layers)} if layers else set()
+        for finding in self.findings:
+            if ends & set(map(layer_of, finding.parameters)):
+                cause = f"a part of this tied weight comes from where {finding.cause}"
+                if finding.kind in ("missing", "not_finite", "unknown"):
+                    cause = "a part of this tied weight comes from layers that are wrong too"
+                self._claim_as(finding.kind, [n for n in self.tied if n in self.open], cause)
+                return
 
     def _claim_rest(self, has_parts: bool) -> None:
         if not self.open:

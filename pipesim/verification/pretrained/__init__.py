@@ -1,0 +1,1 @@
+"""Real checkpoints of the GPT-2 and Llama families, in the numpy transformer."""

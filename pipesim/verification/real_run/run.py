@@ -1,0 +1,79 @@
+"""All that `pipesim execute` does, and its outcome."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from pipesim.errors import ScenarioError
+from pipesim.resolve import simulate_scenario
+from pipesim.spec.scenario import Scenario
+from pipesim.verification.real_run.gradients import ProcessCheck, check_processes, processes_of
+from pipesim.verification.real_run.timing import Timing, choose_source, measure
+from pipesim.verification.twin import twin_of
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RealRun:
+    name: str
+    checks: tuple[ProcessCheck, ...]
+    timing: Timing | None
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+    @property
+    def processes(self) -> int:
+        return processes_of(self.checks[0].twin)
+
+    def to_dict(self) -> dict[str, Any]:
+        timings = {one.label: one.to_dict() for one in self.timing.schedules} if self.timing else {}
+        results = [
+            {
+                "label": check.label,
+                "passed": check.passed,
+                "twin": str(check.twin),
+                "cut": check.twin.cut,
+                "one_process_error": _finite(check.one_process_error),
+                "max_relative_error": _finite(check.full_batch_error),
+                "timing": timings.get(check.label),
+            }
+            for check in self.checks
+        ]
+        return {
+            "version": FORMAT_VERSION,
+            "name": self.name,
+            "passed": self.passed,
+            "processes": self.processes,
+            "task_times_from": self.timing and self.timing.source,
+            "results": results,
+        }
+
+
+def execute_scenario(
+    scenario: Scenario, *, timed: bool, source: str | None, repeats: int, timeout_s: float
+) -> RealRun:
+    """Raises ProcessFailure if a process dies or hangs."""
+    results = simulate_scenario(scenario, "fast")
+    choose_source(results, source)  # a wrong label is refused before anything runs
+    try:
+        checks = check_processes([(r.label, twin_of(r)) for r in results], timeout_s)
+    except ScenarioError as error:
+        raise ScenarioError.of(error, file=scenario.file) from None
+    timing = measure(results, source, repeats, timeout_s) if timed else None
+    return RealRun(scenario.name, checks, timing)
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
