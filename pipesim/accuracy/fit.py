@@ -32,6 +32,7 @@ class Belief(NamedTuple):
     noise: float  # of the logarithm of one measurement
     runs_per_source: float  # as how many independent runs a source counts, at most
     source_spread: float = 0.0  # of a source's own offset, which no constant should chase
+    tail: float = 1
 
     def values(self, point: Floats) -> dict[Constant, float]:
         """A point holds the logarithm of each constant over its centre."""
@@ -134,7 +135,7 @@ def improve(
         root = cholesky(weighted @ design + prior.T @ prior)  # a square system is quicker to solve
         wanted = solve_triangular(root, weighted @ target, trans="T")
         best: Floats = lsq_linear(root, wanted, (lows, highs), method="bvls").x
-        weights = shares / np.hypot(1, (design @ best - target) / belief.noise)
+        weights = shares / np.hypot(1, (design @ best - target) / belief.noise) ** belief.tail
     return best[: len(point)]
 
 

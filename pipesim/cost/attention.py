@@ -9,6 +9,8 @@ from pipesim.cost.operators import FORWARD, INPUT, Exchange, Tally
 from pipesim.cost.setup import FP32_BYTES
 from pipesim.spec.model import LatentAttention
 
+RANDOM_MASK_SLOWDOWN = 2.0  # drawing dropout's mask takes about as long again as moving its bytes
+
 
 class Heads(NamedTuple):
     """One device's share."""
@@ -121,13 +123,13 @@ def _plain_core(tally: Tally, heads: Heads) -> tuple[float, float]:
     backward_s = product_s(heads.value_dim, True) + product_s(heads.value_dim, False)
     backward_s += 2 * product_s(heads.key_dim, False)
     context = count * queries * heads.value_dim * size  # is transposed, and its gradient too
-    tally.elementwise(2 * context, 8 * context)
+    tally.elementwise(2 * context, 4 * context)
     tally.core_bytes = scores * (size + setup.dropout * (size + 1))
     tally.core_launches = 4 + setup.dropout
     tally.need_scratch(FORWARD, scores * size)
     tally.need_scratch(INPUT, 2 * scores * size)
     return (
-        forward_s + kernels.stream_s(traffic * (2 * size + dropout), 2),
+        forward_s + kernels.stream_s(traffic * (2 * size + RANDOM_MASK_SLOWDOWN * dropout), 2),
         backward_s + kernels.stream_s(traffic * (3 * size + dropout), 2),
     )
 

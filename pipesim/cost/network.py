@@ -37,6 +37,7 @@ class Network:
         self._network_rate = work.network_gbit * BYTES_PER_GBIT * device.network_efficiency
         self._link_latency_s = device.link_latency_us * 1e-6
         self._network_latency_s = device.network_latency_us * 1e-6
+        self._message_s = framework.message_us * 1e-6
         self._switch_reduction = device.switch_reduction
 
     def group(self, size: int, stride: int) -> Group:
@@ -72,7 +73,7 @@ class Network:
         first = min(sender, receiver) * self._rank_devices
         last = (max(sender, receiver) + 1) * self._rank_devices - 1
         port: Port = "node" if first // self._node == last // self._node else "network"
-        return Send(self._send_s(message_bytes, port), port, message_bytes)
+        return Send(self._message_s + self._send_s(message_bytes, port), port, message_bytes)
 
     def _send_s(self, message_bytes: float, port: Port) -> float:
         if port == "node":

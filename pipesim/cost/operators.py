@@ -83,7 +83,7 @@ class Tally:
         """Bias, dropout and the sum with the skip connection."""
         size = self.setup.own_hidden_bytes
         mask = self.setup.dropout * size / self.setup.value_bytes
-        self.elementwise(3 * size + mask, 3 * size + 5 * mask, saved=mask)
+        self.elementwise(3 * size + 5 * mask, 3 * size + 5 * mask, saved=mask)
 
     def linear(
         self,

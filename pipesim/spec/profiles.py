@@ -156,6 +156,7 @@ class Framework(Profile):
     score_traffic: Factor = Field(1.2, description="the same for the scores of plain attention")
     launch_us: Amount = Field(60, description="host time per operator")
     pass_us: Amount = Field(300, description="scheduling time per forward or backward")
+    message_us: Amount = Field(100, description="software time per pipeline message")
     step_ms: Amount = Field(15, description="data loading, gradient norm and logging per step")
     update_traffic_bytes: Amount = Field(50, description="moved per parameter by the optimizer")
     collective_speed: Factor = Field(1, description="inside a node, against the accelerator's rate")
