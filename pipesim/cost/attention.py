@@ -54,23 +54,18 @@ def add_attention(tally: Tally, window: int | None) -> None:
     tally.stored_bytes += output
     _ring(tally, token_bytes * heads.key_value_width, forward_s, backward_s)
 
-    tally.linear(heads.queries * heads.value_dim, model.hidden, "rows", redone=1)
-    if model.attention_output_bias:
-        tally.vector(model.hidden)
+    width, bias = heads.queries * heads.value_dim, model.attention_output_bias
+    tally.linear(width, [model.hidden], "rows", bias=bias, redone=1)
 
 
 def _project(tally: Tally) -> Heads:
     setup, model = tally.setup, tally.setup.model
     tp, size = setup.work.tp, model.head_dim
     heads = Heads(model.heads // tp, model.kv_heads // tp, size, size)
-    width = heads.queries * size + heads.key_value_width
-    tally.linear(model.hidden, width, "columns", redone=heads.keys * size / width)
-    if model.qkv_bias:
-        tally.vector(width)
+    parts = [heads.queries * size, heads.keys * size, heads.keys * size]
+    tally.linear(model.hidden, parts, "columns", bias=model.qkv_bias, redone=parts[1] / sum(parts))
     for count in (heads.queries, heads.keys) if model.qk_norm else ():
-        normed = setup.tokens * count * size * setup.value_bytes
-        tally.elementwise(2 * normed, 5 * normed, saved=normed)
-        tally.vector(size)
+        tally.inner_norm(setup.tokens * count, size)
     return heads
 
 
@@ -81,16 +76,14 @@ def _project_latent(tally: Tally, latent: LatentAttention) -> Heads:
     heads = Heads(count, count, model.head_dim + latent.rope_dim, latent.value_dim)
 
     def compress(rank: int, unnormed: int, saves_input: bool) -> None:
-        tally.linear(model.hidden, rank + unnormed, "none", saves_input=saves_input)
-        size = setup.own_tokens * rank * setup.value_bytes
-        tally.elementwise(2 * size, 5 * size, saved=size)
-        tally.vector(rank)
+        tally.linear(model.hidden, [rank + unnormed], "none", saves_input=saves_input)
+        tally.inner_norm(setup.own_tokens, rank)
 
     if latent.query_rank:
         compress(latent.query_rank, 0, saves_input=True)
-    tally.linear(latent.query_rank or model.hidden, count * heads.key_dim, "columns", redone=1)
+    tally.linear(latent.query_rank or model.hidden, [count * heads.key_dim], "columns", redone=1)
     compress(latent.kv_rank, latent.rope_dim, saves_input=False)
-    tally.linear(latent.kv_rank, count * (model.head_dim + latent.value_dim), "columns", redone=1)
+    tally.linear(latent.kv_rank, [count * (model.head_dim + latent.value_dim)], "columns", redone=1)
     return heads
 
 

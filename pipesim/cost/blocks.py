@@ -28,7 +28,9 @@ class Block:
     scratch_bytes: tuple[float, ...]  # above what the block holds when the pass reaches it
     flops: float
     tensors: tuple[Tensor, ...]
+    matrices: frozenset[tuple[float, float]]
     share: Share
+    partial_bytes: float  # gradients that tensor-parallel devices sum once a step
     exchanges: tuple[tuple[Exchange, ...], ...]
 
 
@@ -48,6 +50,7 @@ def make_block(tally: Tally, replicas: Replicas, redo: Redo = "none") -> Block:
         times.append(_pass_time(setup, compute_s, recompute_s, launches, own, len(phases) > 1))
         exchanges.append(tuple(own))
     forward, input_grad, weight_grad = tally.scratch_bytes
+    partial = [tensor for tensor in tally.tensors if tensor.partial and setup.work.tp > 1]
     restored = tally.saved_bytes - held
     scratch = (forward + restored, restored + input_grad + weight_grad, restored + input_grad)
     return Block(
@@ -57,7 +60,9 @@ def make_block(tally: Tally, replicas: Replicas, redo: Redo = "none") -> Block:
         scratch_bytes=(*(slices * size for size in scratch), weight_grad),
         flops=slices * tally.flops,
         tensors=tuple(tally.tensors),
+        matrices=frozenset(tally.matrices),
         share=share,
+        partial_bytes=setup.gradient_bytes * replicas.own_elements(replicas.share(partial)),
         exchanges=tuple(exchanges),
     )
 

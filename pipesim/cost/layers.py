@@ -24,11 +24,11 @@ class LayerKind(NamedTuple):
 
 def tally_layer(setup: Setup, kind: LayerKind) -> Tally:
     tally, model = Tally(setup), setup.model
-    tally.norm(setup.own_tokens, model.hidden)
+    tally.norm()
     add_attention(tally, kind.window)
     tally.residual()
     for _ in range(model.norms_per_layer - 1):
-        tally.norm(setup.own_tokens, model.hidden)
+        tally.norm()
     if kind.has_experts:
         _add_experts(tally)
     else:
@@ -41,15 +41,10 @@ def tally_layer(setup: Setup, kind: LayerKind) -> Tally:
 def _add_mlp(tally: Tally, whole_width: int, saves_input: bool = True) -> None:
     setup, model = tally.setup, tally.setup.model
     width = math.ceil(whole_width / setup.work.tp)
-    inputs = (1 + model.gated_mlp) * width
-    redone = model.gated_mlp / 2
-    tally.linear(model.hidden, inputs, "columns", saves_input=saves_input, redone=redone)
-    if model.mlp_bias:
-        tally.vector(inputs)
+    parts, bias, redone = [width] * (1 + model.gated_mlp), model.mlp_bias, model.gated_mlp / 2
+    tally.linear(model.hidden, parts, "columns", bias=bias, saves_input=saves_input, redone=redone)
     _activate(tally, setup.tokens, width)
-    tally.linear(width, model.hidden, "rows")
-    if model.mlp_bias:
-        tally.vector(model.hidden)
+    tally.linear(width, [model.hidden], "rows", bias=bias)
 
 
 def _activate(tally: Tally, tokens: float, width: int) -> None:
@@ -62,7 +57,7 @@ def _activate(tally: Tally, tokens: float, width: int) -> None:
 def _add_experts(tally: Tally) -> None:
     """Route, send each token to its experts, run those of the busiest device, and send back."""
     setup, model, work = tally.setup, tally.setup.model, tally.setup.work
-    tally.linear(model.hidden, model.experts, "none", quantised=False)
+    tally.linear(model.hidden, [model.experts], "none", quantised=False)
     scores = setup.own_tokens * model.experts * FP32_BYTES
     for phase in (FORWARD, INPUT):
         routing_s = setup.kernels.stream_s(ROUTING_LAUNCHES * scores, ROUTING_LAUNCHES)
@@ -77,6 +72,7 @@ def _add_experts(tally: Tally) -> None:
     _add_routed(tally, setup.tokens * model.top_k * setup.imbalance)
     if model.shared_experts:
         _add_mlp(tally, model.shared_experts * model.expert_ffn_hidden, saves_input=False)
+        tally.tensors += [Tensor(model.hidden, partial=True)] * model.shared_expert_gate
 
 
 def _add_routed(tally: Tally, tokens: float) -> None:
@@ -87,10 +83,12 @@ def _add_routed(tally: Tally, tokens: float) -> None:
     operand = 1 if setup.fp8 else setup.value_bytes
     for rows, columns in ((model.hidden, inputs), (width, model.hidden)):
         tally.products(tokens / local, rows, columns, fp8=setup.fp8, count=local)
-        tally.tensors += [Tensor(rows * columns, routed=True)] * local
-        tally.tensors += [Tensor(columns, routed=True, in_product=False)] * (local * model.mlp_bias)
         tally.saved_bytes += tokens * rows * operand
         tally.kept_bytes += tokens * (rows + columns) * operand
+    matrix = Tensor(model.hidden * width, routed=True)
+    up = [matrix] + [Tensor(width, routed=True)] * model.mlp_bias
+    down = [matrix] + [Tensor(model.hidden, routed=True, partial=True)] * model.mlp_bias
+    tally.tensors += (up * (1 + model.gated_mlp) + down) * local
     tally.flops = flops_before + (tally.flops - flops_before) / setup.imbalance
     _activate(tally, tokens, width)
     payload = tokens * model.hidden * setup.value_bytes if setup.sequence_parallel else None
@@ -102,12 +100,12 @@ def tally_embedding(setup: Setup) -> Tally:
     """The lookup's gradient is a dense table, cleared and added once per micro-batch."""
     tally, model = Tally(setup), setup.model
     tables = [setup.vocab * model.hidden, model.learned_positions * model.hidden]
-    tally.tensors += [Tensor(size, in_product=False) for size in tables if size]
+    tally.tensors += [Tensor(tables[0])] + [Tensor(tables[1], partial=True)] * bool(tables[1])
     mask = setup.dropout * setup.own_tokens * model.hidden
     tally.elementwise(4 * setup.hidden_bytes, 2 * setup.hidden_bytes, saved=mask)
     tally.tensor_traffic("rows", setup.hidden_bytes)
     if model.embedding_norm:
-        tally.norm(setup.own_tokens, model.hidden)
+        tally.norm()
     cleared = sum(tables) * setup.value_bytes
     tally.spend(WEIGHT, setup.kernels.stream_s(cleared + 2 * setup.hidden_bytes))
     tally.accumulate(sum(tables))
@@ -118,8 +116,8 @@ def tally_embedding(setup: Setup) -> Tally:
 def tally_head(setup: Setup) -> Tally:
     """The last of its tensors is the output matrix. It stays in 16 bits under FP8."""
     tally, model = Tally(setup), setup.model
-    tally.norm(setup.own_tokens, model.hidden)
-    tally.linear(model.hidden, setup.vocab, "columns", quantised=False)
+    tally.norm()
+    tally.linear(model.hidden, [setup.vocab], "columns", quantised=False)
     logits, size = setup.tokens * setup.vocab, setup.value_bytes
     traffic = FUSED_LOSS_TRAFFIC if setup.fused_loss else UNFUSED_LOSS_TRAFFIC
     for phase, moved in zip((FORWARD, INPUT), traffic, strict=True):

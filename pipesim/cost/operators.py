@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from pipesim.cost.network import Collective, Group
-from pipesim.cost.setup import Setup
+from pipesim.cost.setup import FP32_BYTES, Setup
 
 FORWARD, INPUT, WEIGHT = range(3)  # the phases of an operator
 Cause = Literal["tensor", "context", "expert", "data"]
@@ -18,7 +19,7 @@ class Tensor(NamedTuple):
 
     elements: float
     routed: bool = False  # of a routed expert, and so shared by fewer replicas
-    in_product: bool = True
+    partial: bool = False  # whole on each tensor-parallel device, with a part of the gradient
 
 
 class Exchange(NamedTuple):
@@ -47,6 +48,7 @@ class Tally:
     kept_bytes: float = 0.0  # from the input gradient to the weight gradient
     scratch_bytes: list[float] = field(default_factory=lambda: [0.0] * 3)
     tensors: list[Tensor] = field(default_factory=list)
+    matrices: set[tuple[float, float]] = field(default_factory=set)  # the shapes in products
     exchanges: list[Exchange] = field(default_factory=list)
     core_s: float = 0.0  # the attention core's forward, and what it saves for itself alone
     core_bytes: float = 0.0
@@ -70,14 +72,19 @@ class Tally:
         self.saved_bytes += saved
         self.tail_s *= not saved
 
-    def norm(self, tokens: float, width: float, parameter_width: float | None = None) -> None:
-        size = tokens * width * self.setup.value_bytes
+    def norm(self) -> None:
+        """Of the hidden state."""
+        setup = self.setup
+        size, model = setup.own_hidden_bytes, setup.model
         self.elementwise(2 * size, 5 * size, saved=size)
-        for _ in range(2 if self.setup.model.norm == "layer" else 1):
-            self.vector(parameter_width or width)
+        vector = Tensor(model.hidden, partial=setup.sequence_parallel)
+        self.tensors += [vector] * (2 if model.norm == "layer" else 1)
 
-    def vector(self, elements: float) -> None:
-        self.tensors.append(Tensor(elements, in_product=False))
+    def inner_norm(self, rows: float, width: int) -> None:
+        """Of heads or of a low-rank vector, inside the tensor-parallel region."""
+        size = rows * width * self.setup.value_bytes
+        self.elementwise(2 * size, 5 * size, saved=size)
+        self.tensors.append(Tensor(width, partial=True))
 
     def residual(self) -> None:
         """Bias, dropout and the sum with the skip connection."""
@@ -88,24 +95,29 @@ class Tally:
     def linear(
         self,
         inputs: float,
-        outputs: float,
+        parts: Sequence[float],
         split: Split,
         *,
+        bias: bool = False,
         saves_input: bool = True,
         redone: float = 0.0,
         quantised: bool = True,
     ) -> None:
         """A projection of this device's widths, with its tensor-parallel traffic.
 
-        `redone` is the share of it that recomputing by operator repeats.
+        `parts` are the output widths of the parameters that one product serves, such as queries,
+        keys and values. `redone` is the share of it that recomputing by operator repeats.
         """
-        setup = self.setup
+        setup, outputs = self.setup, sum(parts)
         tokens = setup.own_tokens if split == "none" else setup.tokens
         seconds = self.products(tokens, inputs, outputs, fp8=setup.fp8 and quantised)
-        self.tensors.append(Tensor(inputs * outputs))
+        for width in parts:
+            self.tensors.append(Tensor(inputs * width, partial=split == "none"))
+            self.tensors += [Tensor(width, partial=split != "columns")] * bias
         self.tail_s = seconds[FORWARD]
         input_bytes = 1 if setup.fp8 and quantised else setup.value_bytes
-        saved = (setup.tokens if split == "rows" else setup.own_tokens) * inputs * input_bytes
+        regathered = split == "columns" and setup.framework.regathers_inputs
+        saved = (setup.own_tokens if regathered else tokens) * inputs * input_bytes
         self.saved_bytes += saved * saves_input
         self.kept_bytes += saved + tokens * outputs * input_bytes
         self.stored_s += (1 - redone) * seconds[FORWARD]
@@ -139,6 +151,7 @@ class Tally:
             self.elementwise(x * (size + 2), y * (size + 2))
         if not fused:
             self.accumulate(w)
+        self.matrices.add((inputs, outputs))
         self.flops += 2 * tokens * w
         self.need_scratch(INPUT, (x + y) * size)
         return forward_s, input_s, weight_s
@@ -162,7 +175,9 @@ class Tally:
         def add(phase: int, collective: Collective, beside_phase: int) -> None:
             apart = phase != beside_phase
             overlap = max(chunked, framework.async_overlap) if apart else chunked
-            exchange = Exchange("tensor", phase, collective, payload_bytes, setup.tensor_group)
+            widened = framework.fp32_reductions and collective != "all_gather"
+            size = payload_bytes * (FP32_BYTES / setup.value_bytes if widened else 1)
+            exchange = Exchange("tensor", phase, collective, size, setup.tensor_group)
             self.exchanges.append(
                 exchange._replace(
                     beside_s=beside[beside_phase],
@@ -178,7 +193,8 @@ class Tally:
         elif split == "columns":
             add(FORWARD, "all_gather", FORWARD)
             add(INPUT, "reduce_scatter", WEIGHT)
-            add(WEIGHT, "all_gather", INPUT)  # only the device's own tokens were saved
+            if framework.regathers_inputs:
+                add(WEIGHT, "all_gather", INPUT)
         else:
             add(FORWARD, "reduce_scatter", FORWARD)
             add(INPUT, "all_gather", INPUT)

@@ -29,12 +29,14 @@ def rank_cost(replicas: Replicas, runs: Runs, layers: Runs, receive_bytes: float
     static["buffers"] = receive_bytes + _buffer_bytes(replicas, runs, layers)
     moved = own * framework.update_traffic_bytes + static["gradients"]  # which are then cleared
     work = setup.work
+    partial_bytes = sum(count * block.partial_bytes for block, count in runs)
+    summing_s = setup.network.seconds("all_reduce", partial_bytes, setup.tensor_group)
     communicators = sum(
         size > 1 for size in (setup.ranks, work.tp, work.cp, work.ep, replicas.count)
     )
     return RankCost(
         static_bytes=static,
-        update_s=setup.kernels.stream_s(moved) + framework.step_ms * 1e-3,
+        update_s=summing_s + setup.kernels.stream_s(moved) + framework.step_ms * 1e-3,
         update_scratch_bytes=own * FP32_BYTES * (setup.gradient_bytes < FP32_BYTES),
         capacity_bytes=device.memory_gib * GIB,
         overhead_bytes=(device.context_gib + communicators * device.communicator_gib) * GIB,
@@ -61,8 +63,8 @@ def _buffer_bytes(replicas: Replicas, runs: Runs, layers: Runs) -> float:
     setup, level = replicas.setup, replicas.setup.work.zero
     size = setup.framework.workspace_gib * GIB
     if setup.framework.placeholder_gradients:
-        shapes = {tensor for block, _ in layers for tensor in block.tensors if tensor.in_product}
-        size += setup.value_bytes * sum(tensor.elements for tensor in shapes)
+        shapes = sorted({shape for block, _ in layers for shape in block.matrices})
+        size += setup.value_bytes * sum(rows * columns for rows, columns in shapes)
     if setup.sequence_parallel:  # the gathered input of a product, and staging for its chunks
         size += setup.hidden_bytes * (5 if setup.work.tp_overlap else 1)
     if replicas.traffic_level < 2:

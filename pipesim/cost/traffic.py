@@ -34,6 +34,7 @@ def step_traffic(job: Job, work: Workload) -> dict[Flow, float]:
             for exchange in block.exchanges[Pass.FORWARD] + block.exchanges[Pass.BACKWARD]:
                 size = microbatches * count * exchange.count * exchange.payload_bytes
                 moved[Flow(rank, exchange.cause, exchange.collective)] += size
+            moved[Flow(rank, "tensor", "all_reduce")] += count * block.partial_bytes
         share = Share.total((block.share, count) for block, count in runs)
         once = prices.replicas.step_reductions(share) + prices.replicas.step_gathers(share)
         for collective, size, _ in once:

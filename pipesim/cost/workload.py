@@ -18,7 +18,7 @@ from pipesim.cost.kernels import peak_flops
 from pipesim.cost.layers import LayerKind, tally_embedding, tally_head, tally_layer
 from pipesim.cost.network import Group
 from pipesim.cost.replicas import Replicas
-from pipesim.cost.setup import Setup
+from pipesim.cost.setup import FP32_BYTES, Setup
 from pipesim.cost.stages import stage_cost
 from pipesim.cost.state import rank_cost
 from pipesim.cost.table import Costs, RankCost, Send, StageCost, StageSync
@@ -122,10 +122,9 @@ class LayoutPrices:
         if not setup.model.tied_embeddings or first_rank == last_rank:
             return 0.0, 0.0
         table = self.replicas.share(self.embedding.tensors[:1])
-        scattered = setup.work.zero >= 2
-        size = setup.gradient_bytes * (
-            self.replicas.own_elements(table) if scattered else sum(table)
-        )
+        scattered = setup.work.zero >= 2 or setup.framework.exchanges_tied_shards
+        elements = self.replicas.own_elements(table) if scattered else sum(table)
+        size = elements * (FP32_BYTES if setup.framework.fp32_reductions else setup.gradient_bytes)
         same_node = setup.network.send(size, first_rank, last_rank).port == "node"
         return setup.network.seconds("all_reduce", size, Group(2, 1 + same_node)), size
 
