@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from pipesim import nn
-from pipesim.cost.table import Bytes, Costs, PassTime, RankCost, StageCost
 from pipesim.nn.context import ParallelContext
 from pipesim.runtime.execution import Execution
 from pipesim.runtime.precision import Array
-from pipesim.schedule.actions import KIND, MICROBATCH, STAGE, Action, Pass, Schedule
-from pipesim.sim.memory import rank_memories
 from pipesim.verification.twin import Twin
 
 Gradients = Mapping[str, Array]
@@ -73,56 +70,21 @@ def check_full_batch(errors: Mapping[str, float], tolerance: float) -> Check:
     return Check("full batch", not wrong, count + detail)
 
 
-def accumulation_orders(schedule: Schedule) -> list[tuple[int, ...]]:
-    """For each stage, the micro-batches in the order in which it adds their weight gradients."""
-    adds = [row[np.isin(row[:, KIND], (Pass.BACKWARD, Pass.WEIGHT_GRAD))] for row in schedule.rows]
-    return [
-        tuple(adds[rank][adds[rank][:, STAGE] == stage, MICROBATCH].tolist())
-        for stage, rank in enumerate(schedule.placement)
-    ]
-
-
-def sequential(twin: Twin, order: tuple[int, ...]) -> Twin:
-    """The same replicas and tensor shards without a pipeline: one micro-batch after another."""
-    row = [Action(kind, 0, number) for number in order for kind in (Pass.FORWARD, Pass.BACKWARD)]
-    work = replace(twin.work, layers_per_stage=(twin.work.model.layers,), recompute="none")
-    return replace(twin, work=work, order=Schedule.of([row]))
-
-
-def check_sequential(gradients: Gradients, reference: Gradients, exempt: set[str]) -> Check:
-    names = [name for name in reference if name not in exempt]
+def check_sequential(twin: Twin, gradients: Gradients, reference: Gradients | None) -> Check:
+    if reference is None:
+        return Check("sequential", None, "the stages add their micro-batches in different orders")
+    # A pipeline sums a tied weight over its replicas first, and only then over its two uses.
+    is_regrouped = twin.work.model.tied_embeddings and twin.work.dp > 1
+    names = [name for name in reference if not (is_regrouped and name == "embedding.weight")]
     wrong = [n for n in names if not np.array_equal(gradients.get(n, ()), reference[n])]
     if wrong:
         detail = f"{len(wrong)} of {len(names)} gradients differ in some bit, first {wrong[0]}"
         return Check("sequential", False, detail)
     detail = f"{len(names)} gradients equal plain accumulation bit for bit"
-    return Check("sequential", True, detail + f" (not {', '.join(sorted(exempt))})" * bool(exempt))
+    return Check("sequential", True, detail + ", the tied one aside" * is_regrouped)
 
 
-def isolated(twin: Twin) -> Twin:
-    """One micro-batch alone in the same pipeline, with every backward split."""
-    placement = twin.schedule.placement
-    rows: list[list[Action]] = [[] for _ in range(twin.schedule.ranks)]
-    for stage, rank in enumerate(placement):
-        rows[rank].append(Action(Pass.FORWARD, stage, 0))
-    for stage, rank in reversed(list(enumerate(placement))):
-        rows[rank] += [Action(Pass.INPUT_GRAD, stage, 0), Action(Pass.WEIGHT_GRAD, stage, 0)]
-    count = len(twin.tokens) // twin.schedule.microbatches
-    tokens, labels = twin.tokens[:count], twin.labels[:count]
-    return replace(twin, order=Schedule.of(rows), tokens=tokens, labels=labels)
-
-
-def simulated_peaks(schedule: Schedule, alone: Execution) -> list[int]:
-    """What the simulator's memory model makes of the bytes that one micro-batch holds."""
-    stages = tuple(
-        StageCost((PassTime(),) * 4, Bytes(held), Bytes(kept))
-        for held, kept in zip(alone.held_bytes, alone.kept_bytes, strict=True)
-    )
-    costs = Costs((stages,), syncs=(), ranks=(RankCost(),) * schedule.ranks)
-    return [round(memory.peak_bytes) for memory in rank_memories(schedule, costs)]
-
-
-def check_memory(executed: list[int], simulated: list[int]) -> Check:
+def check_memory(executed: Sequence[int], simulated: Sequence[int]) -> Check:
     for rank, (held, predicted) in enumerate(zip(executed, simulated, strict=True)):
         if held != predicted:
             detail = f"rank {rank} held {held:,} bytes at its peak, the simulator {predicted:,}"

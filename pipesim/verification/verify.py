@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from pipesim.errors import suggest
 from pipesim.sim.result import Result
 from pipesim.verification import checks
-from pipesim.verification.checks import Check, Gradients
+from pipesim.verification.checks import Check
 from pipesim.verification.coverage import executed
+from pipesim.verification.references import References
 from pipesim.verification.twin import Twin, twin_of
 
 FORMAT_VERSION = 1
@@ -105,51 +106,30 @@ class Verification:
 def verify_results(
     results: Sequence[Result], make_twin: Callable[[Result], Twin] = twin_of, subject: str = TWIN
 ) -> Verification:
-    references: dict[Hashable, Gradients] = {}
-    twins = ((result.label, make_twin(result)) for result in results)
-    return Verification(
-        tuple(verify_twin(label, twin, references) for label, twin in twins), subject
-    )
+    """Twins of the same model must have the same weights, since they share their references."""
+    references = References()
+    schedules = (verify_twin(result.label, make_twin(result), references) for result in results)
+    return Verification(tuple(schedules), subject)
 
 
 def verify_twin(
-    label: str, twin: Twin, references: dict[Hashable, Gradients], **step_options: Any
+    label: str, twin: Twin, references: References, **step_options: Any
 ) -> ScheduleVerification:
-    """Twins with the same weights can share `references`, which take half of the time."""
     run = checks.execute(twin, **step_options)
-    same_run = (checks.sequential(twin, ()).work, twin.tokens.tobytes(), twin.labels.tobytes())
-    if same_run not in references:
-        references[same_run] = checks.unsplit_gradients(twin)
-    errors = checks.relative_errors(run.gradients, references[same_run])
-
-    order, *other_orders = set(checks.accumulation_orders(twin.schedule))
-    if other_orders:
-        exact = Check("sequential", None, "the stages add their micro-batches in different orders")
-    else:
-        if (same_run, order) not in references:
-            references[same_run, order] = checks.execute(checks.sequential(twin, order)).gradients
-        exact = checks.check_sequential(run.gradients, references[same_run, order], _exempt(twin))
-
-    peaks = checks.simulated_peaks(twin.schedule, checks.execute(checks.isolated(twin)))
+    errors = checks.relative_errors(run.gradients, references.unsplit(twin))
     return ScheduleVerification(
         label,
         str(twin),
         max(errors.values()),
         checks=(
-            exact,
+            checks.check_sequential(twin, run.gradients, references.sequential(twin)),
             checks.check_full_batch(errors, twin.tolerance),
-            checks.check_memory(list(run.peak_bytes), peaks),
+            checks.check_memory(run.peak_bytes, references.peak_bytes(twin)),
         ),
         executed=executed(twin.work, twin.schedule),
         not_executed=twin.not_executed,
         cut=twin.cut,
     )
-
-
-def _exempt(twin: Twin) -> set[str]:
-    """A pipeline sums a tied weight over its replicas first, and only then over its two uses."""
-    is_regrouped = twin.work.model.tied_embeddings and twin.work.dp > 1
-    return {"embedding.weight"} if is_regrouped else set()
 
 
 def _finite(value: float) -> float | None:
