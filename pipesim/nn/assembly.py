@@ -6,16 +6,66 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+from pipesim.errors import InputError
+from pipesim.formats.scenario_yaml import Source, load_scenario
+from pipesim.nn import checks
 from pipesim.nn.cell import Cell
 from pipesim.nn.context import ParallelContext
 from pipesim.nn.losses import CrossEntropyLoss
+from pipesim.nn.optimizers import Adam, Optimizer
+from pipesim.nn.parameter import Parameter
+from pipesim.nn.steps import TrainOneStepCell
 from pipesim.nn.transformer import Transformer
 from pipesim.nn.wrappers import MicroBatchInterleaved, PipelineCell, WithLossCell
+from pipesim.resolve import simulate_job
+from pipesim.runtime.precision import float_dtype
 from pipesim.schedule.actions import Schedule
+from pipesim.sim.result import Result
 from pipesim.sim.timeline import Timeline
 from pipesim.spec.job import Workload
+
+MakeOptimizer = Callable[[list[Parameter]], Optimizer]
+
+
+def from_scenario(
+    scenario: Source, label: str | None = None, optimizer: MakeOptimizer = Adam
+) -> TrainOneStepCell:
+    """The stack of the scenario's first schedule, or of the one with this label.
+
+    It runs in the simulator's order, and allocates its parameters when it is first called.
+    """
+    loaded = load_scenario(scenario)
+    jobs = {job.label: job for job in loaded.jobs}
+    job = loaded.jobs[0] if label is None else jobs[checks.choice(label, "label", jobs)]
+    return step_of(simulate_job(job, "fast"), optimizer)
+
+
+def step_of(result: Result, optimizer: MakeOptimizer = Adam) -> TrainOneStepCell:
+    work = result.workload
+    if work is None:
+        raise InputError("name no model to build; give model and cluster instead", key="costs")
+    lacking = {
+        "parallel.cp": work.cp > 1,
+        "parallel.ep": work.ep > 1,
+        "training.dtype": work.dtype == "fp8",
+    }
+    if key := next((key for key, is_used in lacking.items() if is_used), None):
+        raise InputError("this value can be simulated but not executed; remove it", key=key)
+    network = network_of(work).to_float(work.dtype)
+    piped = pipeline_of(network, work.interleave_num, result.schedule.microbatches, result.timeline)
+    # MindSpore measures a parameter as it is stored, and a scenario as it is computed with.
+    stored_kib = work.zero_threshold_kib * (4 // float_dtype(work.dtype).itemsize)
+    return TrainOneStepCell(
+        piped,
+        optimizer(network.trainable_params()),
+        context=context_of(replace(work, zero_threshold_kib=stored_kib), result.schedule.ranks),
+        gradient_dtype=work.gradient_dtype,
+        reduce_dtype=work.reduce_dtype,
+    )
 
 
 def network_of(work: Workload, **options: Any) -> Transformer:
@@ -50,7 +100,6 @@ def context_of(work: Workload, ranks: int) -> ParallelContext:
         pipeline_stages=ranks,
         full_batch=True,
         enable_parallel_optimizer=work.zero > 0,
-        gradient_fp32_sync=work.reduce_dtype in (None, "fp32"),
         parallel_optimizer_config={
             "optimizer_level": f"level{work.zero or 1}",
             "optimizer_weight_shard_size": work.zero_group or -1,

@@ -5,7 +5,7 @@ It keeps the kind of everything that affects gradients, and shrinks only the siz
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pipesim import nn
-from pipesim.nn.assembly import context_of, network_of, pipeline_of
+from pipesim.nn.assembly import MakeOptimizer, context_of, network_of, pipeline_of
 from pipesim.schedule.actions import MICROBATCH, PAIRED, STAGE, Ints, Schedule
 from pipesim.sim.result import Result
 from pipesim.sim.timeline import Timeline
@@ -57,9 +57,7 @@ class Twin:
     def network(self) -> nn.Transformer:
         return network_of(self.work, dtype=self.dtype, **self.options)
 
-    def step(
-        self, optimizer: Callable[[list[nn.Parameter]], nn.Optimizer] = nn.SGD, **options: Any
-    ) -> nn.TrainOneStepCell:
+    def step(self, optimizer: MakeOptimizer = nn.SGD, **options: Any) -> nn.TrainOneStepCell:
         """A new stack with new weights. `options` go to the step cell."""
         network, schedule = self.network(), self.schedule
         piped = pipeline_of(network, self.work.interleave_num, schedule.microbatches, self.order)

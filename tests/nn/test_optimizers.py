@@ -28,12 +28,13 @@ def test_three_steps_are_mindspores(case, by_hand):
     hyper = {k: v for k, v in given["hyper"].items() if k != "use_nesterov"}  # its CPU ignores that
     optimizer = getattr(nn, given["optimizer"])(net.trainable_params(), **hyper)
     with_loss = nn.WithLossCell(net, nn.MSELoss())
-    step = nn.value_and_grad(with_loss) if by_hand else nn.TrainOneStepCell(with_loss, optimizer)
+    step = nn.TrainOneStepCell(with_loss, optimizer, given["sens"])
+    step = nn.value_and_grad(with_loss) if by_hand else step
     for expected in case["expected"]["losses"]:
         loss = step(X, Y)
         if by_hand:
             loss, gradients = loss
-            optimizer(gradients)
+            optimizer([gradient * (given["sens"] or 1) for gradient in gradients])
         assert_close(loss, expected)
     for parameter in net.trainable_params():
         assert_close(parameter.asnumpy(), case["expected"]["weights_after"][parameter.name])

@@ -45,21 +45,19 @@ def command(
 
 
 def _show(verification: Verification) -> None:
-    from rich.padding import Padding
-    from rich.table import Table
     from rich.text import Text
 
     out = console()
     for schedule in verification:
-        out.print(Text.assemble((schedule.label, "bold"), f": twin with {schedule.twin}"))
-        table = Table.grid(padding=(0, 2))
-        table.add_column(no_wrap=True)
-        for check in schedule.checks:
-            table.add_row(check.name, Text.assemble(_OUTCOMES[check.passed], f": {check.detail}"))
-        table.add_row("executed", "; ".join(schedule.executed))
+        lines: dict[str, tuple[str | tuple[str, str], ...]] = {"twin": (schedule.twin,)}
+        lines |= {c.name: (_OUTCOMES[c.passed], f": {c.detail}") for c in schedule.checks}
+        lines["executed"] = ("; ".join(schedule.executed),)
         if schedule.not_executed:
-            table.add_row("not executed", "; ".join(schedule.not_executed))
+            lines["not executed"] = ("; ".join(schedule.not_executed),)
         if schedule.cut:
-            table.add_row("cut", f"ran only {schedule.cut}; --full runs all")
-        out.print(Padding(table, (0, 0, 1, 2), expand=False))
-    out.print(f"Verified: {verification.description}" if verification else verification.description)
+            lines["cut"] = (f"ran only {schedule.cut}; --full runs all",)
+        out.print(schedule.label, style="bold")
+        for name, parts in lines.items():
+            out.print(Text.assemble(f"  {name:<14}", *parts), soft_wrap=True)
+        out.print()
+    out.print("Verified: " * verification.passed + verification.description, soft_wrap=True)

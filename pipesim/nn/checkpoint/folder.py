@@ -27,7 +27,6 @@ def write_checkpoint(
     folder: Path, strategy: Strategy, tensors_of: Callable[[int], Mapping[str, Array]]
 ) -> None:
     """Holds one rank's tensors in memory at a time."""
-    assert strategy.checkpoint
     if not isinstance(strategy.prefix, str):
         raise TypeError(f"ckpt_prefix: expected a string, not {strategy.prefix!r}")
     if not re.match(PREFIX_PATTERN, strategy.prefix):
@@ -39,7 +38,7 @@ def write_checkpoint(
         shutil.rmtree(draft, ignore_errors=True)
         try:
             for rank, name in _shard_names(strategy).items():
-                _write(draft / name, shard_bytes(tensors_of(rank), strategy.checkpoint, rank))
+                _write(draft / name, shard_bytes(tensors_of(rank), strategy, rank))
             _write(draft / STRATEGY, strategy.to_json().encode())
             draft.rename(folder / _COMMITTED)
         finally:

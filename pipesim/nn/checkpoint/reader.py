@@ -14,6 +14,7 @@ from pipesim.nn.checkpoint.shards import RESTORE, SUFFIX, Array, Shard, open_sha
 from pipesim.nn.checkpoint.strategy import Placement, Strategy
 
 Index = tuple[slice, ...]
+_OWN_STRATEGY = "pass the strategy that the checkpoint was saved with"
 
 
 class Reader:
@@ -38,25 +39,28 @@ class Reader:
             problem = f"is the shard of rank {shard.stamp.rank}, not of rank {rank}; {RESTORE}"
             raise InputError(problem, file=shard.file)
         if rank not in self.strategy.ranks:
-            problem = f"the strategy has no rank {rank}; pass the one that this was saved with"
+            problem = f"the strategy has no rank {rank}; {_OWN_STRATEGY}"
             raise InputError(problem, file=shard.file)
 
     def _note_shape(self, rank: int, shard: Shard, name: str) -> None:
         found, places = shard.shapes[name], self.strategy.placements_of(name)
-        place = next((place for place in places if rank in place.layout.rank_list), None)
+        place = self.strategy.placement_on(rank, name)
         counts = place.layout.shards_per_axis if place else (1,) * len(found)
         whole = tuple(size * count for size, count in zip(found, counts, strict=False))
         expected = self.shapes.setdefault(name, (place and place.shape) or whole)
         if len(counts) != len(found) or whole != expected or (places and not place):
             problem = f"has shape {found}, which the strategy does not give rank {rank}"
-            fix = "pass the strategy that this was saved with"
-            raise InputError(f"{problem}; {fix}", key=name, file=shard.file)
+            raise InputError(f"{problem}; {_OWN_STRATEGY}", key=name, file=shard.file)
+        listed = self.strategy.cut_on(rank, name)
+        if shard.stamp and (saved := shard.stamp.cuts.get(name, "")) != listed:
+            problem = f"was saved as ({saved or 'whole'}), not as ({listed or 'whole'})"
+            raise InputError(f"{problem}; {_OWN_STRATEGY}", key=name, file=shard.file)
 
     def _check_presence(self, name: str) -> None:
         for place in self.strategy.placements_of(name):
             for shard in filter(None, map(self.shards.get, place.layout.rank_list)):
                 if name not in shard.shapes:
-                    problem = "is not in this shard; pass the strategy that it was saved with"
+                    problem = f"is not in this shard; {_OWN_STRATEGY}"
                     raise InputError(problem, key=name, file=shard.file)
 
     def whole(self, name: str) -> Array:

@@ -1,4 +1,4 @@
-"""One rank's safetensors file. Its header says whose it is, and holds each tensor's checksum."""
+"""One rank's safetensors file. Its header says whose it is, and each tensor's block and sum."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from pipesim.errors import InputError
-from pipesim.nn.checkpoint.strategy import VERSION, refuse_newer
+from pipesim.nn.checkpoint.strategy import VERSION, Strategy, refuse_newer
 
 Array = NDArray[Any]
 SUFFIX = ".safetensors"
@@ -29,6 +29,7 @@ class Stamp(BaseModel):
     checkpoint: str = ""
     rank: int = 0
     crc32: dict[str, int] = {}
+    cuts: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,12 @@ def open_shard(file: Path) -> Shard:
     return Shard(file, shapes, stamp)
 
 
-def shard_bytes(tensors: Mapping[str, Array], checkpoint: str, rank: int) -> bytes:
+def shard_bytes(tensors: Mapping[str, Array], strategy: Strategy, rank: int) -> bytes:
     dense = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     sums = {name: checksum(array) for name, array in sorted(dense.items())}
-    stamp = Stamp(version=VERSION, checkpoint=checkpoint, rank=rank, crc32=sums)
+    cuts = {name: cut for name in sums if (cut := strategy.cut_on(rank, name))}
+    assert strategy.checkpoint
+    stamp = Stamp(version=VERSION, checkpoint=strategy.checkpoint, rank=rank, crc32=sums, cuts=cuts)
     return save(dense, {"pipesim": json.dumps(stamp.model_dump())})
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 from collections.abc import Iterable, Mapping
@@ -62,6 +63,24 @@ class Strategy:
         prefix, _, rest = tensor.partition(".")
         is_state = prefix in _STATE_NAMES and tensor not in self.by_name
         return self.by_name.get(rest if is_state else tensor, [])
+
+    def placement_on(self, rank: int, tensor: str) -> Placement | None:
+        places = self.placements_of(tensor)
+        return next((place for place in places if rank in place.layout.rank_list), None)
+
+    def cut_on(self, rank: int, tensor: str) -> str:
+        """Which block the rank holds, such as `axis 0: 1/2`; empty for the whole tensor."""
+        if (place := self.placement_on(rank, tensor)) is None:
+            return ""
+        cuts = enumerate(
+            zip(place.layout.block_of(rank), place.layout.shards_per_axis, strict=True)
+        )
+        return ", ".join(f"axis {axis}: {n + 1}/{count}" for axis, (n, count) in cuts if count > 1)
+
+    def stamped(self, contents: str, prefix: str | None = None) -> Strategy:
+        """That of a checkpoint, whose id follows from its layout and a summary of its values."""
+        text = contents + Strategy(self.placements).to_json()
+        return Strategy(self.placements, hashlib.sha256(text.encode()).hexdigest()[:16], prefix)
 
     def to_json(self) -> str:
         entries = (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from pipesim.nn.checkpoint.folder import write_checkpoint
 from pipesim.nn.checkpoint.placement import Network, stack_of, strategy_of, unwrap
 from pipesim.nn.checkpoint.segments import read_ranks, read_segments
 from pipesim.nn.checkpoint.shards import Array, checksum
-from pipesim.nn.checkpoint.strategy import AnyPath, Strategy
+from pipesim.nn.checkpoint.strategy import AnyPath
 from pipesim.nn.context import using
 from pipesim.nn.loss_scale import DynamicLossScaleUpdateCell
 from pipesim.nn.steps import TrainOneStepCell, TrainOneStepWithLossScaleCell
@@ -36,18 +35,14 @@ def save_checkpoint(save_obj: Network, folder: AnyPath, prefix: str = "checkpoin
         tensors = {parameter.name: parameter.peek() for parameter in stack.core.get_parameters()}
 
     def share(rank: int) -> dict[str, Array]:
-        held = {}
-        for name, tensor in tensors.items():
-            layouts = [place.layout for place in strategy.placements_of(name)]
-            for layout in (layout for layout in layouts if rank in layout.rank_list):
-                held[name] = layout.slice_for_rank(tensor, rank)
-            if not layouts:
-                held[name] = tensor
+        held = {name: array for name, array in tensors.items() if not strategy.placements_of(name)}
+        for name, array in tensors.items():
+            if place := strategy.placement_on(rank, name):
+                held[name] = place.layout.slice_for_rank(array, rank)
         return held
 
     contents = repr({name: checksum(tensor) for name, tensor in tensors.items()})
-    digest = hashlib.sha256((contents + strategy.to_json()).encode()).hexdigest()[:16]
-    write_checkpoint(Path(folder), Strategy(strategy.placements, digest, prefix), share)
+    write_checkpoint(Path(folder), strategy.stamped(contents, prefix), share)
 
 
 def load_checkpoint(ckpt_file_name: AnyPath, net: Network | None = None) -> dict[str, Array]:

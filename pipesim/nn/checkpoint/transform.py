@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,8 +9,8 @@ from pipesim.errors import InputError, shown
 from pipesim.nn import checks
 from pipesim.nn.checkpoint.folder import write_checkpoint, write_one_file
 from pipesim.nn.checkpoint.reader import Reader, open_folder
-from pipesim.nn.checkpoint.shards import Array, shard_bytes
-from pipesim.nn.checkpoint.strategy import AnyPath, Placement, Strategy, read_strategy
+from pipesim.nn.checkpoint.shards import Array, checksum, shard_bytes
+from pipesim.nn.checkpoint.strategy import AnyPath, Strategy, read_strategy
 
 
 def transform_checkpoints(
@@ -27,8 +26,9 @@ def transform_checkpoints(
     """
     given = read_strategy(src_strategy_file) if src_strategy_file else None
     source, target = open_folder(Path(src_checkpoints_dir), given), _read(dst_strategy_file)
-    _require_known(target, source.shapes.keys() | set(), dst_strategy_file)
-    stored = Strategy(target.placements, _derived_id(source, target), ckpt_prefix)
+    _require_known(target, set(source.shapes), dst_strategy_file)
+    origin = source.checkpoint or repr([checksum(source.whole(name)) for name in source.shapes])
+    stored = target.stamped(origin, ckpt_prefix)
     write_checkpoint(Path(dst_checkpoints_dir), stored, lambda rank: _share(source, target, rank))
 
 
@@ -44,7 +44,7 @@ def rank_list_for_transform(
     _require_rank(rank_id, target)
     ranks: set[int] = set()
     for name, (place, *_) in source.by_name.items():
-        layout, wanted = place.layout, _place_on(rank_id, target.placements_of(name))
+        layout, wanted = place.layout, target.placement_on(rank_id, name)
         holders = {layout.block_of(rank): rank for rank in sorted(layout.rank_list, reverse=True)}
         if wanted and wanted.layout.shards_per_axis == layout.shards_per_axis:
             ranks.add(holders[wanted.layout.block_of(rank_id)])
@@ -71,7 +71,7 @@ def transform_checkpoint_by_rank(
     strategy, target = _read(src_strategy_file), _read(dst_strategy_file)
     source = Reader(files, strategy)
     _require_known(target, source.shapes.keys() | strategy.by_name.keys(), dst_strategy_file)
-    data = shard_bytes(_share(source, target, rank_id), _derived_id(source, target), rank_id)
+    data = shard_bytes(_share(source, target, rank_id), target.stamped(source.checkpoint), rank_id)
     write_one_file(Path(save_checkpoint_file_name), data)
 
 
@@ -79,10 +79,9 @@ def _share(source: Reader, target: Strategy, rank: int) -> dict[str, Array]:
     """What the rank holds. A tensor that the target does not place goes whole to every rank."""
     tensors = {}
     for name, shape in source.shapes.items():
-        places = target.placements_of(name)
-        if not places:
+        if not target.placements_of(name):
             tensors[name] = source.whole(name)
-        elif place := _place_on(rank, places):
+        elif place := target.placement_on(rank, name):
             if place.shape not in (None, shape):
                 problem = f"has shape {shape}, but the target strategy is for {place.shape}"
                 raise InputError(f"{problem}; use a strategy of the same model", key=name)
@@ -92,10 +91,6 @@ def _share(source: Reader, target: Strategy, rank: int) -> dict[str, Array]:
                 raise InputError(f"the target strategy {error.problem}", key=name) from None
             tensors[name] = source.block(name, index)
     return tensors
-
-
-def _place_on(rank: int, places: list[Placement]) -> Placement | None:
-    return next((place for place in places if rank in place.layout.rank_list), None)
 
 
 def _read(file: AnyPath | None) -> Strategy:
@@ -111,9 +106,3 @@ def _require_known(target: Strategy, names: set[str], file: AnyPath | None) -> N
     if unknown := [name for name in target.by_name if name not in names]:
         problem = "is not in the checkpoint; use a strategy of the same model"
         raise InputError(problem, key=unknown[0], file=file)
-
-
-def _derived_id(source: Reader, target: Strategy) -> str:
-    """The same for every target rank, also if each is written by a call of its own."""
-    text = source.checkpoint + Strategy(target.placements).to_json()
-    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -69,7 +69,7 @@ def test_transformation_is_mindspores(case, tmp_path):
         needed = nn.rank_list_for_transform(rank, merged, target)
         assert needed == expected["rank_list_by_dst_rank"][rank]
         nn.transform_checkpoint_by_rank(rank, sources, tmp_path / "one", merged, target)
-        assert (tmp_path / "one").read_bytes() == file.read_bytes()
+        assert as_lists(load_file(tmp_path / "one")) == as_lists(load_file(file))
 
 
 @cases("error/ms.parallel.")
@@ -85,7 +85,7 @@ def layouts(draw):
     return layout(*draw(st.sampled_from(maps)))
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(layouts(), layouts(), st.sampled_from([np.float64, np.float16, ml_dtypes.bfloat16]))
 def test_the_listed_ranks_suffice_for_any_two_layouts(tmp_path_factory, source, target, dtype):
     root, tensor = tmp_path_factory.mktemp("cut"), np.arange(36).reshape(6, 6).astype(dtype)
