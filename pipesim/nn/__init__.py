@@ -1,6 +1,7 @@
 """MindSpore's training stack, on numpy arrays."""
 
 from pipesim.nn.activations import GELU, Activation, ReLU, Sigmoid, SiLU, Tanh
+from pipesim.nn.assembly import from_scenario
 from pipesim.nn.auto_parallel import AutoParallel
 from pipesim.nn.cell import Cell, Residual, SequentialCell
 from pipesim.nn.checkpoint.copies import parameter_broadcast, sync_pipeline_shared_parameters
@@ -95,6 +96,7 @@ __all__ = [
     "WithLossCell",
     "clip_by_global_norm",
     "describe",
+    "from_scenario",
     "get_auto_parallel_context",
     "load_checkpoint",
     "load_segmented_checkpoints",

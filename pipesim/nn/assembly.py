@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from pipesim.errors import InputError
@@ -22,7 +21,6 @@ from pipesim.nn.steps import TrainOneStepCell
 from pipesim.nn.transformer import Transformer
 from pipesim.nn.wrappers import MicroBatchInterleaved, PipelineCell, WithLossCell
 from pipesim.resolve import simulate_job
-from pipesim.runtime.precision import float_dtype
 from pipesim.schedule.actions import Schedule
 from pipesim.sim.result import Result
 from pipesim.sim.timeline import Timeline
@@ -57,12 +55,10 @@ def step_of(result: Result, optimizer: MakeOptimizer = Adam) -> TrainOneStepCell
         raise InputError("this value can be simulated but not executed; remove it", key=key)
     network = network_of(work).to_float(work.dtype)
     piped = pipeline_of(network, work.interleave_num, result.schedule.microbatches, result.timeline)
-    # MindSpore measures a parameter as it is stored, and a scenario as it is computed with.
-    stored_kib = work.zero_threshold_kib * (4 // float_dtype(work.dtype).itemsize)
     return TrainOneStepCell(
         piped,
         optimizer(network.trainable_params()),
-        context=context_of(replace(work, zero_threshold_kib=stored_kib), result.schedule.ranks),
+        context=context_of(work, result.schedule.ranks),
         gradient_dtype=work.gradient_dtype,
         reduce_dtype=work.reduce_dtype,
     )

@@ -11,6 +11,7 @@ from typing import Any
 from pipesim.errors import InputError
 from pipesim.nn import checks
 from pipesim.nn.auto_parallel import AutoParallel
+from pipesim.nn.auto_pipeline import fastest_depth, unplanned_stack
 from pipesim.nn.checkpoint.placement import Network, unwrap
 from pipesim.nn.context import ParallelContext
 from pipesim.nn.planning import Gradients, Survey, make_plan
@@ -56,16 +57,9 @@ def describe(
         raise InputError("give (sequences, tokens) of a step: (256, 8192)", key="batch_shape")
     rows, tokens = (checks.whole(size, "batch_shape") for size in batch_shape)
     if context.auto_pipeline:
-        from pipesim.nn.auto_pipeline import choose_depth
-
-        loose = replace(
-            context, auto_pipeline=False, pipeline_stages=1, device_num=1, global_rank=0
-        )
-        stack = read_stack(
-            network, replace(loose, dataset_strategy="full_batch", pipeline_segments=1)
-        )
-        base = _settings(stack, step, site, rows, tokens)
-        return choose_depth(with_changes(base, changes or {}), stack, context)
+        stack = unplanned_stack(network, context)
+        draft = with_changes(_settings(stack, step, site, rows, tokens), changes or {})
+        return fastest_depth(draft, stack, context)
     stack = read_stack(network, replace(context, device_num=site.get("devices", 1)))
     blocks = stack.grid.dp * stack.microbatches * stack.slices
     if rows % blocks:
@@ -120,13 +114,12 @@ def _settings(
         problem = "the simulator has the embedding on the first stage and the head on the last"
         raise InputError(f"{problem}; use net.place([...])", key="pipeline_stage")
     shards = context.optimizer_weight_shard_size
-    threshold_kib = context.parallel_optimizer_threshold * computed.itemsize / stored.itemsize
     parallel = {
         "pp": pp,
         "tp": tp,
         "zero": context.zero,
         "zero_group": shards if context.zero and context.shard_group(dp) == shards else None,
-        "zero_threshold_kib": threshold_kib if context.zero else None,
+        "zero_threshold_kib": context.parallel_optimizer_threshold if context.zero else None,
         "sequence_parallel": network.sequence_parallel,
         "interleave_num": stack.slices,
         "layers_per_stage": [counts[stage] for stage in range(len(stack.stages))],

@@ -72,9 +72,8 @@ class Strategy:
         """Which block the rank holds, such as `axis 0: 1/2`; empty for the whole tensor."""
         if (place := self.placement_on(rank, tensor)) is None:
             return ""
-        cuts = enumerate(
-            zip(place.layout.block_of(rank), place.layout.shards_per_axis, strict=True)
-        )
+        layout = place.layout
+        cuts = enumerate(zip(layout.block_of(rank), layout.shards_per_axis, strict=True))
         return ", ".join(f"axis {axis}: {n + 1}/{count}" for axis, (n, count) in cuts if count > 1)
 
     def stamped(self, contents: str, prefix: str | None = None) -> Strategy:
