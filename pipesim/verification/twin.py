@@ -25,7 +25,6 @@ from pipesim.verification.coverage import not_executed
 PADDING = -100
 TOLERANCE = 1e-12  # in float64
 MAX_PASSES = 4096  # stages × micro-batches × slices × devices of a rank: a few seconds
-MAX_STAGES = 1024
 _HEADS = 4
 _VOCAB = 32
 
@@ -182,9 +181,12 @@ def _smaller_model(model: Model, layers: int, hidden: int, seq_len: int) -> Mode
 
 
 def _affordable(schedule: Schedule, passes_per_visit: int, most: int | None) -> Schedule:
-    """The actions of the first micro-batches and stages. A part of a valid order is valid."""
+    """The actions of the first micro-batches and stages. A part of a valid order is valid.
+
+    Stages go only once four micro-batches are too many, and every rank keeps one.
+    """
     last_to_start = max(schedule.placement.index(rank) for rank in range(schedule.ranks))
-    stages = min(schedule.stages, max(MAX_STAGES, last_to_start + 1))
+    stages = min(schedule.stages, max(MAX_PASSES // (4 * passes_per_visit), last_to_start + 1))
     microbatches = min(max(2, MAX_PASSES // (stages * passes_per_visit)), most or MAX_PASSES)
     if stages == schedule.stages and microbatches >= schedule.microbatches:
         return schedule

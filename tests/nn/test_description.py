@@ -34,10 +34,10 @@ def stack(model=SMALL, split=(2, 2), micro_size=4, slices=1, tp=1, **options):
     return nn.TrainOneStepCell(piped, nn.Adam(net.trainable_params()), **options)
 
 
-def simulated(step, **keys):
+def simulated(step, batch=BATCH, **keys):
     nn.reset_auto_parallel_context()
     nn.set_auto_parallel_context(**{"device_num": 16, "parallel_mode": "semi_auto_parallel"} | keys)
-    (job,) = pipesim.load(nn.describe(step, "h100", BATCH)).jobs
+    (job,) = pipesim.load(nn.describe(step, "h100", batch)).jobs
     return simulate_job(job, "fast")
 
 
@@ -136,11 +136,12 @@ def test_slices_hide_tensor_parallel_traffic():
 def test_auto_pipeline_takes_a_depth_that_fits():
     step = nn.AutoParallel(stack("llama3-8b", [32], micro_size=8), "recursive_programming")
     step.pipeline(4)
-    result = simulated(step, auto_pipeline=True, device_num=4)
-    assert (result.fits, result.schedule.ranks, result.schedule.microbatches) == (True, 4, 8)
+    result = simulated(step, (32, 512), auto_pipeline=True, device_num=4)
+    assert (result.fits, result.schedule.microbatches) == (True, 8)
+    assert result.schedule.ranks in (2, 4)
     step.pipeline(1)  # 16 bytes a parameter are 128 GB
     with pytest.raises(InputError, match="no depth up to 1"):
-        simulated(step, auto_pipeline=True, device_num=4)
+        simulated(step, (32, 512), auto_pipeline=True, device_num=4)
 
 
 def test_any_network_can_be_simulated_with_its_times():

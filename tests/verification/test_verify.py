@@ -183,12 +183,11 @@ def test_stages_that_add_in_different_orders_skip_only_the_exact_check():
 
 @pytest.mark.parametrize("name", ["interleaved", "dualpipe-v"])
 def test_a_large_schedule_is_cut_and_says_so(name, monkeypatch):
-    monkeypatch.setattr(twins, "MAX_PASSES", 9)
-    monkeypatch.setattr(twins, "MAX_STAGES", 3)
+    monkeypatch.setattr(twins, "MAX_PASSES", 12)
     large = results(DIRECT, {"schedules": name, "training.microbatches": 500})
     verification = verify_results(large)
     assert verification.passed
-    assert verification[name].cut == "the first 3 of 500 micro-batches and 3 of 4 stages"
+    assert verification[name].cut == "the first 4 of 500 micro-batches and 3 of 4 stages"
     assert "only in part" in verification.description
     assert twin_of(large[0], full=True).cut is None
 

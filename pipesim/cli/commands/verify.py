@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -13,6 +14,7 @@ from pipesim.cli.console import (
     console,
     print_json,
 )
+from pipesim.errors import InputError
 
 if TYPE_CHECKING:
     from pipesim.verification.verify import Verification
@@ -22,6 +24,18 @@ _OUTCOMES = {True: ("passed", "green"), False: ("FAILED", "bold red"), None: ("s
 
 def command(
     scenario: ScenarioArgument,
+    weights: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FOLDER_OR_HUB_ID", help="Run a pretrained checkpoint in place of the twin."
+        ),
+    ] = None,
+    text: Annotated[
+        Path | None, typer.Option(metavar="FILE", readable=False, help="The text for --weights.")
+    ] = None,
+    precision: Annotated[
+        bool, typer.Option("--precision", help="Also measure what rounding does to gradients.")
+    ] = False,
     full: Annotated[
         bool, typer.Option("--full", help="Run every micro-batch, however long that takes.")
     ] = False,
@@ -29,17 +43,30 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Execute each schedule on a scaled-down twin, and check its gradients and memory."""
+    from pipesim.cli.precision_text import print_precision
     from pipesim.formats.scenario_yaml import load_scenario, parse_changes
     from pipesim.resolve import simulate_scenario
+    from pipesim.verification.precision import precision_report
+    from pipesim.verification.pretrained.twin import RealTwins
     from pipesim.verification.twin import twin_of
-    from pipesim.verification.verify import verify_results
+    from pipesim.verification.verify import TWIN, verify_results
 
+    if text and weights is None:
+        raise InputError("is read only by a pretrained model; add --weights", key="--text")
     loaded = load_scenario(scenario, parse_changes(changes or []))
-    verification = verify_results(simulate_scenario(loaded), partial(twin_of, full=full))
+    results = simulate_scenario(loaded)
+    real = None if weights is None else RealTwins(weights, text, full=full)
+    make_twin = real or partial(twin_of, full=full)
+    verification = verify_results(results, make_twin, real.subject if real else TWIN)
+    rounding = precision_report(results[0], real, full=full) if precision else None
     if as_json:
-        print_json(verification.to_dict() | {"name": loaded.name})
+        rest = {"name": loaded.name, "precision": rounding.to_dict() if rounding else None}
+        print_json(verification.to_dict() | rest)
     else:
         _show(verification)
+        if rounding:
+            print()
+            print_precision(console(), rounding)
     if not verification.passed:
         raise typer.Exit(CHECK_FAILED)
 
