@@ -88,9 +88,9 @@ class Forecast:
         contents = self.rates.contents(splits, self.recomputed(splits, self.levels(splits, form)))
         chains = self.chains[form]
         chains_s = contents.reshape(len(splits), -1) @ chains.reshape(len(chains), -1).T
-        return Outlook(chains_s, self._fullness(contents, form))
+        return Outlook(chains_s, self.fullness(contents, form))
 
-    def _fullness(self, contents: Floats, form: Form) -> Floats:
+    def fullness(self, contents: Floats, form: Form) -> Floats:
         by_stage = contents.transpose(1, 0, 2) @ self.peaks[form].transpose(1, 2, 0)
         by_rank = self._on_rank.T @ by_stage.reshape(len(by_stage), -1)
         peak_bytes = by_rank.reshape(len(by_rank), len(contents), -1).max(axis=2).T
@@ -111,7 +111,7 @@ class Forecast:
         low = middle = np.zeros_like(high)  # 0 is tried first, since it often fits
         while (low < high).any():
             contents = self.rates.contents(splits, self.recomputed(splits, middle))
-            fits = ~self.raised(self._fullness(contents, form) > 1 + ROUNDING)
+            fits = ~self.raised(self.fullness(contents, form) > 1 + ROUNDING)
             low, high = (
                 np.where(fits, low, np.minimum(middle + 1, high)),
                 np.where(fits, middle, high),

@@ -20,10 +20,13 @@ from pipesim.balance.rates import (
     Rates,
     sync_seconds,
 )
+from pipesim.cost.table import Costs
 from pipesim.graph.tasks import NOTHING, Kind, TaskGraph
 from pipesim.schedule.actions import Ints
 from pipesim.sim.durations import Floats
 from pipesim.sim.timeline import Timeline
+
+_TRAFFIC = (Kind.REDUCE, Kind.GATHER, Kind.EXCHANGE_TIED)
 
 
 class Chain(NamedTuple):
@@ -76,7 +79,24 @@ def critical_chain(timeline: Timeline, rates: Rates, contents: Floats) -> Chain:
     exposed_share = exposed_s / np.maximum(sync_seconds(timeline.costs), 1e-30)
     closing = update + rates.steps[..., SYNC] * exposed_share[:, None]
     closing[0, FIXED] += timeline.step_time_s - ((passes + closing) * contents).sum()
-    return Chain(certain + update * graph.options.sync_optimizer, passes + closing, closing)
+    if graph.options.sync_optimizer:
+        certain += update
+        certain[0, FIXED] += _least_closing_s(timeline, rates.empty, tasks)
+    return Chain(certain, passes + closing, closing)
+
+
+def _least_closing_s(timeline: Timeline, empty: Costs, tasks: Ints) -> float:
+    """The chain's data-parallel traffic without layers, which can only add to it."""
+    graph, total_s = timeline.graph, 0.0
+    for kind, stage, index, _ in graph.tasks(tasks[np.isin(graph.kind[tasks], _TRAFFIC)]):
+        sync = empty.syncs[stage]
+        if kind == Kind.EXCHANGE_TIED:
+            total_s += empty.tied_exchange_s
+        elif kind == Kind.GATHER:
+            total_s += sync.gather_lead_s * (index == 0)
+        elif len(sync.buckets) == graph.options.buckets[stage]:
+            total_s += sync.buckets[index].seconds
+    return total_s
 
 
 def _chain_to(timeline: Timeline, task: int) -> Ints:

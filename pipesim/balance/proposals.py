@@ -18,7 +18,7 @@ _MOVED_STAGES = 8  # a step of the descent tries moves among this many givers an
 
 
 def first_guesses(rates: Rates, placement: tuple[int, ...]) -> list[Ints]:
-    """Level the ranks, then each rank's stages, with spare layers late and with them early."""
+    """Level ranks with their spare layers in late stages, or in early ones; and level stages."""
     seconds = rates.passes[:, :, 0, : Kind.BACKWARD + 1].sum(axis=2)
     kinds = rates.kinds_before[-1] / rates.layers
     fixed, layer = seconds[:, FIXED], seconds[:, LAYERS : LAYERS + len(kinds)] @ kinds
@@ -33,7 +33,7 @@ def first_guesses(rates: Rates, placement: tuple[int, ...]) -> list[Ints]:
         own = np.flatnonzero(rank_of == rank)
         for guess, stages in zip(guesses, (own, own[::-1]), strict=True):
             guess[stages] = level_out(fixed[stages], layer[stages], total)
-    return guesses
+    return [*guesses, np.array(level_out(fixed, layer, rates.layers))]
 
 
 def level_out(fixed: Floats, each: Floats, count: int) -> list[int]:

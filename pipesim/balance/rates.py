@@ -36,8 +36,8 @@ class Rates:
     passes: Floats  # by stage, content, variant and column: per micro-batch
     steps: Floats  # by stage, content and column: per step
     kinds_before: Floats  # by layer and kind: how many earlier layers have that kind
-    allocatable_bytes: Floats  # by rank
     variant_of_microbatch: Ints
+    empty: Costs  # of the job without layers
 
     @property
     def layers(self) -> int:
@@ -88,9 +88,8 @@ def rates_of(job: Job) -> Rates:
     steps[:, OCCUPIED, STATIC] = steps[:, LAYERS:, BUFFERS].min(axis=1)
     passes[:, OCCUPIED, :, SCRATCH:] = passes[:, LAYERS:, :, SCRATCH:].min(axis=1)
     passes[:, LAYERS:, :, SCRATCH:] = 0
-    limits = np.array([rank.allocatable_bytes for rank in empty.ranks], dtype=np.float64)
     variants = np.array(empty.variant_of_microbatch or (0,) * job.shape.microbatches)
-    return Rates(passes, steps, kinds_before, limits, variants)
+    return Rates(passes, steps, kinds_before, variants, empty)
 
 
 @lru_cache(maxsize=16)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -30,22 +31,29 @@ from pipesim.spec.job import Job, Workload
 BALANCE_EFFORT = 6_000_000
 SIMPY_EFFORT = 10  # per task
 _STAGE_EFFORT, _TRIAL_EFFORT = 150, 3000  # pricing and bookkeeping
-ROUNDS = 24
+ROUNDS = 32
+_LEAST_REACH = 2
 
 
-def balance(job: Job) -> Job:
-    """The job with counts for a balanced split and for automatic recomputation."""
+def balance(job: Job, effort: float = 1.0) -> Job:
+    """The job with counts for a balanced split and for automatic recomputation.
+
+    With `effort` 0, the split is the best of a few guesses and is not proven.
+    """
     assert isinstance(job.work, Workload)
+    rounds = round(effort * ROUNDS)
     search = SplitSearch(job)
-    search.improve(ROUNDS, BALANCE_EFFORT)
-    if job.work.balance:
-        search.settle(BALANCE_EFFORT)
+    search.improve(rounds or 2, BALANCE_EFFORT)
+    if not search.best.fits:
+        search.improve(ROUNDS, BALANCE_EFFORT)
+    if job.work.balance and effort:
+        search.settle(effort * BALANCE_EFFORT)
     if search.best.fits or not job.work.balance:
         return replace(job, work=search.best.job.work)
     recompute = "full" if job.work.recompute == "auto" else job.work.recompute
     unlimited = SplitSearch(replace(job, work=replace(job.work, recompute=recompute)), math.inf)
-    unlimited.improve(ROUNDS, BALANCE_EFFORT)
-    warning = f"found no split that fits {job.label} in memory; this is the fastest without a limit"
+    unlimited.improve(rounds, BALANCE_EFFORT)
+    warning = "found no split that fits in memory; this is the fastest without that limit"
     return replace(job, work=unlimited.best.job.work, warnings=(*job.warnings, warning))
 
 
@@ -73,6 +81,7 @@ class SplitSearch:
         self._job, self._work = with_stand_in(job), job.work
         self._trials: dict[bytes, Trial] = {}
         self.effort = 0
+        self._reach = self._work.model.layers  # how many layers one round may move
         self._rates = rates_of(self._job)
         costs = self._priced(np.array(self._work.layers_per_stage), None)[1]
         graph = self._graph_for(costs)
@@ -88,8 +97,7 @@ class SplitSearch:
             graph, self._rates, self._work.recompute, uniform, np.maximum(limits, 1.0)
         )
         self.effort += 2 * self._trial_effort
-        for split in self._starts()[:1]:
-            self._try(split)
+        self._try(self._starts[0])
 
     @staticmethod
     def first_effort(job: Job) -> int:
@@ -108,14 +116,19 @@ class SplitSearch:
         if not self._work.balance or effort <= 0:
             return
         stop = self.effort + effort
-        for split in self._starts()[: 1 + rounds]:
+        for split in self._starts:
             self._try(split)
         for _ in range(rounds):
-            split = descend(self._forecast, self.best.split, max_steps=self._rates.layers)
+            split = descend(self._forecast, self.best.split, max_steps=self._reach)
             self.effort += self._trial_effort
             if split.tobytes() in self._trials or self.effort > stop:
                 return
             self._try(split)
+            if self.best.split is split:
+                self._reach = min(2 * self._reach, self._rates.layers)
+            else:  # the forecast is wrong this far from what it has seen
+                moved = int(abs(split - self.best.split).sum()) // 2
+                self._reach = max(_LEAST_REACH, min(self._reach, moved) // 2)
 
     def confirm(self) -> None:
         """Time the best on SimPy."""
@@ -130,11 +143,11 @@ class SplitSearch:
             if self._work.balance
             else self.best.split[None]
         )
+        self.effort += 30 * _TRIAL_EFFORT if splits is None else _TRIAL_EFFORT + 4 * len(splits)
         if splits is None:
-            self.effort += 20 * _TRIAL_EFFORT
             return False
         splits = splits[[split.tobytes() not in self._trials for split in splits]]
-        patience = ROUNDS
+        patience = ROUNDS // 2
         while len(splits := self._undecided(splits, cutoff_s)) and self.effort < stop:
             chains_s, fullness = self._forecast.outlook(splits, "likely")
             likely_s = np.where(fullness.max(axis=1) <= 1, chains_s.max(axis=1), math.inf)
@@ -144,7 +157,7 @@ class SplitSearch:
                     return False
             chosen = int(likely_s.argmin())
             self._try(splits[chosen])
-            self.effort += len(splits)
+            self.effort += 4 * len(splits)
             splits = np.delete(splits, chosen, axis=0)
             cutoff_s = self._confirm(cutoff_s, stop)
         return not len(splits) and not self._unconfirmed(cutoff_s)
@@ -179,6 +192,7 @@ class SplitSearch:
             self.effort += SIMPY_EFFORT * len(graph)
         return cutoff_s
 
+    @cached_property
     def _starts(self) -> list[Ints]:
         given = np.array(self._work.layers_per_stage)
         if not self._work.balance:

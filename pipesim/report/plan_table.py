@@ -82,6 +82,8 @@ def observations(plans: Plans) -> list[str]:
         fastest = min(safe, key=lambda plan: plan.result.step_time_s, default=None)
         other = f" The fastest with room to spare is {fastest.summary}." if fastest else ""
         sentences.append(f"It fits by less than the error of the memory prediction.{other}")
+    if not plans.plans:
+        return sentences
     counted = f"Simulated {plans.simulated:,} of {format_count(plans.considered, 'candidate')}"
     if plans.exact:
         return [

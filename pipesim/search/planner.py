@@ -53,7 +53,7 @@ def plan(
         estimator = Estimator(space)
         is_tiny = considered <= WHOLE_FRONTIER_UP_TO and not _has_splits_to_search(space)
         ranking = Ranking(estimator, places := max(top, considered * is_tiny))
-        exact = ranking.run(Budget(20 + 2 * places, 1e6, 3e6, 1e7 + 1e5 * places))
+        exact = ranking.run(Budget(20 + 2 * places, 1e6, 3e6, 8e6 + 1e5 * places))
         if not ranking.contenders:
             raise space.obstacle()
         found = _plans_of(space, ranking.leaders()[:places])
@@ -62,7 +62,7 @@ def plan(
         if not found:
             closest = min(ranking.contenders, key=lambda each: each.search.best.fullness)
             return Plans(name, (), (), *counts, _plan_of(space, closest), _smallest_devices(space))
-        frontier = _frontier([*found, *_leaner(estimator, found[0])])
+        frontier = _frontier([*found, *_leaner(estimator, found[0])], 1.0 if is_tiny else 0.98)
         return Plans(name, tuple(found[:top]), frontier, *counts)
 
 
@@ -133,10 +133,11 @@ def _leaner(estimator: Estimator, best: Plan) -> Iterator[Plan]:
             return
 
 
-def _frontier(plans: list[Plan]) -> tuple[Plan, ...]:
+def _frontier(plans: list[Plan], share: float) -> tuple[Plan, ...]:
+    """Fastest first, each in less than `share` of the memory of the one before."""
     frontier: list[Plan] = []
     for each in sorted(plans, key=lambda each: (each.result.step_time_s, each.memory_bytes)):
-        if not frontier or each.memory_bytes < frontier[-1].memory_bytes:
+        if not frontier or each.memory_bytes < share * frontier[-1].memory_bytes:
             frontier.append(each)
     return tuple(frontier)
 

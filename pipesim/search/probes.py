@@ -135,5 +135,5 @@ def _part(cost: StageCost) -> Part:
         hideable_s=forward.expert_s + backward.expert_s,
         held_bytes=sum(cost.held),
         kept_bytes=sum(cost.kept_for_weight),
-        scratch_bytes=max(map(sum, cost.scratch)),
+        scratch_bytes=max(map(sum, cost.scratch[:2])),
     )

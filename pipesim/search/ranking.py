@@ -12,7 +12,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from typing import NamedTuple
 
@@ -41,7 +41,6 @@ class Contender:
     option: Option
     search: SplitSearch
     bound_s: float
-    is_settled: bool = False
 
     @property
     def time_s(self) -> float:
@@ -53,7 +52,7 @@ class _Entry:
     opinion: Opinion
     number: int
     step: Callable[[], None] = field(compare=False)
-    effort: float = field(compare=False)  # of the simulation that `step` runs, if it runs one
+    effort: float = field(compare=False)  # of simulating all that it stands for
 
 
 class Ranking:
@@ -61,19 +60,20 @@ class Ranking:
         self._estimator, self._space = estimator, estimator.space
         self._top, self._memory_share = top, memory_share
         self._queue: list[_Entry] = []
-        self._numbers = count()
+        self._numbers, self._effort_of = count(), cache(_first_effort)
+        self._is_proving = False
         self.contenders: list[Contender] = []
         groups: dict[tuple[int, ...], dict[int, list[Layout]]] = defaultdict(dict)
         for layout in self._space.layouts:
             opinion = estimator.unpriced(layout, memory_share)
             if opinion.fullness > 1:
-                self._push(opinion, partial(self._open_layout, layout, opinion.bound_s))
+                self._push_layout(layout, opinion)
             else:
                 batches = groups[layout.tp, layout.cp, layout.ep]
                 batches.setdefault(layout.micro_batch, []).append(layout)
         for batches in groups.values():
             by_batch = [batches[size] for size in sorted(batches)]
-            self._push(Opinion(1, 0, 0), partial(self._open_group, by_batch, math.inf))
+            self._push_group(Opinion(1, 0, 0), by_batch, math.inf)
 
     @property
     def effort(self) -> float:
@@ -108,9 +108,9 @@ class Ranking:
                 return
             if fullness > 1 and (math.isfinite(cutoff_s) or self._missed_enough(fullness)):
                 return
-            entry = heapq.heappop(self._queue)
-            entry.step()
-            if entry.effort:
+            simulated = len(self.contenders)
+            heapq.heappop(self._queue).step()
+            if len(self.contenders) > simulated:
                 cutoff_s = self._cutoff_s()
                 patience = 1 if math.isfinite(cutoff_s) else 4
                 is_spent = (
@@ -138,60 +138,74 @@ class Ranking:
             waiting[0].search.confirm()
 
     def _prove(self, effort: float) -> bool:
-        stop = self._all_effort() + effort
+        """Simulate and settle what no bound rules out, unless that would take too long."""
+        stop, self._is_proving = self._all_effort() + effort, True
         cutoff_s = self._cutoff_s()
         while undecided := [e for e in self._queue if e.opinion.bound_s < cutoff_s]:
-            needed = sum(entry.effort or 4 * _PRICE_EFFORT for entry in undecided)
-            if self._all_effort() + needed > stop:
+            if self._all_effort() + sum(entry.effort for entry in undecided) > stop:
                 return False
             self._queue = []
             for entry in sorted(undecided):
-                if entry.opinion.bound_s < cutoff_s:
-                    entry.step()
+                entry.step()
             self._confirm()
             cutoff_s = self._cutoff_s()
         is_proven = True
         for contender in sorted(self.contenders, key=lambda contender: contender.time_s):
-            if contender.bound_s < cutoff_s:
-                if (left := stop - self._all_effort()) <= 0:
-                    return False
-                is_proven &= contender.search.settle(left, cutoff_s)
-                self._confirm()
-                cutoff_s = self._cutoff_s()
+            search, left = contender.search, stop - self._all_effort()
+            is_hopeful = contender.time_s <= cutoff_s * SPLIT_DOUBT**3
+            if contender.bound_s >= cutoff_s or not (is_proven or is_hopeful):
+                continue
+            if left <= 0:
+                return False
+            if is_hopeful or not search.settle(0, cutoff_s):
+                search.improve(ROUNDS, left / 4)
+                is_proven &= search.settle(left / 2, cutoff_s)
+            self._confirm()
+            cutoff_s = self._cutoff_s()
         return is_proven
 
     def _all_effort(self) -> float:
         return self.effort + _PRICE_EFFORT * self._estimator.probes.count
 
-    def _push(self, opinion: Opinion, step: Callable[[], None], effort: float = 0) -> None:
+    def _push(self, opinion: Opinion, step: Callable[[], None], effort: float) -> None:
         heapq.heappush(self._queue, _Entry(opinion, next(self._numbers), step, effort))
+
+    def _push_layout(self, layout: Layout, opinion: Opinion) -> None:
+        effort = self._effort_of(tuple(self._space.options(layout)))
+        self._push(opinion, partial(self._open_layout, layout, opinion.bound_s), effort)
+
+    def _push_group(self, opinion: Opinion, by_batch: list[list[Layout]], last_s: float) -> None:
+        effort = _PRICE_EFFORT * len(by_batch)
+        self._push(opinion, partial(self._open_group, by_batch, last_s), effort)
 
     def _open_group(self, by_batch: list[list[Layout]], previous_s: float) -> None:
         """Price the smallest micro-batch left. The next is expected to gain as this one did."""
         opinions = [self._estimator.of_layout(layout, self._memory_share) for layout in by_batch[0]]
         for layout, opinion in zip(by_batch[0], opinions, strict=True):
-            self._push(opinion, partial(self._open_layout, layout, opinion.bound_s))
+            self._push_layout(layout, opinion)
         fullness, best_s, _ = min(opinions)
         if len(by_batch) > 1:
             gain = min(best_s / previous_s, 1) if math.isfinite(previous_s) else _FIRST_GAIN
-            opinion = Opinion(fullness, best_s * gain, 0)
-            self._push(opinion, partial(self._open_group, by_batch[1:], best_s))
+            self._push_group(Opinion(fullness, best_s * gain, 0), by_batch[1:], best_s)
 
     def _open_layout(self, layout: Layout, bound_s: float) -> None:
         for option in self._space.options(layout):
             rough = self._estimator.roughly(layout, option, self._memory_share)
-            self._push(
-                Opinion(*rough, bound_s), partial(self._open_option, layout, option, bound_s)
-            )
+            step = partial(self._open_option, layout, option, bound_s)
+            self._push(Opinion(*rough, bound_s), step, self._effort_of((option,)))
 
     def _open_option(self, layout: Layout, option: Option, bound_s: float) -> None:
-        finer = self._estimator.of_option(layout, option, self._memory_share)
-        step = partial(self._simulate, layout, option, bound_s)
-        self._push(Opinion(*finer, bound_s), step, SplitSearch.first_effort(option.job))
+        opinion = Opinion(*self._estimator.of_option(layout, option, self._memory_share), bound_s)
+        step = partial(self._simulate, layout, option, opinion)
+        self._push(opinion, step, self._effort_of((option,)))
 
-    def _simulate(self, layout: Layout, option: Option, bound_s: float) -> None:
+    def _simulate(self, layout: Layout, option: Option, opinion: Opinion) -> None:
         if job := self._space.job(layout, option):
             search = SplitSearch(job, self._memory_share, option.uniform)
-            if not search.best.fits:
-                search.improve(3)
-            self.contenders.append(Contender(layout, option, search, bound_s))
+            self.contenders.append(Contender(layout, option, search, opinion.bound_s))
+            if not self._is_proving and search.best.time_s >= opinion.estimate_s * SPLIT_DOUBT:
+                search.improve(2)  # the first guess was a poor one
+
+
+def _first_effort(options: tuple[Option, ...]) -> int:
+    return sum(SplitSearch.first_effort(option.job) for option in options)
