@@ -80,6 +80,3 @@ def pass_bytes(costs: Costs) -> tuple[Floats, Floats]:
     rise[ends_higher] = change[ends_higher]
     parts = len(Bytes._fields)
     return change.reshape(-1, parts), rise.reshape(-1, parts)
-
-
-_tables = pass_bytes
