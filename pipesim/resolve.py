@@ -21,7 +21,7 @@ def simulate_scenario(scenario: Scenario, engine: Engine = "simpy") -> tuple[Res
 
 
 def simulate_job(job: Job, engine: Engine = "simpy", effort: float = 1.0) -> Result:
-    """`effort`, from 0 to 1, scales the search that `auto` makes."""
+    """`effort`, from 0 to 1, scales the searches for a balanced split and for `auto`."""
     try:
         return _simulate(job, engine, effort)
     except InputError as error:
@@ -33,7 +33,7 @@ def _simulate(job: Job, engine: Engine, effort: float) -> Result:
     if isinstance(job.work, Workload) and (job.work.balance or job.work.recompute == "auto"):
         from pipesim.balance.search import balance
 
-        job = balance(job)
+        job = balance(job, effort)
     costs = price(job)
     options = costs.step_options(job.sync_optimizer)
     if job.schedule != AUTO:

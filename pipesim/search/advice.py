@@ -68,10 +68,10 @@ def advise(scenario: Scenario, results: Sequence[Result]) -> tuple[Advice, ...]:
 def _ranked(
     scenario: Scenario, base: Result, changes: Iterable[Change]
 ) -> list[tuple[Change, Job, float]]:
-    """The changes that fit, by their gain on the fast engine."""
+    """The changes that fit, by their gain at a first look: fast engine, least searching."""
     trials = [
-        (change, result.job, _gain(base, result))
-        for change, result in _trials(scenario, base, changes)
+        (change, job, _gain(base, result))
+        for change, job, result in _trials(scenario, base, changes)
         if result.fits is not False
     ]
     return sorted(trials, key=lambda trial: -trial[2])
@@ -79,7 +79,7 @@ def _ranked(
 
 def _trials(
     scenario: Scenario, base: Result, changes: Iterable[Change]
-) -> Iterator[tuple[Change, Result]]:
+) -> Iterator[tuple[Change, Job, Result]]:
     visits_left = MAX_TRIED_VISITS
     for change in changes:
         try:
@@ -90,7 +90,7 @@ def _trials(
             visits = len(job.placement) * job.shape.microbatches
             if visits <= visits_left and set(job.warnings) <= set(base.warnings):
                 visits_left -= visits
-                yield change, simulate_job(job, "fast")
+                yield change, job, simulate_job(job, "fast", effort=0)
         except InputError:  # the change does not suit this scenario
             continue
 
