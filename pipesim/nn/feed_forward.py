@@ -66,8 +66,8 @@ class _Routed:
         self.router, self.experts, self.top_k = router, experts, top_k
 
     async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
-        tokens = rows(x)
-        logits, router_saved = await self.router.forward(tokens, ())
+        logits, router_saved = await self.router.forward(x, ())
+        tokens, logits = rows(x), rows(logits)
         chosen = np.argsort(-wide(logits), axis=1, kind="stable")[:, : self.top_k].copy()
         scores = np.take_along_axis(wide(logits), chosen, axis=1)
         gates = np.exp(scores - scores[:, :1])
@@ -88,7 +88,8 @@ class _Routed:
         d_scores = gates * (d_gates - np.vecdot(gates, d_gates)[:, None])
         d_logits = np.zeros((len(chosen), len(self.experts)), d_scores.dtype)
         np.put_along_axis(d_logits, chosen, d_scores, axis=1)
-        dx = wide(await self.router.backward(router_saved, like(d_logits, dy), pending))
+        d_logits = like(d_logits, dy).reshape(*dy.shape[:-1], -1)
+        dx = rows(wide(await self.router.backward(router_saved, d_logits, pending)))
         d_outputs = like(d_slots * gates[..., None], dy)
         for number, (expert, kept) in enumerate(zip(self.experts, experts_saved, strict=True)):
             slots = np.nonzero(chosen == number)

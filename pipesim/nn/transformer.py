@@ -90,7 +90,7 @@ class OutputHead(Dense):
     """Split by vocabulary. Cross-entropy takes the logits as they are; all else gathers them."""
 
     def _own_logits(self, builder: Builder) -> Block:
-        return Chain(Enter(builder.group, self.sequence_parallel), builder.split().leaf(self))
+        return Enter(builder.group, self.sequence_parallel, builder.split().leaf(self))
 
     def build(self, builder: Builder) -> Block:
         if self.tp == 1:

@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from pipesim.runtime.blocks import Labels, Pending
+from pipesim.runtime.blocks import Block, Labels, Pending
 from pipesim.runtime.devices import cut, whole
 from pipesim.runtime.lockstep import Group
 from pipesim.runtime.precision import Array
 
 SEQUENCE_AXIS = 1
+_GATHER_AGAIN = object()
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,27 @@ class _Border:
         return await self.group.reduce_scatter(array, "tensor", SEQUENCE_AXIS)
 
 
+@dataclass(frozen=True)
 class Enter(_Border):
+    """Runs `body` on the whole sequence, of which it saves only this device's part."""
+
+    body: Block
+
     async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
-        return await self._spread(x), None
+        sequence = await self._spread(x)
+        y, saved = await self.body.forward(sequence, labels)
+        return y, (x, _swap(saved, sequence, _GATHER_AGAIN)) if self.splits_sequence else saved
 
     async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
-        return await self._collect(dy)
+        if self.splits_sequence:
+            saved = _swap(saved[1], _GATHER_AGAIN, await self._spread(saved[0]))
+        return await self._collect(await self.body.backward(saved, dy, pending))
+
+
+def _swap(saved: Any, old: object, new: object) -> Any:
+    if type(saved) is tuple or type(saved) is list:
+        return type(saved)(_swap(item, old, new) for item in saved)
+    return new if saved is old else saved
 
 
 class Leave(_Border):
