@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from pipesim.nn import checks
 from pipesim.nn.cell import Cell
 from pipesim.runtime.precision import Array, like, wide
 
@@ -93,6 +96,22 @@ class GELU(Activation):
         else:
             density = np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
         return share + x * density
+
+
+_BY_NAME: dict[str, Callable[[], Activation]] = {
+    "relu": ReLU,
+    "tanh": Tanh,
+    "sigmoid": Sigmoid,
+    "silu": SiLU,
+    "gelu": GELU,
+    "gelu_exact": partial(GELU, approximate=False),
+}
+
+
+def activation_of(given: str | Activation) -> Activation:
+    if isinstance(given, Activation):
+        return given
+    return _BY_NAME[checks.choice(given, "activation", _BY_NAME)]()
 
 
 class Gated(Cell):

@@ -54,6 +54,8 @@ class AttentionCore(Cell):
 
     def forward(self, x: Any, /, *_: Any) -> tuple[Array, Any]:
         source = x[0]
+        if source.ndim != 3:
+            raise ValueError(f"attention takes (batch, tokens), not {source.shape[:-1]}")
         groups = math.prod(x[1].shape[2:]) // self.head_dim
         queries_per_group = source.size // x[1].size
         q, k, v = (

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pipesim.nn import checks
+from pipesim.nn.activations import Activation, activation_of
 from pipesim.nn.cell import Builder, Cell, SequentialCell
 from pipesim.nn.parameter import Init, Parameter, normal, uniform
 from pipesim.runtime.blocks import Block, Chain
@@ -39,7 +40,7 @@ def _parameter(
 
 
 class Dense(Cell):
-    """x @ weight.T + bias, over the last axis."""
+    """activation(x @ weight.T + bias), over the last axis."""
 
     def __init__(
         self,
@@ -48,12 +49,14 @@ class Dense(Cell):
         weight_init: Init | Parameter | None = None,
         bias_init: Init | Parameter | None = None,
         has_bias: bool = True,
+        activation: str | Activation | None = None,
         *,
         dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__()
         self.in_channels = checks.whole(in_channels, "in_channels")
         self.out_channels = checks.whole(out_channels, "out_channels")
+        self.activation = None if activation is None else activation_of(activation)
         default = uniform(1 / math.sqrt(in_channels))
         shape = (out_channels, in_channels)
         self.weight = _parameter(default if weight_init is None else weight_init, shape, dtype)
@@ -72,6 +75,8 @@ class Dense(Cell):
 
     def split_rows(self) -> Dense:
         """Each device takes a part of the inputs, and makes one term of the outputs' sum."""
+        if self.activation:
+            raise ValueError("an activation needs the whole sum; put it after the TensorParallel")
         self.weight.split_axis = 1
         return self
 
@@ -79,13 +84,17 @@ class Dense(Cell):
     def _adds_bias(self) -> bool:
         return self.weight.region[1].start == 0  # of a sum's terms, only the first
 
-    def forward(self, x: Array, /, *_: Any) -> tuple[Array, Array]:
+    def forward(self, x: Array, /, *_: Any) -> tuple[Array, Any]:
         if x.shape[-1:] != self.weight.shape[1:]:
             raise ValueError(f"{self.weight.name} takes {self.in_channels} features, not {x.shape}")
         y = _times(x, self.weight.data.T)
-        return y + self.bias.data if self.bias and self._adds_bias else y, x
+        if self.bias and self._adds_bias:
+            y = y + self.bias.data
+        return (self.activation.forward(y)[0], (x, y)) if self.activation else (y, x)
 
-    def backward_input(self, x: Array, dy: Array, /) -> tuple[Array, Any]:
+    def backward_input(self, x: Any, dy: Array, /) -> tuple[Array, Any]:
+        if self.activation:
+            x, dy = x[0], self.activation.backward_input(x[1], dy)[0]
         return _times(dy, self.weight.data), (x, dy)
 
     def backward_weight(self, pending: Any, /) -> dict[str, Array]:
@@ -218,6 +227,10 @@ class Embedding(Cell):
         if max_positions:
             shape = (max_positions, embedding_size)
             self.positions = Parameter(normal(0.01), shape=shape, dtype=self.weight.dtype)
+
+    @property
+    def embedding_table(self) -> Parameter:
+        return self.weight
 
     def build(self, builder: Builder) -> Block:
         if self.tp == 1:

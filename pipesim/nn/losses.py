@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pipesim.nn import checks
 from pipesim.nn.cell import Cell
@@ -56,14 +57,20 @@ class CrossEntropyLoss(Loss):
     """Takes logits with the classes on the last axis, class indices, and optionally a mask.
 
     Labels equal to `ignore_index`, and those where the mask is 0, count in neither sum nor mean.
+    `weight` says how much a label of each class counts.
     """
 
-    def __init__(self, *, ignore_index: int = -100, reduction: str = "mean") -> None:
+    def __init__(
+        self, weight: ArrayLike | None = None, ignore_index: int = -100, reduction: str = "mean"
+    ) -> None:
         super().__init__(reduction)
+        self.class_weights = None if weight is None else np.array(weight, np.float64)
         self.ignore_index = ignore_index
 
     def _weights(self, labels: Labels) -> Array:
         counted: Array = labels[0] != self.ignore_index
+        if self.class_weights is not None:
+            counted = counted * self.class_weights.take(labels[0], mode="clip")
         return counted * labels[1] if len(labels) > 1 else counted
 
     def count(self, labels: Labels) -> float:
@@ -104,6 +111,8 @@ class CrossEntropyLoss(Loss):
             if given.shape != x.shape[:-1]:
                 problem = f"logits of shape {x.shape} need labels and a mask of {x.shape[:-1]}"
                 raise ValueError(f"{problem}, not {given.shape}")
+        if self.class_weights is not None and self.class_weights.shape != (classes,):
+            raise ValueError(f"weight has shape {self.class_weights.shape}; give {classes} numbers")
         counted = labels[0][self._weights(labels) != 0]
         if (outside := counted[(counted < 0) | (counted >= classes)]).size:
             problem = f"label {outside[0]} is not in 0..{classes - 1}"

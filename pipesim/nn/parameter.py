@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import re
 import zlib
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from pipesim.nn import checks
 from pipesim.runtime.devices import Region, whole
 from pipesim.runtime.precision import Array, float_dtype, is_float, wide_dtype
 
@@ -30,6 +32,10 @@ _NAMED: dict[str, Initializer] = {
     "ones": lambda random, shape: np.ones(shape),
     "normal": normal(0.01),
     "uniform": uniform(0.07),
+    "xavier_normal": lambda random, shape: normal((2 / sum(shape)) ** 0.5)(random, shape),
+    "xavier_uniform": lambda random, shape: uniform((6 / sum(shape)) ** 0.5)(random, shape),
+    "he_normal": lambda random, shape: normal((2 / shape[-1]) ** 0.5)(random, shape),
+    "he_uniform": lambda random, shape: uniform((6 / shape[-1]) ** 0.5)(random, shape),
 }
 
 
@@ -136,9 +142,8 @@ class Parameter:
 
 def _initializer(init: Init) -> Initializer | None:
     if isinstance(init, str):
-        if init.lower() not in _NAMED:
-            raise ValueError(f"unknown initializer {init!r}; choose from {', '.join(_NAMED)}")
-        return _NAMED[init.lower()]
+        name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", init).lower()  # HeUniform is he_uniform
+        return _NAMED[checks.choice(name, "initializer", _NAMED)]
     if isinstance(init, (int, float)):
         return lambda random, shape: np.full(shape, init)
     return init if callable(init) else None

@@ -20,6 +20,7 @@ from pipesim.schedule.catalog import FAMILIES, generate
 from pipesim.schedule.shape import Shape
 from pipesim.sim.timeline import Timeline
 
+MAX_VISITS = 2**22  # stages × micro-batches: a schedule is held in memory
 Order = str | Schedule | Timeline
 
 
@@ -103,6 +104,7 @@ def read_stack(network: Any, context: ParallelContext | None = None) -> Stack:
     microbatches = math.prod(wrapper.blocks for wrapper in wrappers[:outer])
     labelled = list(_labelled(core, 0, staged=bool(pipelines)))
     labels = [label for label, _ in labelled] or [0]
+    _check_size(max(labels) + 1, microbatches)
     given = pipelines[0].schedule if pipelines else "1f1b"
     schedule, name = _schedule(given, labels, microbatches, context)
     stages: list[list[Cell]] = [[] for _ in schedule.placement]
@@ -157,6 +159,12 @@ def _labelled(cell: Cell, label: int, staged: bool) -> Iterator[tuple[int, Cell]
         return
     for part_label, run in groupby(parts, key=lambda part: part[0]):
         yield part_label, _Recomputed([inner for _, inner in run])
+
+
+def _check_size(stages: int, microbatches: int) -> None:
+    if stages * microbatches > MAX_VISITS:
+        problem = f"{microbatches:,} micro-batches × {stages:,} stages is over {MAX_VISITS:,}"
+        raise InputError(f"{problem}; use fewer of either", key="micro_size")
 
 
 def _falls(labels: Sequence[int]) -> int:

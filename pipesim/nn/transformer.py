@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from pipesim.errors import InputError
 from pipesim.nn import checks
-from pipesim.nn.activations import GELU, Activation, ReLU, SiLU
+from pipesim.nn.activations import activation_of
 from pipesim.nn.attention import AttentionCore, GroupedQueryAttention, MultiLatentAttention
 from pipesim.nn.cell import Builder, Cell, SequentialCell
 from pipesim.nn.feed_forward import MLP, MixtureOfExperts
@@ -23,20 +23,13 @@ from pipesim.runtime.precision import float_dtype
 from pipesim.runtime.tensor_parallel import Enter, GatherColumns
 from pipesim.spec.model import Model
 
-ACTIVATIONS: dict[str, Callable[[], Activation]] = {
-    "silu": SiLU,
-    "gelu": GELU,
-    "gelu_exact": partial(GELU, approximate=False),
-    "relu": ReLU,
-}
-
 
 class _Parts:
     """Makes the cells that all layers have in common."""
 
     def __init__(self, model: Model, dtype: DTypeLike, norm_eps: float, activation: str) -> None:
         self.model, self.dtype, self.norm_eps = model, float_dtype(dtype), norm_eps
-        self.activation = ACTIVATIONS[checks.choice(activation, "activation", ACTIVATIONS)]
+        self.activation = partial(activation_of, activation)
 
     def dense(self, inputs: int, outputs: int, has_bias: bool) -> Dense:
         return Dense(inputs, outputs, normal(inputs**-0.5), "zeros", has_bias, dtype=self.dtype)

@@ -1,5 +1,7 @@
 """Every backward against central differences of its forward, and the transformer against torch."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -16,6 +18,7 @@ IDS, MASK = np.array([[1, 0, 1], [3, 2, 0]]), np.array([[1, 0.5, 0], [1, 1, 0]])
 IN_DOUBLE = {"dtype": "fp64"}
 LAYERS = {
     "dense": (nn.Dense(4, 5, **IN_DOUBLE), X),
+    "dense with activation": (nn.Dense(4, 5, "HeUniform", activation="tanh", **IN_DOUBLE), X),
     "rms norm": (nn.RMSNorm(4, gamma_init=X[0, 0]), X),
     "layer norm": (nn.LayerNorm(4, gamma_init=X[0, 0], beta_init=X[0, 1]), X),
     "embedding": (nn.Embedding(4, 5, max_positions=4, **IN_DOUBLE), IDS),
@@ -29,6 +32,7 @@ LAYERS = {
     "attention": (AttentionCore(4, (1.0, 0.1), window=2), (WIDE, X, X[::-1])),
     "mse": (nn.MSELoss(), X, X[::-1]),
     "cross-entropy": (nn.CrossEntropyLoss(ignore_index=2), X, IDS),
+    "weighted cross-entropy": (nn.CrossEntropyLoss([1, 2, 3, 0.5]), X, IDS),
     "masked cross-entropy": (nn.CrossEntropyLoss(reduction="none"), X, IDS, MASK),
 }
 
@@ -96,8 +100,6 @@ def test_no_token_sees_a_later_one(variant):
 
 
 def test_an_8b_model_allocates_nothing():
-    import tracemalloc
-
     tracemalloc.start()
     net = nn.Transformer("llama3-8b").place([4] * 8)
     step = nn.TrainOneStepCell(nn.PipelineCell(per_token(net), 32), nn.Adam(net.trainable_params()))
@@ -105,6 +107,12 @@ def test_an_8b_model_allocates_nothing():
     tracemalloc.stop()
     assert sum(p.size for p in net.get_parameters()) == Model.parse("llama3-8b").parameters
     assert grid.pp == 8 and peak_bytes < 5e6
+
+
+def test_class_weights_weight_both_the_sum_and_the_count():
+    logits = np.log([[0.5, 0.5], [0.75, 0.25]])
+    loss = nn.CrossEntropyLoss([1, 3])(logits, [0, 1])
+    assert loss == pytest.approx((np.log(2) + 3 * np.log(4)) / 4)
 
 
 def torch_llama(torch, model, w, tokens):

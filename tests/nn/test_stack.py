@@ -68,6 +68,7 @@ def test_the_context_chooses_the_schedule():
         (staged([0, 1], schedule=generate("1f1b", Shape(2, 1, 3))), {}, "has 3 micro-batches"),
         (staged([0, 1, 0], schedule="1f1b"), {}, r"go through \[0, 1, 0\]"),
         (nn.PipelineCell(nn.Residual(dense(), dense()), 2, {"1": 1}), {}, "cannot be cut"),
+        (staged([0, 1], 10**9), {}, "use fewer"),
         (dense(), {"pipeline_stages": 2}, "no PipelineCell"),
     ],
 )
