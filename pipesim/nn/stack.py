@@ -19,8 +19,8 @@ from pipesim.schedule.actions import Schedule
 from pipesim.schedule.catalog import FAMILIES, generate
 from pipesim.schedule.shape import Shape
 from pipesim.sim.timeline import Timeline
+from pipesim.spec.scenario import MAX_STAGE_VISITS
 
-MAX_VISITS = 2**22  # stages × micro-batches: a schedule is held in memory
 Order = str | Schedule | Timeline
 
 
@@ -162,8 +162,8 @@ def _labelled(cell: Cell, label: int, staged: bool) -> Iterator[tuple[int, Cell]
 
 
 def _check_size(stages: int, microbatches: int) -> None:
-    if stages * microbatches > MAX_VISITS:
-        problem = f"{microbatches:,} micro-batches × {stages:,} stages is over {MAX_VISITS:,}"
+    if stages * microbatches > MAX_STAGE_VISITS:
+        problem = f"{microbatches:,} micro-batches × {stages:,} stages is over {MAX_STAGE_VISITS:,}"
         raise InputError(f"{problem}; use fewer of either", key="micro_size")
 
 
