@@ -20,7 +20,7 @@ from pipesim.sim.durations import Floats
 from pipesim.spec.job import Job
 
 _NUDGE = 0.03  # of a logarithm, for slopes
-_REWEIGHTINGS = 6
+_REWEIGHTINGS = 8
 
 
 class Belief(NamedTuple):
@@ -31,8 +31,6 @@ class Belief(NamedTuple):
     inherited: bool  # a constant also reaches the profiles that are based on its own
     noise: float  # of the logarithm of one measurement
     runs_per_source: float  # as how many independent runs a source counts, at most
-    source_spread: float = 0.0  # of a source's own offset, which no constant should chase
-    tail: float = 1
 
     def values(self, point: Floats) -> dict[Constant, float]:
         """A point holds the logarithm of each constant over its centre."""
@@ -117,33 +115,28 @@ def improve(
     slopes: Floats,
 ) -> Floats:
     """The best point if the errors were linear, by reweighted least squares."""
-    from scipy.linalg import block_diag, cholesky, solve_triangular
+    from scipy.linalg import cholesky, solve_triangular
     from scipy.optimize import lsq_linear
 
     groups = [(m.stand_in.run.source, m.is_memory) for m in measurements]
     sizes = Counter(groups)
     shares = np.array([min(1, belief.runs_per_source / sizes[group]) for group in groups])
-    # Each source's offset is one more unknown, in units of its spread, and is then thrown away.
-    offsets = belief.source_spread * np.array([[g == other for other in sizes] for g in groups])
-    design, target = np.hstack([slopes, offsets]), slopes @ point - errors
-    prior = block_diag(_whitening(belief), np.eye(len(sizes)))
-    limits = np.log([[c.low / c.centre, c.high / c.centre] for c in belief.constants])
-    lows, highs = np.vstack([limits, [[-np.inf, np.inf]] * len(sizes)]).T
+    precision, target = _prior_precision(belief), slopes @ point - errors
+    lows, highs = np.log([[c.low / c.centre, c.high / c.centre] for c in belief.constants]).T
     weights = shares
     for _ in range(_REWEIGHTINGS):
-        weighted = design.T * weights / belief.noise**2
-        root = cholesky(weighted @ design + prior.T @ prior)  # a square system is quicker to solve
+        weighted = slopes.T * weights / belief.noise**2
+        root = cholesky(weighted @ slopes + precision)  # a square system is quicker to solve
         wanted = solve_triangular(root, weighted @ target, trans="T")
-        best: Floats = lsq_linear(root, wanted, (lows, highs), method="bvls").x
-        weights = shares / np.hypot(1, (design @ best - target) / belief.noise) ** belief.tail
-    return best[: len(point)]
+        point = lsq_linear(root, wanted, (lows, highs), method="bvls").x
+        weights = shares / np.hypot(1, (slopes @ point - target) / belief.noise)
+    return point
 
 
-def _whitening(belief: Belief) -> Floats:
-    """The matrix that turns a point into independent deviations of size one."""
+def _prior_precision(belief: Belief) -> Floats:
     names = np.array([constant.name for constant in belief.constants])
     spreads = np.array([constant.spread for constant in belief.constants])
     correlation = belief.kinship * (names[:, None] == names)
     np.fill_diagonal(correlation, 1)
-    whitening: Floats = np.linalg.inv(np.linalg.cholesky(correlation)) / spreads
-    return whitening
+    precision: Floats = np.linalg.inv(correlation) / np.outer(spreads, spreads)
+    return precision

@@ -26,7 +26,7 @@ from pipesim.accuracy.scores import grouped
 from pipesim.accuracy.stand_in import StandIn
 from pipesim.sim.durations import Floats
 
-KINSHIP = 0.4
+KINSHIP = 0.25
 NOISE = 0.03
 RUNS_PER_SOURCE = 2.5  # runs on one cluster and one software release share most of their error
 FOLD_ROUNDS = 3

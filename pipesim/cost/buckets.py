@@ -27,7 +27,7 @@ def stage_sync(replicas: Replicas, runs: Runs, is_first: bool) -> StageSync:
     pieces = 1
     if work.bucket_mib or work.bucket_ends:
         buckets, pieces = _chosen_buckets(replicas, runs)
-    elif is_first and work.dp_overlap:
+    elif is_first and replicas.overlaps_reduction:
         buckets, pieces = _default_buckets(replicas, runs)
     else:
         buckets = [_bucket(replicas, share)]
@@ -67,7 +67,7 @@ def _default_buckets(replicas: Replicas, runs: Runs) -> tuple[list[Bucket], int]
     layers_end = layers_s / (layers_s + embedding.times[Pass.BACKWARD].total_s)
     each = _bucket(replicas, part, pieces=pieces)
     buckets = [each._replace(ready_share=layers_end * (n + 1) / parts) for n in range(parts)]
-    return [*buckets, _bucket(replicas, embedding.share)], parts * pieces + 1
+    return [*buckets, _bucket(replicas, embedding.share)], 1 + (parts * pieces if layers else 0)
 
 
 def _chosen_buckets(replicas: Replicas, runs: Runs) -> tuple[list[Bucket], int]:

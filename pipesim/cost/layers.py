@@ -50,7 +50,9 @@ def _add_mlp(tally: Tally, whole_width: int, saves_input: bool = True) -> None:
 def _activate(tally: Tally, tokens: float, width: int) -> None:
     output = tokens * width * tally.setup.value_bytes
     inputs = (1 + tally.setup.model.gated_mlp) * output
-    tally.elementwise(inputs + output, 2 * inputs + output, saved=inputs)
+    # Unfused, a gate also keeps its activated half.
+    gate = output * (tally.setup.model.gated_mlp and not tally.setup.framework.fused_gate)
+    tally.elementwise(inputs + output, 2 * inputs + output, saved=inputs + gate)
     tally.need_scratch(INPUT, inputs)
 
 

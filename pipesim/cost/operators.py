@@ -137,7 +137,7 @@ class Tally:
         fused = setup.framework.fused_accumulation
         written = 2 * setup.gradient_bytes if fused else size
         forward_s, input_s, weight_s = (
-            kernels.matmul_s(shape, moved, count=count, fp8=fp8, widths=(inputs, outputs))
+            count * kernels.matmul_s(shape, moved / count, fp8=fp8, widths=(inputs, outputs))
             for shape, moved in (
                 ((tokens, outputs, inputs), (x + w) * operand + y * size),
                 ((tokens, inputs, outputs), (y + w) * operand + x * size),
@@ -170,7 +170,9 @@ class Tally:
         setup, framework = self.setup, self.setup.framework
         if setup.work.tp == 1:
             return
-        chunked = framework.tensor_overlap if setup.work.tp_overlap else 0.0
+        # The chunks of an overlapped collective are copied into peers' memory, so within a node.
+        in_chunks = setup.work.tp_overlap and setup.tensor_group.port == "node"
+        chunked = framework.tensor_overlap if in_chunks else 0.0
 
         def add(phase: int, collective: Collective, beside_phase: int) -> None:
             apart = phase != beside_phase

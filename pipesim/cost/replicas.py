@@ -52,6 +52,8 @@ class Replicas:
         self.port: Port = self._dense.everyone.port
         self.stays_gathered = setup.framework.pipeline_stays_gathered and setup.ranks > 1
         self.traffic_level = min(work.zero, 1) if self.stays_gathered else work.zero
+        # FSDP in a pipeline reduces a stage's gradients in one action, which compute waits for.
+        self.overlaps_reduction = work.dp_overlap and self.traffic_level == work.zero
 
     def _sharers(self, count: int, stride: int) -> Sharers:
         work, group = self.setup.work, self.setup.network.group

@@ -57,7 +57,7 @@ def price_workload(job: Job, work: Workload) -> Costs:
             prices.rank(tuple(stages), links * buffers)
             for stages, links in zip(on_rank, incoming, strict=True)
         ),
-        overlap_reduce=work.dp_overlap,
+        overlap_reduce=prices.replicas.overlaps_reduction,
         overlap_gather=work.dp_overlap,
         tied_exchange_s=tied_s,
         tied_exchange_bytes=tied_bytes,

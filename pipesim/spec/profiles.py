@@ -7,6 +7,7 @@ defaults here serve profiles that users write themselves.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
@@ -22,12 +23,18 @@ from pipesim.spec.values import (
     Positive,
     Text,
     choice,
+    number,
     number_between,
     one_of,
     whole_between,
 )
 
 CALIBRATION_VERSION = 1
+GENERATIONS = ("a100-80g", "h100", "b200")
+_BY_GENERATION = (
+    *("matmul_efficiency", "fp8_efficiency", "matmul_ramp_depth", "matmul_idle_outputs"),
+    *("attention_efficiency", "portable_attention_efficiency", "attention_ramp_keys"),
+)
 _IN_USE = BeforeValidator(lambda given: given.get("value") if isinstance(given, Mapping) else given)
 
 
@@ -120,6 +127,20 @@ class Accelerator(Profile):
     context_gib: Amount = Field(1, description="driver context and kernel images")
     communicator_gib: Amount = Field(0.4, description="library buffers per kind of parallelism")
 
+    @classmethod
+    def expand(cls, settings: object) -> object:
+        """One given by its datasheet gets the efficiencies of the generation nearest in speed."""
+        given = super().expand(settings)
+        if not isinstance(given, dict):
+            return given
+        try:
+            peak = number(given.get("bf16_tflops"), above_low=True)
+        except ValueError:
+            return given  # the field's own check names the key
+        generations = (preset(cls.preset_folder, name) for name in GENERATIONS)
+        nearest = min(generations, key=lambda other: abs(math.log(other["bf16_tflops"] / peak)))
+        return {key: nearest[key] for key in _BY_GENERATION if key in nearest} | given
+
 
 class Framework(Profile):
     preset_folder = "frameworks"
@@ -145,6 +166,7 @@ class Framework(Profile):
     splits_messages: Flag = Field(False, description="tensor-parallel peers each send a slice")
     keeps_receive_buffers: Flag = Field(False, description="one for every micro-batch")
     fused_accumulation: Flag = Field(True, description="products add into the gradient buffer")
+    fused_gate: Flag = Field(True, description="a gated activation is one kernel")
     placeholder_gradients: Flag = Field(False, description="one unused gradient per weight shape")
     separate_accumulator: Flag = Field(False, description="fp32 sums beside 16-bit gradients")
     fp16_gradients: Flag = Field(False, description="fp16 training accumulates in fp16")

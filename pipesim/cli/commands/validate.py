@@ -8,6 +8,7 @@ import typer
 from pipesim.cli.console import JsonOption, SetOption, console, print_json, warn
 from pipesim.cli.tables import print_item, print_table
 from pipesim.formats.scenario_yaml import parse_changes
+from pipesim.units import format_count
 
 if TYPE_CHECKING:
     from pipesim.accuracy.prediction import Prediction
@@ -113,6 +114,9 @@ def _print_tables(predictions: list[Prediction], were_fitted: bool) -> None:
     print_item(
         screen, "Errors are mean absolute percentages; a bias above 0 predicts too slow a step."
     )
+    if refused := sum(not p.fits and not p.verdict_is_right for p in predictions):
+        ran = format_count(refused, "run that ran is", "runs that ran are")
+        print_item(screen, f"{ran} predicted not to fit; a setting may be unstated.")
     if were_fitted:
         error = evidence()["left_out_time_error"]
         unseen = f"on a source left out of the fit, time is off by {error:.1%}"
