@@ -3,7 +3,7 @@
 from pipesim.nn.activations import GELU, Activation, ReLU, Sigmoid, SiLU, Tanh
 from pipesim.nn.assembly import from_scenario
 from pipesim.nn.auto_parallel import AutoParallel
-from pipesim.nn.cell import Cell, Residual, SequentialCell
+from pipesim.nn.cell import Cell, CellList, Residual, SequentialCell
 from pipesim.nn.checkpoint.copies import parameter_broadcast, sync_pipeline_shared_parameters
 from pipesim.nn.checkpoint.placement import save_strategy
 from pipesim.nn.checkpoint.strategy import merge_pipeline_strategys
@@ -60,6 +60,7 @@ __all__ = [
     "AdamWeightDecay",
     "AutoParallel",
     "Cell",
+    "CellList",
     "CrossEntropyLoss",
     "Dense",
     "DistributedGradReducer",

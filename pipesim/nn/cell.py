@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pipesim.nn.parameter import UNNAMED, Parameter
+from pipesim.nn.tracing import Trace, cells_called_by
 from pipesim.runtime.blocks import Block, Cast, Chain, Leaf, Recompute, Sum
 from pipesim.runtime.devices import Device
 from pipesim.runtime.lockstep import Group, run_alone
@@ -61,12 +62,13 @@ class Cell:
 
     def construct(self, *inputs: Any) -> Any:
         """The output on one device."""
+        check_inputs(self, len(inputs))
         x, *labels = (np.asarray(given) for given in inputs)
         return run_alone(Builder().block(self).forward(x, tuple(labels)))[0]
 
     def __call__(self, *inputs: Any) -> Any:
-        if len(inputs) == 1 and isinstance(inputs[0], _Trace):
-            return _Trace((*inputs[0].cells, self))
+        if inputs and isinstance(inputs[0], Trace):
+            return inputs[0].through(self, inputs[1:])
         return self.construct(*inputs)
 
     def chain(self) -> Sequence[Cell] | None:
@@ -159,25 +161,27 @@ class Cell:
         return [parameter for parameter in self.get_parameters() if parameter.requires_grad]
 
 
-class _Trace:
-    """Stands in for the input of a `construct`. Cells can be called on it, and nothing else."""
+def loss_of(network: Cell) -> Cell | None:
+    """The loss in which the network ends, if it does."""
+    while links := network.chain():
+        network = links[-1]
+    return network if network.is_loss else None
 
-    def __init__(self, cells: tuple[Cell, ...] = ()) -> None:
-        self.cells = cells
 
-    def __array__(self, *_: object, **__: object) -> Array:
-        raise TypeError("it computes on arrays")
+def check_inputs(network: Cell, count: int) -> None:
+    if count == 0 or (count > 1 and loss_of(network) is None):
+        name = type(network).__name__
+        raise TypeError(f"{name} takes one input, and labels if it ends in a loss; got {count}")
 
 
 def _calls_of_construct(self: Cell) -> Sequence[Cell]:
     try:
-        cells: Sequence[Cell] = self.construct(_Trace()).cells
+        return cells_called_by(self.construct)
     except (TypeError, AttributeError) as error:
         raise NotImplementedError(
             f"{type(self).__name__}.construct does more than pass one input through cells in turn, "
             f"and pipesim has no automatic differentiation; {_HOW_TO_ADD_A_LAYER}"
         ) from error
-    return cells
 
 
 def _join(path: str, name: str) -> str:
@@ -276,3 +280,7 @@ class Residual(SequentialCell):
 
     def build(self, builder: Builder) -> Block:
         return Sum(Chain(), builder.chain(*self))
+
+
+class CellList(SequentialCell):
+    """A list whose cells belong to the cell that holds it, for a `construct` to loop over."""

@@ -144,6 +144,6 @@ def _initializer(init: Init) -> Initializer | None:
     if isinstance(init, str):
         name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", init).lower()  # HeUniform is he_uniform
         return _NAMED[checks.choice(name, "initializer", _NAMED)]
-    if isinstance(init, (int, float)):
+    if isinstance(init, (int, float, np.number)):
         return lambda random, shape: np.full(shape, init)
     return init if callable(init) else None

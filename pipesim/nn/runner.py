@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from pipesim.graph.tasks import Task
-from pipesim.nn.cell import Builder, Cell
+from pipesim.nn.cell import Builder, Cell, check_inputs
 from pipesim.nn.optimizers import Optimizer, State
 from pipesim.nn.parameter import Parameter
 from pipesim.nn.planning import Gradients, Survey, inference_order, make_plan, training_order
@@ -89,6 +89,7 @@ class Runner:
         rule: StepRule | None,
         broadcast_result: bool,
     ) -> Execution:
+        check_inputs(self.stack.core, len(inputs))
         self.refresh()
         reports = execute(
             self.plan,

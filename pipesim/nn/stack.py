@@ -12,7 +12,7 @@ from typing import Any
 from pipesim.errors import InputError, shown
 from pipesim.nn import checks
 from pipesim.nn.auto_parallel import AutoParallel
-from pipesim.nn.cell import Cell
+from pipesim.nn.cell import Cell, loss_of
 from pipesim.nn.context import ParallelContext, current_context
 from pipesim.runtime.devices import Grid
 from pipesim.schedule.actions import Schedule
@@ -52,8 +52,7 @@ class Stack:
 
     @property
     def loss(self) -> Cell | None:
-        last = (self.core.chain() or [self.core])[-1]
-        return last if last.is_loss else None
+        return loss_of(self.core)
 
     @property
     def backbone(self) -> Cell:

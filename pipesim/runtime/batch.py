@@ -9,8 +9,6 @@ from pipesim.runtime.precision import Array
 
 
 def check_batch(inputs: Sequence[Array], plan: Plan) -> None:
-    if not inputs:
-        raise TypeError("the network was called without data")
     cuts = {"replicas": plan.grid.dp, "micro-batches": plan.microbatches, "slices": plan.slices}
     blocks = plan.grid.dp * plan.microbatches * plan.slices
     for position, array in enumerate(inputs if blocks > 1 else ()):

@@ -120,3 +120,26 @@ def test_a_layer_that_forgets_a_gradient_is_named():
 
     with pytest.raises(ValueError, match=r"Forgetful.backward_weight .* \(3,\) under 'bias'"):
         nn.value_and_grad(Forgetful(3, 3))(X)
+
+
+def test_a_construct_that_ends_in_a_loss_is_pipelined():
+    class WithLoss(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.CellList([dense(), dense()])
+            self.loss = nn.MSELoss()
+
+        def construct(self, x, y):
+            for layer in self.layers:
+                x = layer(x)
+            return self.loss(x, y)
+
+    net = WithLoss()
+    piped = nn.PipelineCell(net, 2, {"layers.1": 1})
+    plain = nn.GradAccumulationCell(nn.WithLossCell(net.layers, net.loss), 2)
+    np.testing.assert_equal(nn.value_and_grad(piped)(X, -X), nn.value_and_grad(plain)(X, -X))
+
+
+def test_labels_without_a_loss_are_refused():
+    with pytest.raises(TypeError, match="labels if it ends in a loss; got 2"):
+        nn.value_and_grad(staged([0, 1]))(X, X)
