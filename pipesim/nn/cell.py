@@ -32,6 +32,7 @@ class Cell:
     is_loss = False  # so its forward also takes the labels
     tp = 1
     sequence_parallel = False
+    regather_inputs = False
     recomputed = False
     compute_dtype: Dtype | None = None
     training = False

@@ -135,7 +135,7 @@ def split_region(builder: Builder, owner: Cell, *body: Block) -> Block:
     if len(builder.group) == 1:
         return Chain(*body)
     border = (builder.group, owner.sequence_parallel)
-    return Chain(Enter(*border, Chain(*body)), Leave(*border))
+    return Chain(Enter(*border, Chain(*body), owner.regather_inputs), Leave(*border))
 
 
 class RMSNorm(Cell):

@@ -83,7 +83,8 @@ class OutputHead(Dense):
     """Split by vocabulary. Cross-entropy takes the logits as they are; all else gathers them."""
 
     def _own_logits(self, builder: Builder) -> Block:
-        return Enter(builder.group, self.sequence_parallel, builder.split().leaf(self))
+        product = builder.split().leaf(self)
+        return Enter(builder.group, self.sequence_parallel, product, self.regather_inputs)
 
     def build(self, builder: Builder) -> Block:
         if self.tp == 1:
@@ -101,6 +102,7 @@ class Transformer(Cell):
     """Maps token ids (batch, tokens) to logits. `model` is a preset's name or a mapping.
 
     `weights` gives each parameter's value by name, and is asked when the value is first needed.
+    With `regather_inputs`, sequence parallelism saves no gathered input, as in Megatron.
     """
 
     def __init__(
@@ -110,6 +112,7 @@ class Transformer(Cell):
         dtype: DTypeLike = np.float32,
         tp: int = 1,
         sequence_parallel: bool = False,
+        regather_inputs: bool = False,
         seed: int = 0,
         weights: Mapping[str, ArrayLike] | Callable[[str], ArrayLike] | None = None,
         rope_theta: float = 10_000.0,
@@ -139,6 +142,7 @@ class Transformer(Cell):
         self.embedding.weight.split_axis = self.head.weight.split_axis = 0
         for _, cell in self.cells_and_names():
             cell.tp, cell.sequence_parallel = tp, sequence_parallel and tp > 1
+            cell.regather_inputs = regather_inputs and cell.sequence_parallel
         for parameter in self.get_parameters():
             parameter.seed = seed
             if weights is not None:

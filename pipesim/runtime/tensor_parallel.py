@@ -43,17 +43,18 @@ class _Border:
 
 @dataclass(frozen=True)
 class Enter(_Border):
-    """Runs `body` on the whole sequence, of which it saves only this device's part."""
+    """Runs `body` on the whole sequence. If it `regathers`, it saves only the device's part."""
 
     body: Block
+    regathers: bool
 
     async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
         sequence = await self._spread(x)
         y, saved = await self.body.forward(sequence, labels)
-        return y, (x, _swap(saved, sequence, _GATHER_AGAIN)) if self.splits_sequence else saved
+        return y, (x, _swap(saved, sequence, _GATHER_AGAIN)) if self.regathers else saved
 
     async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
-        if self.splits_sequence:
+        if self.regathers:
             saved = _swap(saved[1], _GATHER_AGAIN, await self._spread(saved[0]))
         return await self._collect(await self.body.backward(saved, dy, pending))
 

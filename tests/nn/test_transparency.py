@@ -36,6 +36,7 @@ def layouts(draw):
         "dp": dp,
         "tp": draw(st.integers(1, 2)),
         "sequence_parallel": draw(st.booleans()),
+        "regather_inputs": draw(st.booleans()),
         "slices": draw(st.integers(1, 2)),
         "variant": draw(st.sampled_from(list(VARIANTS))),
         "tied": draw(st.booleans()),
@@ -54,7 +55,7 @@ def layouts(draw):
 @given(layouts())
 def test_any_layout_gives_the_gradients_and_update_of_the_whole_batch(layout):
     schedule, changes = layout["schedule"], {"layers": 2, "tied_embeddings": layout["tied"]}
-    options = {key: layout[key] for key in ("tp", "sequence_parallel")}
+    options = {key: layout[key] for key in ("tp", "sequence_parallel", "regather_inputs")}
     net = transformer(layout["variant"], changes, **options).place(layout["layers_per_stage"])
     for layer in net.layers:
         layer.recompute(layout["recompute"] == "full")

@@ -77,7 +77,7 @@ def test_a_collective_that_a_device_never_joins_is_an_error():
         lockstep.submit(devices[0], Group(devices).all_reduce(np.ones(1), "reduce"))
 
 
-def test_with_sequence_parallelism_two_devices_each_keep_half():
+def test_with_megatrons_sequence_parallelism_two_devices_each_keep_half():
     def held(**options):
         cell = nn.value_and_grad(
             nn.PipelineCell(per_token(transformer(**options).place([1, 2, 1])), 3)
@@ -85,4 +85,5 @@ def test_with_sequence_parallelism_two_devices_each_keep_half():
         cell(*ragged_batch(3))
         return cell.execution.held_bytes[1]
 
-    assert 2 * held(tp=2, sequence_parallel=True) == held() < 2 * held(tp=2)
+    assert 2 * held(tp=2, sequence_parallel=True, regather_inputs=True) == held()
+    assert held() < 2 * held(tp=2, sequence_parallel=True) < 2 * held(tp=2)
