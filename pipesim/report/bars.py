@@ -24,6 +24,7 @@ class Segment(NamedTuple):
     colour: str
     size: float
     text: str
+    place: int = 0  # among all the parts that such a bar can have
 
 
 class Bar(NamedTuple):
@@ -98,12 +99,12 @@ def memory_bars(result: Result) -> list[Bar]:
 
 
 def legend(bars: Iterable[Bar]) -> dict[str, str]:
-    """The colour of each title that occurs, in the order of the bar with the most segments."""
-    fullest_first = sorted(bars, key=lambda bar: -len(bar.segments))
-    return {segment.title: segment.colour for bar in fullest_first for segment in bar.segments}
+    """The colour of each title that occurs, in the order in which the bars stack them."""
+    placed = sorted({(s.place, s.title, s.colour) for bar in bars for s in bar.segments})
+    return {title: colour for _, title, colour in placed}
 
 
 def _visible(segments: Iterable[Segment]) -> list[Segment]:
     everything = list(segments)
     least = LEAST_SHARE * sum(segment.size for segment in everything)
-    return [segment for segment in everything if segment.size > least]
+    return [s._replace(place=place) for place, s in enumerate(everything) if s.size > least]

@@ -60,7 +60,7 @@ def _draw_idle_ranks(axes: Axes, results: Sequence[Result]) -> None:
             axes.text(rank, row, text, ha="center", va="center", size=size, c=ink, in_layout=False)
         axes.set_title("Idle time of each rank (%)")
     else:
-        axes.set_title(f"Idle time: {idle.min():.0%} (light) to {idle.max():.0%} (dark)")
+        axes.set_title(f"Idle time of each rank, {idle.min():.0%} to {idle.max():.0%} (darkest)")
     axes.set(ylim=(len(idle) - 0.5, -0.5), yticks=[])
     _rank_axis(axes, idle.shape[1])
     axes.spines[:].set_visible(False)

@@ -14,6 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
+from matplotlib.font_manager import fontManager
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from numpy.typing import ArrayLike
@@ -23,6 +24,8 @@ from pipesim.report.palette import GRID, INK, MUTED, SERIES
 DPI = 160
 NARROW_IN = (5.4, 3.9)  # a figure of this size still reads on a phone
 MARKERS = "osD^vPX*"  # with the colours, so that no series is told by its colour alone
+# For the characters that matplotlib's own font lacks, where one of these is installed.
+_CJK_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Microsoft YaHei")
 _SETTINGS: dict[Any, Any] = {
     "text.parse_math": False,  # a label such as $a_b$ stays text
     "text.hinting": "no_hinting",
@@ -64,7 +67,9 @@ def drawing(title: str, width_in: float = 7.0, height_in: float = 4.2) -> Iterat
 
     Draw on it and call `png` inside the block.
     """
-    with matplotlib.style.context(["default", _SETTINGS]), warnings.catch_warnings():
+    installed = set(fontManager.get_font_names())
+    fonts = {"font.family": ["DejaVu Sans", *(name for name in _CJK_FONTS if name in installed)]}
+    with matplotlib.style.context(["default", _SETTINGS | fonts]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # the page shows such text
         figure = Figure(figsize=(width_in, height_in), dpi=DPI, layout="constrained")
         figure.suptitle(title, x=0.1 / width_in, ha="left")
@@ -88,11 +93,12 @@ def add_legend(figure: Figure, colours: Mapping[str, str], *lines: Line2D) -> No
     """A row of swatches under the figure, and then the labelled `lines`."""
     handles = [*(Patch(color=colour, label=title) for title, colour in colours.items()), *lines]
     widths_in = [0.38 + 0.066 * len(str(handle.get_label())) for handle in handles]
-    width_in = figure.get_figwidth()
-    columns = len(handles) if sum(widths_in) < width_in else int(width_in / max(widths_in))
-    if len(handles) > 2 * columns:  # a long legend must not take the room of the plot
-        figure.set_figheight(figure.get_figheight() + 0.17 * (len(handles) / max(1, columns) - 2))
-    figure.legend(handles=handles, loc="outside lower left", ncols=max(1, columns))
+    columns = len(handles)
+    while columns > 1 and sum(map(max, np.array_split(widths_in, columns))) > figure.get_figwidth():
+        columns -= 1
+    more_rows = max(0, -(-len(handles) // columns) - 2)  # these must not take the plot's room
+    figure.set_figheight(figure.get_figheight() + 0.17 * more_rows)
+    figure.legend(handles=handles, loc="outside lower left", ncols=columns)
 
 
 def add_rectangles(

@@ -27,8 +27,8 @@ LEAST_PASS_PIXELS = 3.0
 CLOSE_UP_PASS_PIXELS = 6.0
 SHARE_BINS = 240
 MOST_RANK_LABELS = 16
-DIGIT_POINTS = 5.6
-DIGIT_PIXELS = 0.64 * DIGIT_POINTS * style.DPI / 72
+DIGIT_POINTS = (5.6, 8.0)  # the least and the most
+DIGIT_PIXELS_PER_POINT = 0.64 * style.DPI / 72
 
 
 def timeline_plot(result: Result, span_s: float = 0.0, label: str = "") -> bytes:
@@ -39,7 +39,7 @@ def timeline_plot(result: Result, span_s: float = 0.0, label: str = "") -> bytes
     pass_s = _short_pass_s(blocks)
     is_dense = pass_s / span_s * PLOT_PIXELS < LEAST_PASS_PIXELS
     panel_in = float(np.clip(ranks * (0.17 if is_dense else 0.32), 0.9, 4.0 if is_dense else 9.0))
-    title = style.shortened(label or result.label, 84)
+    title = style.shortened(label or result.label, 76)
     title += f": {format_seconds(result.step_time_s)} a step, "
     title += f"bubble {result.bubble_fraction:.1%}{', does not fit' * (result.fits is False)}"
     panels = 3 if is_dense else 1
@@ -96,7 +96,7 @@ def _frame(axes: Axes, ranks: int, start_s: float, end_s: float) -> None:
 def _label_loads(axes: Axes, result: Result) -> None:
     busy = result.timeline.busy_s / result.step_time_s
     for rank in _labelled_ranks(len(busy)):
-        is_bottleneck = busy[rank] == busy.max() > 1.02 * np.median(busy)
+        is_busiest = busy[rank] > max(0.995 * busy.max(), 1.02 * np.median(busy))
         axes.annotate(
             f"{busy[rank]:.0%} busy, {contents(result, rank)}".removesuffix(", "),
             (1, rank + 0.4),
@@ -105,8 +105,8 @@ def _label_loads(axes: Axes, result: Result) -> None:
             textcoords="offset points",
             va="center",
             fontsize=8,
-            color=palette.INK if is_bottleneck else palette.MUTED,
-            weight="bold" if is_bottleneck else "normal",
+            color=palette.INK if is_busiest else palette.MUTED,
+            weight="bold" if is_busiest else "normal",
         )
 
 
@@ -124,10 +124,12 @@ def _draw_blocks(axes: Axes, blocks: Blocks, placement: tuple[int, ...]) -> None
     style.add_rectangles(axes, blocks.start_s, right, top, top + height, colours)
     _draw_critical_path(axes, blocks)
     digits = len(str(blocks.microbatch.max(initial=0)))  # so that like passes are numbered alike
-    roomy = (blocks.kind <= Kind.WEIGHT_GRAD) & (seconds / pixel_s > digits * DIGIT_PIXELS + 1)
+    room_points = (seconds / pixel_s - 1) / (digits * DIGIT_PIXELS_PER_POINT)
+    roomy = (blocks.kind <= Kind.WEIGHT_GRAD) & (room_points > DIGIT_POINTS[0])
     if roomy.any() and max(placement) < 48:  # beyond that, rows are lower than a digit
         inks = np.array([palette.ink_on(name) for name in names])[which]
-        _draw_numbers(axes, blocks.where(roomy), inks[roomy].tolist())
+        points = float(np.clip(0.7 * room_points[roomy].min(), *DIGIT_POINTS))
+        _draw_numbers(axes, blocks.where(roomy), inks[roomy].tolist(), points)
 
 
 def _draw_critical_path(axes: Axes, blocks: Blocks) -> None:
@@ -137,11 +139,11 @@ def _draw_critical_path(axes: Axes, blocks: Blocks) -> None:
     style.add_rectangles(axes, path.start_s, path.end_s, top - 0.04, top + 0.05, palette.INK)
 
 
-def _draw_numbers(axes: Axes, blocks: Blocks, inks: list[str]) -> None:
+def _draw_numbers(axes: Axes, blocks: Blocks, inks: list[str], points: float) -> None:
     """As one collection of outlines, since `Axes.text` takes a millisecond for each."""
     outlines = {}
     for number in set(blocks.microbatch.tolist()):
-        outline = TextPath((0, 0), str(number), size=DIGIT_POINTS)
+        outline = TextPath((0, 0), str(number), size=points)
         centre = (outline.vertices.max(axis=0) / 2).tolist()  # type: ignore[union-attr]
         outlines[number] = outline.transformed(Affine2D().translate(-centre[0], -centre[1]))
     top, height = TRACKS[0]
@@ -162,7 +164,7 @@ def _draw_numbers(axes: Axes, blocks: Blocks, inks: list[str]) -> None:
 def _draw_shares(axes: Axes, blocks: Blocks, ranks: int, end_s: float) -> None:
     """Stack, within each row, the share of each slice of time that goes to each kind of task."""
     per_rank = int((blocks.track == 0).sum()) // ranks
-    bins = int(np.clip(per_rank // 24, 30, SHARE_BINS))  # enough passes in each to average out
+    bins = int(np.clip(per_rank // 10, 60, SHARE_BINS))  # enough passes in each to average out
     edges = np.linspace(0, end_s, bins + 1)
     top, height = TRACKS[0][0], 0.82
     floor = np.repeat(np.arange(ranks)[:, None] + top + height, bins, axis=1)

@@ -97,7 +97,7 @@ def _busiest_rank(result: Result) -> tuple[float, str]:
         return 1.0, ""
     name = f"the last rank ({rank})" if rank == len(busy_s) - 1 else f"rank {rank}"
     is_head = _has_only_the_head_extra(result, rank)
-    cause = "The output head overloads" if is_head else "The bottleneck is"
+    cause = "The output head overloads" if is_head else "The heaviest load is on"
     return float(busy_s[rank]) / typical_s, f"{cause} {name}"
 
 

@@ -34,9 +34,12 @@ def test_when_nothing_fits_the_nearest_miss_is_named(findings_of):
     ("changes", "expected"),
     [
         ({}, "The output head overloads the last rank (7)"),
-        ({"what_if.ranks": {"rank": 7, "speed": 0.5}}, "The bottleneck is the last rank (7)"),
-        ({"parallel.layers_per_stage": [3] * 7 + [11]}, "The bottleneck is the last rank (7)"),
-        ({"what_if.ranks": {"rank": 2, "speed": 0.3}}, "The bottleneck is rank 2"),
+        ({"what_if.ranks": {"rank": 7, "speed": 0.5}}, "The heaviest load is on the last rank (7)"),
+        (
+            {"parallel.layers_per_stage": [3] * 7 + [11]},
+            "The heaviest load is on the last rank (7)",
+        ),
+        ({"what_if.ranks": {"rank": 2, "speed": 0.3}}, "The heaviest load is on rank 2"),
     ],
 )
 def test_the_head_is_blamed_only_when_it_is_the_cause(findings_of, changes, expected):

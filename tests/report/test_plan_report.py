@@ -1,0 +1,39 @@
+import csv
+import html
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import pipesim
+from pipesim.formats.yaml_text import parse_yaml
+from pipesim.report import style
+
+
+@pytest.fixture(autouse=True)
+def no_pixels(monkeypatch):
+    monkeypatch.setattr(style, "png", lambda figure: b"")
+
+
+def plan(cli, *changes):
+    fixed = ("schedules=1f1b", "parallel.tp=1", "parallel.cp=1", "parallel.pp=[2, 4]", *changes)
+    options = [word for change in fixed for word in ("--set", change)]
+    return cli("plan", "llama8", "--out", "out", *options), Path("out/report.html").read_text(
+        "utf-8"
+    )
+
+
+def test_the_scenario_on_the_page_is_the_best_plan(cli):
+    outcome, page = plan(cli)
+    shown = parse_yaml(html.unescape(re.search("<pre>(.*?)</pre>", page, re.S)[1])).value
+    rows = list(csv.DictReader(Path("out/plans.csv").read_text("utf-8").splitlines()))
+    assert outcome.code == 0 and len(rows) == len(
+        json.loads(Path("out/plans.json").read_text())["plans"]
+    )
+    assert pipesim.simulate(shown)[0].step_time_s == float(rows[0]["step_time_s"])
+
+
+def test_a_plan_that_does_not_fit_shows_its_closest_miss(cli):
+    outcome, page = plan(cli, "model=llama3-405b", "training.recompute=none")
+    assert outcome.code == 1 and 'class="verdict bad"' in page and "too much" in page
