@@ -50,6 +50,7 @@ def _points(plans: Plans) -> list[Point]:
 def _page(plans: Plans, shown: dict[str, Plan], tradeoff: bytes) -> str:
     labels, results = list(shown), [plan.result for plan in shown.values()]
     first = shown[labels[0]]
+    listed = plans.plans or (first,)
     return render(
         "plan.html",
         title=plans.name,
@@ -57,10 +58,10 @@ def _page(plans: Plans, shown: dict[str, Plan], tradeoff: bytes) -> str:
         verdict=verdict(plans),
         is_bad=not plans.plans,
         warnings=list(dict.fromkeys(words.warnings(results))),
-        observations=shared_choices(plans.plans) + observations(plans),
-        comparison=plan_table(plans, plans.plans or (first,)),
+        observations=shared_choices(listed) + observations(plans),
+        comparison=plan_table(plans, listed),
         frontier=plan_table(plans, plans.frontier) if plans.frontier else None,
-        frontier_notes=shared_choices(plans.frontier),
+        frontier_notes=shared_choices(plans.frontier or listed),
         tradeoff=tradeoff,
         time_bars=[time_bar(k, p.result, time_parts(p.result.timeline)) for k, p in shown.items()],
         explorations=list(map(exploration, labels, results)),

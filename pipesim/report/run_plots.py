@@ -55,7 +55,7 @@ def _draw_idle_ranks(axes: Axes, results: Sequence[Result]) -> None:
     style.add_rectangles(axes, ranks - half, ranks + half, rows - 0.4, rows + 0.4, colours)
     if idle.shape[1] <= MOST_NUMBERED_RANKS:
         size = 8 if idle.shape[1] <= 10 else 6.5
-        for row, rank, colour in zip(rows, ranks, colours, strict=True):
+        for row, rank, colour in zip(rows.tolist(), ranks.tolist(), colours, strict=True):
             text, ink = f"{100 * idle[row, rank]:.0f}", palette.ink_on(to_hex(colour))
             axes.text(rank, row, text, ha="center", va="center", size=size, c=ink, in_layout=False)
         axes.set_title("Idle time of each rank (%)")
@@ -100,9 +100,8 @@ def _draw_memory(axes: Axes, result: Result, bars: Sequence[Bar], top: float) ->
         limits, edges = [(bar.limit or 0) / unit for bar in bars], np.arange(len(bars) + 1) - 0.5
         axes.stairs(limits, edges, baseline=None, color=palette.INK, lw=1, ls=(0, (3, 2)), zorder=3)
     if error_bars := result.costs.error_bars:
-        axes.vlines(
-            rank, *np.multiply(error_bars.memory, bars[rank].total / unit), palette.INK, lw=1
-        )
+        low, high = (factor * bars[rank].total / unit for factor in error_bars.memory)
+        axes.vlines(rank, low, high, palette.INK, lw=1)
     outcome = {None: "", True: ": fits", False: ": does not fit"}[result.fits]
     peak = f"{bars[rank].note.partition(', ')[0]} on rank {rank}{outcome}"
     colour = palette.RED if result.fits is False else palette.INK

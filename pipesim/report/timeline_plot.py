@@ -18,6 +18,7 @@ from pipesim.graph.tasks import Kind
 from pipesim.report import palette, style
 from pipesim.report.bars import contents
 from pipesim.report.blocks import LOOKS, TRACKS, Blocks, block_legend, blocks_of, stage_colours
+from pipesim.sim.durations import Floats
 from pipesim.sim.result import Result
 from pipesim.units import format_seconds
 
@@ -120,7 +121,7 @@ def _draw_blocks(axes: Axes, blocks: Blocks, placement: tuple[int, ...]) -> None
     top += blocks.rank
     seconds = blocks.end_s - blocks.start_s
     right = blocks.end_s - pixel_s * (seconds > 2.5 * pixel_s)  # a hairline between neighbours
-    colours = to_rgba_array(names.tolist())[which] if len(names) else []
+    colours = to_rgba_array(names.tolist())[which]
     style.add_rectangles(axes, blocks.start_s, right, top, top + height, colours)
     _draw_critical_path(axes, blocks)
     digits = len(str(blocks.microbatch.max(initial=0)))  # so that like passes are numbered alike
@@ -144,7 +145,7 @@ def _draw_numbers(axes: Axes, blocks: Blocks, inks: list[str], points: float) ->
     outlines = {}
     for number in set(blocks.microbatch.tolist()):
         outline = TextPath((0, 0), str(number), size=points)
-        centre = (outline.vertices.max(axis=0) / 2).tolist()  # type: ignore[union-attr]
+        centre = (outline.vertices.max(axis=0) / 2).tolist()
         outlines[number] = outline.transformed(Affine2D().translate(-centre[0], -centre[1]))
     top, height = TRACKS[0]
     middles = np.stack([(blocks.start_s + blocks.end_s) / 2, blocks.rank + top + height / 2], 1)
@@ -177,10 +178,11 @@ def _draw_shares(axes: Axes, blocks: Blocks, ranks: int, end_s: float) -> None:
             floor = ceiling
 
 
-def _busy_s(tasks: Blocks, edges: np.ndarray) -> np.ndarray:
+def _busy_s(tasks: Blocks, edges: Floats) -> Floats:
     """The time between each two edges that these tasks, which do not overlap, cover."""
     seconds = tasks.end_s - tasks.start_s
     done_s = seconds.cumsum()
     moments = np.stack([tasks.start_s, tasks.end_s], axis=1).ravel()
     covered_s = np.stack([done_s - seconds, done_s], axis=1).ravel()
-    return np.diff(np.interp(edges, np.append(0, moments), np.append(0, covered_s)))
+    by_edge_s: Floats = np.interp(edges, np.append(0, moments), np.append(0, covered_s))
+    return np.diff(by_edge_s)

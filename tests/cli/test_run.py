@@ -9,7 +9,7 @@ from rich.console import Console
 
 import pipesim
 from pipesim.cli.commands import run
-from pipesim.report import findings
+from pipesim.report import findings, style
 from pipesim.verification import checks
 
 SCENARIO = """
@@ -32,7 +32,7 @@ def contents(folder):
     return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
 
 
-def test_the_life_of_a_report_folder(cli, scenario, tmp_path):
+def test_the_life_of_a_report_folder(cli, scenario, tmp_path, monkeypatch):
     first = cli("run", scenario, "--json")
     report = contents("reports/outside")
     assert first.code == 0
@@ -56,6 +56,7 @@ def test_the_life_of_a_report_folder(cli, scenario, tmp_path):
     subprocess.run(again, check=True, capture_output=True, cwd=Path(pipesim.__file__).parents[1])
     assert contents("again") == report
 
+    monkeypatch.setattr(style, "png", lambda figure: report["bubble.png"])  # quicker than drawing
     cli("run", scenario, "--set", "schedules=zb-h1", "--no-verify")
     timelines = [name for name in contents("reports/outside") if name.startswith("timeline")]
     assert timelines == ["timeline-zb-h1.png"]
