@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from math import inf
+from math import inf, isclose
 
 import numpy as np
 
@@ -29,10 +29,10 @@ _NOTABLE_SHARING = 0.005  # of the step time
 _SHARED_SLOWDOWN = 2.0  # of a message that meets another at its port
 
 
-def synthesise(
+def best_timeline(
     job: Job, costs: Costs, engine: Engine = "simpy", effort: float = 1.0
-) -> tuple[Schedule, float]:
-    """The schedule and the lower bound in seconds. With `effort` 0 it tries only a few policies."""
+) -> tuple[Timeline, float]:
+    """The timed schedule and the lower bound in seconds. `effort` 0 tries only two policies."""
     problem = pose(job, costs)
     bound_s = lower_bound_s(problem, shares_ports=engine != "fast")
     named = [schedule for schedule in _named(job) if problem.fits(schedule)]
@@ -41,13 +41,21 @@ def synthesise(
         contest.enter(schedule)
     trims = job.max_in_flight is None
     goal_s = bound_s * (1 + CLOSE_ENOUGH)
-    if contest.unshared_s > goal_s or contest.winner()[0] > goal_s:
+    if contest.unshared_s > goal_s or contest.winner().step_time_s > goal_s:
         contest.enter(search(problem, named, effort, trims))
-    if effort and contest.winner()[0] > contest.unshared_s * (1 + _NOTABLE_SHARING):
+    if effort and contest.winner().step_time_s > contest.unshared_s * (1 + _NOTABLE_SHARING):
         crowded = replace(problem, send_s=_SHARED_SLOWDOWN * problem.send_s)
         contest.enter(search(crowded, [], effort / 3, trims))
-    step_s, schedule = contest.winner()
-    return schedule, step_s if abs(step_s - bound_s) < _ROUNDING * step_s else bound_s
+    winner = contest.winner()
+    meets_bound = isclose(winner.step_time_s, bound_s, rel_tol=_ROUNDING)
+    return winner, winner.step_time_s if meets_bound else bound_s
+
+
+def synthesise(
+    job: Job, costs: Costs, engine: Engine = "simpy", effort: float = 1.0
+) -> tuple[Schedule, float]:
+    timeline, bound_s = best_timeline(job, costs, engine, effort)
+    return timeline.graph.schedule, bound_s
 
 
 def _named(job: Job) -> Iterator[Schedule]:
@@ -70,7 +78,7 @@ class _Contest:
     costs: Costs
     engine: Engine
     _entries: list[Timeline] = field(default_factory=list)  # from the fast engine, fastest first
-    _reported_s: dict[Timeline, float] = field(default_factory=dict)
+    _reported: dict[Timeline, Timeline] = field(default_factory=dict)
 
     def enter(self, schedule: Schedule | None) -> None:
         if schedule is not None:
@@ -82,19 +90,20 @@ class _Contest:
     def unshared_s(self) -> float:
         return self._entries[0].step_time_s
 
-    def winner(self) -> tuple[float, Schedule]:
+    def winner(self) -> Timeline:
         """Of equally fast schedules, the one that needs least memory."""
         best_s, timed = inf, []
         for entry in self._entries:
             if entry.step_time_s <= best_s:
-                timed.append((self._step_s(entry), entry.graph.schedule))
-                best_s = min(best_s, timed[-1][0])
-        tied = (schedule for step_s, schedule in timed if step_s == best_s)
-        return best_s, min(tied, key=lambda schedule: self.problem.peaks(schedule).max())
+                timed.append(self._as_reported(entry))
+                best_s = min(best_s, timed[-1].step_time_s)
+        tied = (entry for entry in timed if entry.step_time_s == best_s)
+        return min(tied, key=lambda entry: self.problem.peaks(entry.graph.schedule).max())
 
-    def _step_s(self, entry: Timeline) -> float:
+    def _as_reported(self, entry: Timeline) -> Timeline:
+        """Without ports the two engines agree to the bit."""
         if self.engine == "fast" or (task_ports(entry.graph, self.costs) == NOTHING).all():
-            return entry.step_time_s
-        if entry not in self._reported_s:
-            self._reported_s[entry] = time_graph(entry.graph, self.costs, self.engine).step_time_s
-        return self._reported_s[entry]
+            return entry
+        if entry not in self._reported:
+            self._reported[entry] = time_graph(entry.graph, self.costs, self.engine)
+        return self._reported[entry]

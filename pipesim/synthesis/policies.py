@@ -12,8 +12,6 @@ from pipesim.sim.durations import Floats
 from pipesim.synthesis.greedy import Policy
 from pipesim.synthesis.passes import Passes
 
-_NEVER = 1e6  # a lag that makes a weight gradient wait for a gap, or for its memory to be needed
-
 
 class Style(NamedTuple):
     """A policy in a few numbers, which mean the same for any costs."""
@@ -59,7 +57,7 @@ def policy_of(style: Style, passes: Passes, bound_s: float) -> Policy:
     period_s = max(work_s.max(), send_s.max())
     hops = (seconds + send_s)[: 2 * stages] / period_s
     starts = hops.cumsum() - hops  # of each level in a lone trip, in periods
-    lag = np.concatenate([style.stretch * starts, _NEVER + style.stretch * starts[stages:]])
+    lag = np.pad(style.stretch * starts, (0, stages))
     lag -= 1e-6 * np.arange(len(lag))  # of equally urgent passes, the one further along
     patience = np.repeat([style.patience, style.patience, style.weight_patience], stages)
     waits_s = (starts[: problem.ranks] * period_s) * problem.together

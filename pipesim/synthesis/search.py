@@ -25,6 +25,7 @@ from pipesim.synthesis.timing import time_rows
 
 FULL_EFFORT = 700_000  # in passes timed: about a second
 CLOSE_ENOUGH = 1e-5  # to the bound, as a share of it
+_OVERHEAD = 8  # the effort of building and judging the candidates, for each of their passes
 _MOST_ANNEALED = 1500  # passes; with more, trying further policies gains more
 _TRIM_TOLERANCE = 5e-4  # the share of the step time that is given up to leave memory unused
 _HEAT = 70.0  # the first temperature is a mean pass's time, times this over the number of passes
@@ -37,11 +38,11 @@ def search(problem: Problem, seeds: list[Schedule], effort: float, trims: bool) 
     bound_s = lower_bound_s(problem)
     passes = 3 * problem.stages * problem.microbatches
     anneal_share = 0.8 * max(0.0, 1 - passes / _MOST_ANNEALED)
-    runs = int((1 - anneal_share) * effort * FULL_EFFORT / (3 * passes + 200))
-    climbs = [
-        _Climb(Passes(problem, whole), bound_s) for whole in _whole_backwards(problem, bound_s)
-    ]
-    trim_runs = min(6, runs // 4) if trims else 0
+    left = (1 - anneal_share) * effort * FULL_EFFORT - _OVERHEAD * passes
+    runs = int(left / (3 * passes + 200))
+    choices = _whole_backwards(problem, bound_s)[: max(1, runs // 4)]
+    climbs = [_Climb(Passes(problem, whole), bound_s) for whole in choices]
+    trim_runs = min(6, max(0, runs // 4)) if trims else 0
     runs -= trim_runs
     while len(climbs) > 1:  # half of the choices drop out in each round
         each_runs = min(_RUNS_PER_ROUND, max(1, runs // 3 // len(climbs)))
@@ -54,6 +55,9 @@ def search(problem: Problem, seeds: list[Schedule], effort: float, trims: bool) 
     best.vary(style_runs)
     best.aim(aim_runs)
     best.nudge(runs - style_runs - aim_runs)
+    if best.step_s == inf:  # there is no room for a pending weight gradient
+        best = _Climb(Passes(problem, np.ones_like(best.passes.whole)), bound_s)
+        best.vary(2)
     if best.step_s < inf:
         best = _trimmed(best, trim_runs)
     if anneal_share and effort:
@@ -62,7 +66,7 @@ def search(problem: Problem, seeds: list[Schedule], effort: float, trims: bool) 
 
 
 def _whole_backwards(problem: Problem, bound_s: float) -> list[NDArray[np.bool_]]:
-    """Choices of the backwards that stay whole. None need to, unless splitting has a price."""
+    """Choices of the backwards that stay whole, best first. None need to if splitting is free."""
     forward_s, whole_s, input_s, weight_s = problem.seconds
     _, whole_need, input_need, weight_need = problem.need
     split_need = np.maximum(input_need, problem.change[Pass.INPUT_GRAD] + weight_need)
@@ -77,7 +81,7 @@ def _whole_backwards(problem: Problem, bound_s: float) -> list[NDArray[np.bool_]
     work_s = np.bincount(rank_of, (forward_s + input_s + weight_s).sum(axis=1))
     work_s += forward_s.mean(axis=1).cumsum()[: problem.ranks] * problem.together
     is_busiest = (work_s >= min(bound_s, 0.995 * work_s.max()))[rank_of, None]
-    choices = [none, early & is_busiest, early, ~none]
+    choices = [early & is_busiest, ~none, none, early]
     return list({choice.tobytes(): choice for choice in choices}.values())
 
 

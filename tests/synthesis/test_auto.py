@@ -86,7 +86,7 @@ def test_without_a_budget_it_stays_within_the_devices_memory():
         for result in pipesim.simulate(scenario).results
     )
     gib = (lean + greedy) / 2 / 2**30
-    scenario["cluster"] |= {"accelerator": {"name": "h100", "memory_gib": gib}}
+    scenario["cluster"] |= {"accelerator": {"preset": "h100", "memory_gib": gib}}
     plain, hungry = pipesim.simulate(scenario).results
     result = quick_auto(scenario)
     assert (plain.fits, hungry.fits, result.fits) == (True, False, True)
@@ -94,7 +94,7 @@ def test_without_a_budget_it_stays_within_the_devices_memory():
 
 
 def test_where_nothing_fits_it_needs_the_least_memory():
-    result = quick_auto(small_model({"cluster.accelerator": {"name": "h100", "memory_gib": 1}}))
+    result = quick_auto(small_model({"cluster.accelerator": {"preset": "h100", "memory_gib": 1}}))
     assert result.fits is False
     assert [rank.peak_in_flight for rank in result.memory] == [1] * 4
 
@@ -106,7 +106,7 @@ def test_memory_that_buys_no_time_stays_unused():
 
 
 def test_it_keeps_backwards_whole_where_splitting_costs_time():
-    scenario = small_model({"parallel.tp": 2, "parallel.zero": 3, "cluster.devices": 16})
+    scenario = small_model({"parallel.tp": 2, "training.global_batch": 32})
     (job,) = pipesim.load(scenario | {"schedules": ["auto"]}).jobs
     result = simulate_job(job, effort=0.1)
     _, whole, input_grad, weight_grad = (time.total_s for time in result.costs.stages[-1].times)

@@ -1,0 +1,100 @@
+"""`auto` against the Zero Bubble paper, an exact solver, and the named schedules at scale."""
+
+import argparse
+import csv
+import random
+import time
+from pathlib import Path
+
+from exact_solver import PASSES, optimum, random_case
+
+import pipesim
+
+RATES = Path(__file__).parents[1] / "tests" / "data" / "zero_bubble_rates.csv"
+SMALL_SIZES = [(2, 6, 1), (3, 5, 1), (3, 6, 1), (4, 4, 1), (4, 6, 1), (2, 4, 2), (3, 3, 2)]
+
+
+def against_the_paper() -> None:
+    print("Bubble rate with max_in_flight of pp and 2 pp: paper / auto / at the lower bound")
+    with RATES.open() as file:
+        rows = list(csv.DictReader(file))
+    for row in rows:
+        ranks = int(row["stages"])
+        costs = dict(zip(PASSES, (row["t_f_ms"], row["t_b_ms"], row["t_w_ms"]), strict=True))
+        scenario = {
+            "parallel": {"pp": ranks},
+            "training": {"microbatches": row["microbatches"], "sync_optimizer": False},
+            "costs": costs
+            | {"transfer": row["t_comm_ms"], "kept_for_weight": row["kept_for_weight"]},
+            "schedules": [{"name": "auto", "max_in_flight": k * ranks} for k in (1, 2)],
+        }
+        line = f"{row['model']:>6} {ranks:>3} x {row['microbatches']:<4}"
+        for k, result in enumerate(pipesim.simulate(scenario).results, start=1):
+            least = max(0, 1 - result.timeline.busy_s.mean() / result.lower_bound_s)
+            line += f"  {row[f'rate_zb_{k}p']} / {result.bubble_fraction:.4f} / {least:.4f}"
+        print(line)
+
+
+def against_the_optimum(cases: int, seed: int) -> None:
+    print("\nranks  micro-batches  chunks  solved  optimal  worst gap")
+    for number, size in enumerate(SMALL_SIZES):
+        gaps = []
+        for case in (random_case(seed + number * cases + n, *size) for n in range(cases)):
+            (result,) = pipesim.simulate(case).results
+            if best := optimum(case, at_most=result.step_time_s, time_limit_s=20):
+                gaps.append(result.step_time_s / best - 1)
+        print(
+            f"{size[0]:>5} {size[1]:>14} {size[2]:>7} {len(gaps):>4}/{cases:<3}"
+            f"{gaps.count(0):>8} {max(gaps, default=float('nan')):>10.2%}"
+        )
+
+
+def large_cases(ranks: int, microbatches: int):
+    draw = random.Random(0)
+    for chunks, budget, baseline in (
+        (1, ranks, "zb-h1"),
+        (1, 2 * ranks, "zb-h2"),
+        (2, ranks, "zb-v"),
+    ):
+        costs = {name: [draw.uniform(0.9, 1.1) for _ in range(ranks * chunks)] for name in PASSES}
+        uneven = {"training": {"microbatches": microbatches}, "costs": costs | {"transfer": 0.1}}
+        yield "uneven", uneven | {"parallel": {"pp": ranks}}, chunks, budget, baseline
+    model = {
+        "model": "llama3-405b",
+        "cluster": {"accelerator": "h100", "devices": ranks * 16},
+        "parallel": {"pp": ranks, "tp": 8},
+        "training": {"seq_len": 2048, "global_batch": 2 * microbatches, "framework": "torch"},
+    }
+    yield "llama3-405b", model, 1, None, "zb-h1"
+    yield "llama3-405b", model, 2, None, "zb-v"
+
+
+def at_scale(ranks: int = 32, microbatches: int = 256) -> None:
+    print(f"\n{ranks} ranks x {microbatches} micro-batches; CPU seconds to build and simulate")
+    print("costs        chunks  budget  auto CPU  above bound  baseline  its CPU  above bound")
+    for title, scenario, chunks, budget, baseline in large_cases(ranks, microbatches):
+        timed = []
+        for entry in ({"name": "auto", "chunks": chunks, "max_in_flight": budget}, baseline):
+            started = time.process_time()
+            (result,) = pipesim.simulate(scenario | {"schedules": [entry]}).results
+            timed.append((time.process_time() - started, result))
+        (auto_s, auto), (named_s, named) = timed
+        gaps = [result.step_time_s / auto.lower_bound_s - 1 for result in (auto, named)]
+        print(
+            f"{title:<12} {chunks:>6} {budget or 'device':>7} {auto_s:>9.2f} {gaps[0]:>12.2%}"
+            f"  {baseline:<8} {named_s:>8.2f} {gaps[1]:>12.2%}"
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["paper", "optimum", "scale"])
+    parser.add_argument("--cases", type=int, default=6, help="small cases of each size")
+    parser.add_argument("--seed", type=int, default=100, help="of the first small case")
+    options = parser.parse_args()
+    if options.only in (None, "paper"):
+        against_the_paper()
+    if options.only in (None, "optimum"):
+        against_the_optimum(options.cases, options.seed)
+    if options.only in (None, "scale"):
+        at_scale()
