@@ -92,9 +92,11 @@ def _least_closing_s(timeline: Timeline, empty: Costs, tasks: Ints) -> float:
         sync = empty.syncs[stage]
         if kind == Kind.EXCHANGE_TIED:
             total_s += empty.tied_exchange_s
+        elif len(sync.buckets) != graph.options.buckets[stage]:
+            continue  # the user's buckets, which more layers cut differently
         elif kind == Kind.GATHER:
             total_s += sync.gather_lead_s * (index == 0)
-        elif len(sync.buckets) == graph.options.buckets[stage]:
+        else:
             total_s += sync.buckets[index].seconds
     return total_s
 

@@ -88,6 +88,8 @@ def rates_of(job: Job) -> Rates:
     steps[:, OCCUPIED, STATIC] = steps[:, LAYERS:, BUFFERS].min(axis=1)
     passes[:, OCCUPIED, :, SCRATCH:] = passes[:, LAYERS:, :, SCRATCH:].min(axis=1)
     passes[:, LAYERS:, :, SCRATCH:] = 0
+    # The embedding's backward comes last, when more layers have freed more.
+    passes[0, OCCUPIED, :, SCRATCH + 1 :] = -passes[0, FIXED, :, SCRATCH + 1 :]
     variants = np.array(empty.variant_of_microbatch or (0,) * job.shape.microbatches)
     return Rates(passes, steps, kinds_before, variants, empty)
 

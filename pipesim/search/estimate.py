@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import math
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipesim.search.habits import Habits, best_of, habits_of
+from pipesim.search.habits import Outlines, habits_of, idle_microbatches, outlines_of
 from pipesim.search.probes import Part, Probes, State
 from pipesim.search.space import Layout, Option, Space
 from pipesim.sim.durations import Floats
@@ -43,7 +43,7 @@ class Estimator:
         self._routed = sum(map(space.model.routed_parameters, range(self.layers)))
         self._dense = space.model.parameters - self._routed
         self._habits = cache(lambda option: habits_of(option.job))
-        self._best_habits = cache(lambda options: best_of([o.job for o in options]))
+        self._outlines_of: dict[tuple[int, int], Outlines] = {}
 
     @property
     def fewest_devices(self) -> int:
@@ -68,54 +68,60 @@ class Estimator:
             self.probes.parts(layout, "none").whole,
             self.space.microbatches(layout),
         )
-        best = self._best_habits(tuple(self.space.options(layout)))
-        forward_s = whole.forward_s - best.pairs * whole.hideable_s
+        outlines = self._outlines(layout)
+        forward_s = whole.forward_s - outlines.pairs.max() * whole.hideable_s
         backward_s = min(whole.backward_s, whole.input_s + whole.weight_s)
         bound_s = microbatches * (forward_s + backward_s) / layout.pp
         if self.space.document.training.sync_optimizer:
             bound_s = max(bound_s, forward_s + whole.input_s)
         room_bytes = memory_share * self._capacity_bytes - self._least_state_bytes(layout)
-        fullness, estimate_s = self._spread_evenly(layout, best, room_bytes, memory_share)
-        return Opinion(fullness, estimate_s, bound_s * self._is_plain)
+        fullness, estimates_s = self._spread_evenly(layout, room_bytes, memory_share)
+        return Opinion(float(fullness.min()), float(estimates_s.min()), bound_s * self._is_plain)
 
-    def roughly(self, layout: Layout, option: Option, memory_share: float) -> tuple[float, float]:
-        """As `of_option`, but with layers that can be divided at will: hopeful, and quicker."""
-        state = self.probes.state(layout)
+    def roughly(self, layout: Layout, memory_share: float) -> tuple[Floats, Floats]:
+        """As `of_option` for each option, with layers that divide at will: hopeful, and quick."""
+        state, chunks = self.probes.state(layout), self._outlines(layout).chunks
         rank_bytes, end_bytes, layer_bytes = state.static_bytes
         static = rank_bytes + (2 * end_bytes + self.layers * layer_bytes) / layout.pp
-        room_bytes = state.limit_bytes(memory_share) - static
-        habits = self._habits(option)
-        fullness, estimate_s = self._spread_evenly(layout, habits, room_bytes, memory_share)
-        return fullness, estimate_s + state.closing_s(
-            self.layers / layout.pp, option.job.shape.chunks
-        )
+        room_bytes = state.limit_bytes(memory_share) - static - self._buffers(layout, chunks)
+        fullness, estimates_s = self._spread_evenly(layout, room_bytes, memory_share)
+        gathering_s = state.gathering_s / layout.micro_batch * self.layers / layout.pp
+        per_microbatch_s = gathering_s + chunks * self.probes.parts(layout, "none").stage.forward_s
+        estimates_s += self.space.microbatches(layout) * per_microbatch_s
+        return fullness, estimates_s + state.closing_s(self.layers / layout.pp, chunks)
 
     def _spread_evenly(
-        self, layout: Layout, habits: Habits, room_bytes: float, memory_share: float
-    ) -> tuple[float, float]:
-        parts, redone = self.probes.parts(layout, "none"), self.probes.parts(layout, "full").layer
-        layer, layer_visits = parts.layer, habits.mean_in_flight * self.layers / layout.pp
-        excess = layer_visits * layer.held_bytes + layer.scratch_bytes - room_bytes
-        over = excess - layer_visits * (layer.held_bytes - redone.held_bytes)
-        if over > 0:
-            return 1 + over / (memory_share * self._capacity_bytes), math.inf
-        work_s = parts.whole.seconds(habits)
-        if excess > 0:
-            ways = [
-                redone,
-                *([self.probes.parts(layout, "selective").layer] if habits.selective else []),
-            ]
-            work_s += (
-                self.layers
-                * excess
-                / layer_visits
-                * min(
-                    (way.seconds(habits) - layer.seconds(habits))
-                    / max(layer.held_bytes - way.held_bytes, 1)
-                    for way in ways
-                )
-            )
-        return 1.0, (self.space.microbatches(layout) + habits.idle) * work_s / layout.pp
+        self, layout: Layout, room_bytes: Floats | float, memory_share: float
+    ) -> tuple[Floats, Floats]:
+        each, parts = self._outlines(layout), self.probes.parts(layout, "none")
+        layer, full = parts.layer, self.probes.parts(layout, "full").layer
+        some = self.probes.parts(layout, "selective").layer if each.selective.any() else layer
+        visits = each.in_flight * (self.layers / layout.pp)
+        excess = visits * layer.held_bytes + (layer.scratch_bytes - room_bytes)
+        least_held = np.where(each.selective, some.held_bytes, full.held_bytes)
+        saved = visits * (layer.held_bytes - least_held)
+        share = np.maximum(np.minimum(excess / np.maximum(saved, 1), 1), each.recomputes_all)
+        redone_s = np.where(
+            each.selective,
+            some.backward_s - layer.backward_s,
+            share * (full.backward_s - layer.backward_s),
+        )
+        work_s = parts.whole.seconds(each.splits, each.pairs) + self.layers * redone_s
+        seconds = (self.space.microbatches(layout) + each.idle) * work_s / layout.pp
+        fullness = 1 + np.maximum(excess - saved, 0) / (memory_share * self._capacity_bytes)
+        return fullness, np.where(fullness > 1, math.inf, seconds)
+
+    def _outlines(self, layout: Layout) -> Outlines:
+        shape = (layout.pp, self.space.microbatches(layout))
+        if shape not in self._outlines_of:
+            self._outlines_of[shape] = outlines_of([o.job for o in self.space.options(layout)])
+        return self._outlines_of[shape]
+
+    def _buffers(self, layout: Layout, chunks: Any) -> Any:
+        """The bytes in receive buffers, where the framework keeps one for every micro-batch."""
+        is_kept = self.space.document.training.framework.keeps_receive_buffers
+        sequences = self.space.microbatches(layout) * layout.micro_batch * is_kept
+        return (2 * chunks - 1) * sequences * self.probes.state(layout).message_bytes
 
     def of_option(self, layout: Layout, option: Option, memory_share: float) -> tuple[float, float]:
         """The fullness and the step time, with layers dealt to the ranks by time and memory."""
@@ -128,7 +134,7 @@ class Estimator:
         ranks, chunks, microbatches = job.shape.ranks, job.shape.chunks, job.shape.microbatches
         send_s = state.send_s * layout.micro_batch
         load_s = max(load_s + 2 * send_s * chunks * job.blocking, send_s * chunks)
-        idle_s = habits.idle * (load_s + 2 * send_s * chunks)
+        idle_s = idle_microbatches(job, habits) * (load_s + 2 * send_s * chunks)
         return 1.0, microbatches * load_s + idle_s + state.closing_s(self.layers / ranks, chunks)
 
     def _least_peak(self, table: Floats, job: Job) -> float:
@@ -161,9 +167,7 @@ class Estimator:
             return (habits.until_input * part.held_bytes + waiting * part.kept_bytes)[:, None]
 
         rank_bytes, end_bytes, layer_bytes = state.static_bytes
-        if job.framework.keeps_receive_buffers:
-            sequences = job.shape.microbatches * layout.micro_batch
-            rank_bytes += 2 * chunks * sequences * state.message_bytes
+        rank_bytes += self._buffers(layout, chunks)
         logits = habits.last_stage_in_flight * head.held_bytes
         size = rank_bytes + layer.scratch_bytes + (first + last) * end_bytes + last * logits
         size = size + count * (layer_bytes + held(layer))
@@ -179,10 +183,10 @@ class Estimator:
         recomputed = np.minimum(wanted, count)
         gathering_s = state.gathering_s / layout.micro_batch
         seconds = (
-            chunks * stage.seconds(habits)
-            + first * embedding.seconds(habits)
-            + last * head.seconds(habits)
-            + count * (layer.seconds(habits) + gathering_s)
-            + recomputed * (redone.seconds(habits) - layer.seconds(habits))
+            chunks * stage.seconds(*habits[:2])
+            + first * embedding.seconds(*habits[:2])
+            + last * head.seconds(*habits[:2])
+            + count * (layer.seconds(*habits[:2]) + gathering_s)
+            + recomputed * (redone.seconds(*habits[:2]) - layer.seconds(*habits[:2]))
         )
         return seconds, (size - recomputed * saved) / limit

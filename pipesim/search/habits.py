@@ -18,49 +18,58 @@ from pipesim.spec.job import Job
 
 _IN_FLIGHT = np.array([[1, -1, -1, 0], [1, -1, 0, -1]])  # by Pass: until I, and until W
 _SPLIT_IDLE = 1 / 3  # of the bubble is left when weight gradients fill it
+_MINIATURE = Shape(2, 1, 6)
 
 
 class Habits(NamedTuple):
-    """In flight and idle count micro-batches of a rank's whole share."""
+    """Read from a schedule's rows. In flight is by rank, in micro-batches of its whole share."""
 
     splits: bool  # most backwards run as an input gradient and a weight gradient
     pairs: bool
-    selective: bool
-    idle: float
-    mean_in_flight: float
-    until_input: Floats  # by rank
+    until_input: Floats
     until_weight: Floats
     last_stage_in_flight: int
 
 
+class Outlines(NamedTuple):
+    """Hopeful guesses for schedules of one size, an entry each, without building any that large."""
+
+    splits: Floats
+    pairs: Floats
+    chunks: Floats
+    idle: Floats  # as a number of micro-batches
+    in_flight: Floats  # the mean over the ranks
+    selective: Floats
+    recomputes_all: Floats
+
+
 def habits_of(job: Job) -> Habits:
-    shape, habits = job.shape, _in_flight(with_stand_in(job).schedule, job.shape)
-    idle = _idle(shape, habits.splits) * job.sync_optimizer
-    return habits._replace(idle=idle, selective=getattr(job.work, "recompute", "") == "selective")
+    return _in_flight(with_stand_in(job).schedule, job.shape)
 
 
-def best_of(jobs: Sequence[Job]) -> Habits:
-    """The best of each habit among schedules of one size, without building any at that size."""
-    shape, each = jobs[0].shape, [_in_miniature(with_stand_in(job).schedule) for job in jobs]
-    idle = min(_idle(job.shape, own.splits) for job, own in zip(jobs, each, strict=True))
-    return each[0]._replace(
-        splits=all(own.splits for own in each),
-        pairs=any(own.pairs for own in each),
-        selective=any(getattr(job.work, "recompute", "") == "selective" for job in jobs),
-        idle=idle * jobs[0].sync_optimizer,
-        mean_in_flight=float(np.minimum(np.arange(shape.ranks) + 1, shape.microbatches).mean()),
-    )
+def outlines_of(jobs: Sequence[Job]) -> Outlines:
+    return Outlines(*np.array(list(map(_outline, jobs)), dtype=np.float64).T)
 
 
-def _idle(shape: Shape, splits: bool) -> float:
-    filling = (shape.ranks - 1) * (_SPLIT_IDLE if splits else 1)
-    return (filling + (shape.chunks - 1) * max(0, shape.ranks - shape.microbatches)) / shape.chunks
+def _outline(job: Job) -> tuple[float, ...]:
+    schedule, shape = with_stand_in(job).schedule, job.shape
+    ranks, chunks, microbatches = shape.ranks, shape.chunks, shape.microbatches
+    if isinstance(schedule, str):
+        shape = replace(_MINIATURE, chunks=FAMILIES[schedule].chunks)
+    small = _in_flight(schedule, shape)
+    holds_all = small.last_stage_in_flight == shape.microbatches
+    in_flight = min(microbatches, microbatches if holds_all else ranks - (ranks - 1) / 2 / chunks)
+    recompute = getattr(job.work, "recompute", None)
+    idle = idle_microbatches(job, small)
+    modes = (recompute == "selective", recompute == "full")
+    return small.splits, small.pairs, chunks, idle, in_flight, *modes
 
 
-@lru_cache(maxsize=64)
-def _in_miniature(schedule: str | Schedule) -> Habits:
-    chunks = FAMILIES[schedule].chunks if isinstance(schedule, str) else 1
-    return _in_flight(schedule, Shape(2, chunks, 6))
+def idle_microbatches(job: Job, habits: Habits) -> float:
+    shape = job.shape
+    filling = (shape.ranks - 1) * (_SPLIT_IDLE if habits.splits else 1)
+    starving = (shape.chunks - 1) * max(0, shape.ranks - shape.microbatches)
+    return (filling + starving) / shape.chunks * job.sync_optimizer
 
 
 @lru_cache(maxsize=4096)
@@ -72,7 +81,7 @@ def _in_flight(schedule: str | Schedule, shape: Shape) -> Habits:
         if short.last_stage_in_flight < enough:
             return short
         every = np.full(shape.ranks, float(shape.microbatches))
-        return Habits(*short[:4], shape.microbatches, every, every, shape.microbatches)
+        return Habits(short.splits, short.pairs, every, every, shape.microbatches)
     built = generate(schedule, shape) if isinstance(schedule, str) else schedule
     peaks = np.array([_IN_FLIGHT[:, row[:, KIND]].cumsum(axis=1).max(axis=1) for row in built.rows])
     until_input, until_weight = peaks.T / np.bincount(built.placement)
@@ -82,9 +91,6 @@ def _in_flight(schedule: str | Schedule, shape: Shape) -> Habits:
     return Habits(
         splits=bool(kinds[Pass.INPUT_GRAD] > kinds[Pass.BACKWARD]),
         pairs=any(row[:, PAIRED].any() for row in built.rows),
-        selective=False,
-        idle=0.0,
-        mean_in_flight=float(until_input.mean()),
         until_input=until_input,
         until_weight=until_weight,
         last_stage_in_flight=int(at_head.max()),

@@ -11,7 +11,7 @@ from pipesim.resolve import simulate_job
 from pipesim.schedule.catalog import AUTO, FAMILIES
 from pipesim.search.estimate import MEMORY_DOUBT, Estimator
 from pipesim.search.plans import Plan, Plans
-from pipesim.search.ranking import Budget, Contender, Ranking
+from pipesim.search.ranking import MISS_DOUBT, Budget, Contender, Ranking
 from pipesim.search.space import LAYOUT_KEYS, RECOMPUTE, SPLIT, Space
 from pipesim.search.sweep import name_of
 from pipesim.sim.result import Result
@@ -156,7 +156,7 @@ def _smallest_devices(space: Space) -> int | None:
             with_changes(space.settings, {"cluster.devices": devices}), space.any_framework
         )
         ranking = Ranking(Estimator(larger), 1)
-        ranking.survey(_GLANCE, 1.05)
+        ranking.survey(_GLANCE, MISS_DOUBT)
         if ranking.leaders():
             return devices
         if (tried := tried + 1) >= DEVICE_COUNTS_IN_TURN:

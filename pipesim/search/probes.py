@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from pipesim.balance.rates import sync_seconds
 from pipesim.cost.price import price
 from pipesim.cost.table import StageCost
 from pipesim.schedule.shape import Shape
-from pipesim.search.habits import Habits
 from pipesim.search.space import Layout, Space
 from pipesim.spec.document import Recompute
 
@@ -30,9 +29,10 @@ class Part(NamedTuple):
     kept_bytes: float
     scratch_bytes: float
 
-    def seconds(self, habits: Habits) -> float:
-        backward_s = self.input_s + self.weight_s if habits.splits else self.backward_s
-        return self.forward_s + backward_s - habits.pairs * self.hidden_s
+    def seconds(self, splits: Any, pairs: Any) -> Any:
+        """Forward and backward, for one schedule's habits or for arrays of them."""
+        splitting_s = self.input_s + self.weight_s - self.backward_s
+        return self.forward_s + self.backward_s + splits * splitting_s - pairs * self.hidden_s
 
 
 class Parts(NamedTuple):
@@ -61,7 +61,7 @@ class State(NamedTuple):
     def limit_bytes(self, memory_share: float) -> float:
         return max(self.allocatable_bytes - (1 - memory_share) * self.unfragmented_bytes, 1.0)
 
-    def closing_s(self, layers: float, chunks: int) -> float:
+    def closing_s(self, layers: float, chunks: Any) -> Any:
         """What follows the last backward of a rank with this many layers."""
         _, end_s, layer_s = self.sync_s
         return self.update_s + end_s + layer_s * layers / (4 * chunks if self.overlaps else 1)

@@ -12,9 +12,11 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from itertools import count
 from typing import NamedTuple
+
+import numpy as np
 
 from pipesim.balance.search import ROUNDS, SplitSearch
 from pipesim.search.estimate import Estimator, Opinion
@@ -22,8 +24,10 @@ from pipesim.search.space import Layout, Option
 
 ESTIMATE_DOUBT = 1.01  # an estimate this far behind the last place is still worth a simulation
 SPLIT_DOUBT = 1.02  # and a first split this far behind is still worth improving
+MISS_DOUBT = 1.05  # as is an estimate this far over the memory, while nothing fits
 _FIRST_GAIN = 0.5  # a second size of micro-batch is expected to halve the time at best
 _PRICE_EFFORT = 5000
+_Rough = tuple[float, float, Option]  # with its fullness and its estimate
 
 
 class Budget(NamedTuple):
@@ -60,7 +64,8 @@ class Ranking:
         self._estimator, self._space = estimator, estimator.space
         self._top, self._memory_share = top, memory_share
         self._queue: list[_Entry] = []
-        self._numbers, self._effort_of = count(), cache(_first_effort)
+        self._numbers = count()
+        self._efforts: dict[int, int] = {}
         self._is_proving = False
         self.contenders: list[Contender] = []
         groups: dict[tuple[int, ...], dict[int, list[Layout]]] = defaultdict(dict)
@@ -119,9 +124,9 @@ class Ranking:
                 )
 
     def _missed_enough(self, fullness: float) -> bool:
-        """Whether what is left is expected to miss by more than what was simulated."""
+        """Whether what is left is expected to miss clearly, or by more than what was simulated."""
         nearest = min((c.search.best.fullness for c in self.contenders), default=math.inf)
-        return fullness > max(nearest, 1) * 1.05
+        return fullness > MISS_DOUBT * (1 if len(self.contenders) >= 2 else max(nearest, 1))
 
     def _refine(self, effort: float) -> None:
         """In turns that grow longer and include fewer, so that the best gets the most."""
@@ -171,7 +176,7 @@ class Ranking:
         heapq.heappush(self._queue, _Entry(opinion, next(self._numbers), step, effort))
 
     def _push_layout(self, layout: Layout, opinion: Opinion) -> None:
-        effort = self._effort_of(tuple(self._space.options(layout)))
+        effort = self._effort(layout)
         self._push(opinion, partial(self._open_layout, layout, opinion.bound_s), effort)
 
     def _push_group(self, opinion: Opinion, by_batch: list[list[Layout]], last_s: float) -> None:
@@ -189,23 +194,39 @@ class Ranking:
             self._push_group(Opinion(fullness, best_s * gain, 0), by_batch[1:], best_s)
 
     def _open_layout(self, layout: Layout, bound_s: float) -> None:
-        for option in self._space.options(layout):
-            rough = self._estimator.roughly(layout, option, self._memory_share)
-            step = partial(self._open_option, layout, option, bound_s)
-            self._push(Opinion(*rough, bound_s), step, self._effort_of((option,)))
+        fullness, estimates_s = self._estimator.roughly(layout, self._memory_share)
+        options = self._space.options(layout)
+        order = np.lexsort((estimates_s, fullness))[::-1].tolist()
+        rough = list(zip(fullness.tolist(), estimates_s.tolist(), options, strict=True))
+        self._push_options(
+            layout, [rough[number] for number in order], bound_s, self._effort(layout)
+        )
 
-    def _open_option(self, layout: Layout, option: Option, bound_s: float) -> None:
-        opinion = Opinion(*self._estimator.of_option(layout, option, self._memory_share), bound_s)
-        step = partial(self._simulate, layout, option, opinion)
-        self._push(opinion, step, self._effort_of((option,)))
+    def _push_options(
+        self, layout: Layout, rest: list[_Rough], bound_s: float, effort: int
+    ) -> None:
+        """One entry stands for all of a layout's options, the best of which is last in `rest`."""
+
+        def open_best() -> None:
+            option = rest.pop()[2]
+            finer = self._estimator.of_option(layout, option, self._memory_share)
+            opinion, own = Opinion(*finer, bound_s), SplitSearch.first_effort(option.job)
+            self._push(opinion, partial(self._simulate, layout, option, opinion), own)
+            self._push_options(layout, rest, bound_s, effort - own)
+
+        if rest:
+            self._push(Opinion(*rest[-1][:2], bound_s), open_best, effort)
+
+    def _effort(self, layout: Layout) -> int:
+        options = self._space.options(layout)
+        if id(options) not in self._efforts:  # layouts of one shape share their list
+            self._efforts[id(options)] = sum(SplitSearch.first_effort(o.job) for o in options)
+        return self._efforts[id(options)]
 
     def _simulate(self, layout: Layout, option: Option, opinion: Opinion) -> None:
         if job := self._space.job(layout, option):
             search = SplitSearch(job, self._memory_share, option.uniform)
             self.contenders.append(Contender(layout, option, search, opinion.bound_s))
-            if not self._is_proving and search.best.time_s >= opinion.estimate_s * SPLIT_DOUBT:
-                search.improve(2)  # the first guess was a poor one
-
-
-def _first_effort(options: tuple[Option, ...]) -> int:
-    return sum(SplitSearch.first_effort(option.job) for option in options)
+            is_poor_guess = search.best.time_s >= opinion.estimate_s * SPLIT_DOUBT
+            if is_poor_guess and not self._is_proving:
+                search.improve(2)

@@ -68,7 +68,11 @@ CASES = {
         **TWO_RANKS,
     },
     "dense and routed layers": {"model": MIXED, "parallel__ep": 2},
-    "slow network": {"model": WINDOWED, "cluster__network_gbit": 10, "cluster__devices_per_node": 1},
+    "slow network": {
+        "model": WINDOWED,
+        "cluster__network_gbit": 10,
+        "cluster__devices_per_node": 1,
+    },
     "buckets": {"parallel__bucket_mib": 150},
     "slow rank": {"what_if__ranks": {"rank": 1, "speed": 0.4}},
     "encoder": {"what_if__stages": {"stage": 0, "forward_s": 0.01, "backward_s": 0.02}},
