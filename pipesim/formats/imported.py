@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -196,13 +197,14 @@ class Imported:
     def fit_expert_parallel(self, written: str) -> None:
         """Restate expert parallelism that spans more than the replicas, which pipesim cannot."""
         with suppress(Undecided):
-            tp, ep, dp = self.count("parallel.tp"), self.count("parallel.ep"), self.replicas()
-            spans_more = ep > dp and ep % dp == 0 and dp * tp % ep == 0
-            if spans_more and not self._is_given("parallel.ep"):
-                self._found["parallel.ep"] = dp
+            tp, cp, ep = (self.count(f"parallel.{name}") for name in ("tp", "cp", "ep"))
+            dp = self.replicas()
+            if dp % ep and dp * tp * cp % ep == 0 and not self._is_given("parallel.ep"):
+                self._found["parallel.ep"] = within = math.gcd(ep, dp)
+                memory = "the same" if within * tp == ep else "a different share of the"
                 self.unmodelled.append(
-                    f"{written} {ep} spans tensor-parallel devices; it is simulated as ep {dp}, "
-                    f"the number of replicas, with each expert split {tp} ways"
+                    f"{written} {ep} reaches beyond the {dp} replicas; it is simulated as ep "
+                    f"{within} with tp {tp}, which leaves a device {memory} weights"
                 )
 
 

@@ -118,9 +118,9 @@ def _shared_experts(imported: Imported, arguments: Arguments) -> int:
 
 
 def _dense_layers(imported: Imported, arguments: Arguments) -> int:
-    if leading := arguments.whole("first_k_dense_replace", low=0):
+    if (leading := arguments.whole("first_k_dense_replace", low=-1)) > 0:
         return leading
-    if (arguments.text("moe_layer_freq") or "1") == "1":
+    if arguments.text("moe_layer_freq") in (None, "1", "-1"):  # MindSpeed writes -1 for none
         return 0
     layers = imported.count("model.layers")
     pattern = arguments.read("moe_layer_freq", lambda text: _pattern(text, layers), [])[:layers]

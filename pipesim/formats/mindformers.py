@@ -82,7 +82,7 @@ class _Config:
     def read(self) -> None:
         imported, file, degrees = self._imported, self._file, self._degrees
         slices = file.whole("micro_batch_interleave_num", 1)
-        imported.decide("model", lambda: read_model(file))
+        imported.decide("model", lambda: read_model(file, imported.file.parent))
         imported.decide("cluster.accelerator", self._accelerator)
         imported.put("parallel.pp", degrees.whole("pipeline_stage", 1, high=MAX_RANKS))
         imported.put("parallel.tp", degrees.whole("model_parallel", 1))

@@ -6,12 +6,16 @@ differently, so both are read through the Hugging Face families.
 
 from __future__ import annotations
 
+import os
+from pathlib import Path
 from typing import Any
 
 from pipesim.errors import shown
+from pipesim.files import read_text
 from pipesim.formats.hf import read_family
 from pipesim.formats.hf_families import FAMILIES, SIZES, Family, Rule
-from pipesim.formats.imported import Undecided
+from pipesim.formats.imported import Undecided, placed_in
+from pipesim.formats.json_text import parse_json
 from pipesim.formats.keys import Keys
 from pipesim.spec import values
 from pipesim.spec.model import Model
@@ -54,9 +58,10 @@ _CLASSES = {
 }
 
 
-def read_model(file: Keys) -> dict[str, Any]:
+def read_model(file: Keys, folder: Path) -> dict[str, Any]:
     own = file.section("model.model_config")
-    config = Keys(file.section("moe_config").entries | own.entries, "model.model_config.")
+    inherited = {} if "type" in own else _pretrained_config(file, folder, own)
+    config = Keys(inherited | file.section("moe_config").entries | own.entries, "model.model_config.")
     name = config.word("type") or config.word("model_type")
     if name and name not in _CLASSES:
         raise Undecided(f"pipesim does not know the layers of {shown(name)}")
@@ -66,9 +71,8 @@ def read_model(file: Keys) -> dict[str, Any]:
     if is_latent:
         family = family if "kv_rank" in family.defaults else FAMILIES["deepseek_v3"]
     model = read_family(family.like(reads=rules), config)
-    stated = all(_SPELLINGS[size] in config for size in SIZES)
-    if not stated and (file.get("pretrained_model_dir") or not model.keys() >= set(SIZES)):
-        raise Undecided("model_config lacks the sizes, which come from pretrained_model_dir")
+    if lacking := [_SPELLINGS[size].partition("|")[0] for size in SIZES if size not in model]:
+        raise Undecided(f"model_config has no {', '.join(lacking)}")
     if name in ("llamaconfig", "mixtralconfig") and "ffn_hidden" not in model:
         model["ffn_hidden"] = _llama_ffn_hidden(config, model["hidden"])
     if model.get("experts", 0) <= 1:
@@ -76,6 +80,18 @@ def read_model(file: Keys) -> dict[str, Any]:
         model = {key: value for key, value in model.items() if key not in expert_keys}
     model |= _stated_switches(config)
     return {key: model[key] for key in Model.model_fields if model.get(key)}
+
+
+def _pretrained_config(file: Keys, folder: Path, own: Keys) -> dict[str, Any]:
+    """The Hugging Face config that `model_config` changes, if the file names one."""
+    if not (name := str(file.get("pretrained_model_dir", ""))):
+        return {}
+    if os.path.isfile(path := folder / name / "config.json"):
+        with placed_in(path):
+            return Keys(parse_json(read_text(path))).entries
+    if "model_type" in own and all(_SPELLINGS[size] in own for size in SIZES):
+        return {}
+    raise Undecided(f"its pretrained_model_dir, {shown(name)}, is not here")
 
 
 def _llama_ffn_hidden(config: Keys, hidden: int) -> int:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pipesim.errors import InputError
 from pipesim.files import read_text
@@ -68,16 +69,16 @@ def import_traces(paths: Sequence[Path], changes: Changes | None = None) -> Impo
     except InputError as error:
         problem = f"the traces are not a whole step of every rank ({error.problem})"
         raise InputError(f"{problem}; give one file for each rank") from None
-    costs = _costs(imported, samples, schedule.stages)
+    times = _stage_times(imported, samples, schedule.stages)
     imported.put("parallel.pp", schedule.ranks)
     imported.put("training.framework", "torch")
     imported.put("training.microbatches", schedule.microbatches)
-    for name, times in costs.items():
-        imported.put(f"costs.{name}", times)
+    for name, seconds in _costs(times, schedule.stages).items():
+        imported.put(f"costs.{name}", seconds)
     traced = _entry_for(schedule, rows)
     wanted = imported.changes.pop("schedules", None) or _alternatives(traced, schedule)
     entries = [traced, *(wanted if isinstance(wanted, list) else [wanted])]
-    imported.put("schedules", [_with_costs(imported, entry, costs, schedule) for entry in entries])
+    imported.put("schedules", [_with_costs(imported, e, times, schedule.ranks) for e in entries])
     imported.assumed.append("free transfers, which a trace cannot time; costs.transfer sets them")
     if all(device.steps == 1 for device in devices):
         spans = (device.passes[-1].end_s - device.passes[0].start_s for device in devices)
@@ -170,33 +171,33 @@ def _ranks_of_unmarked(imported: Imported, devices: list[_Device]) -> list[int]:
     return found
 
 
-def _costs(imported: Imported, samples: Samples, stages: int) -> dict[str, list[float]]:
+def _stage_times(imported: Imported, samples: Samples, stages: int) -> NDArray[np.float64]:
+    """One line for each stage, with the median seconds of each of `_PASSES`."""
+
     def median(stage: int, kind: str) -> float:
         return statistics.median(samples.get((stage, kind)) or [0.0])
 
-    times, halved = [], False
+    times = []
     for stage in range(stages):
-        inputs, weights = median(stage, "I"), median(stage, "W")
-        whole = inputs + weights or median(stage, "B")
-        if not median(stage, "F") or not whole:
-            raise InputError(
-                f"has no time for a pass of stage {stage} on its own; trace a longer step"
-            )
-        if stage == 0:  # torch does all of the first stage's backward with its weight gradient
-            inputs, weights = 0, weights or whole
-        elif not weights:
-            inputs, weights, halved = whole / 2, whole / 2, True
-        times.append((median(stage, "F"), inputs, weights))
-    if halved:
+        forward, inputs, weights = (median(stage, kind) for kind in "FIW")
+        if stage == 0 or not weights:  # the first stage's input gradient is only a wait
+            inputs = weights = (weights or median(stage, "B")) / 2
+        if not forward or not weights:
+            raise InputError(f"has no time for a pass of stage {stage}; trace a whole step")
+        times.append((forward, inputs, weights))
+    if not median(stages - 1, "W"):
         imported.assumed.append("a whole backward is half input gradient and half weight gradient")
-    return {
-        name: _rounded(column)
-        for name, column in zip(_PASSES, zip(*times, strict=True), strict=True)
-    }
+    return np.array(times)
 
 
-def _rounded(times: Any) -> list[float]:
-    return [float(f"{time:.5g}") for time in times]
+def _costs(times: NDArray[np.float64], stages: int) -> dict[str, Any]:
+    """For any number of stages, as if the layers within each traced stage were alike."""
+    reached = np.cumsum(np.vstack([np.zeros(len(_PASSES)), times]), axis=0)
+    depths = np.linspace(0, len(times), stages + 1)
+    forward, inputs, weights = (np.diff(np.interp(depths, range(len(reached)), r)) for r in reached.T)
+    weights[0], inputs[0] = weights[0] + inputs[0], 0  # as torch runs the first stage's backward
+    columns = zip(_PASSES, (forward, inputs, weights), strict=True)
+    return {name: [float(f"{time:.5g}") for time in column] for name, column in columns}
 
 
 def _entry_for(schedule: Schedule, rows: list[str]) -> dict[str, Any]:
@@ -219,23 +220,16 @@ def _alternatives(traced: dict[str, Any], schedule: Schedule) -> list[str]:
     return [name for name in _ALTERNATIVES if name != traced.get("name") and runs(name)]
 
 
-def _with_costs(
-    imported: Imported, given: Any, costs: dict[str, list[float]], traced: Schedule
-) -> Any:
-    """A schedule with other stages gets its own costs, as if each stage's layers were alike."""
+def _with_costs(imported: Imported, given: Any, times: NDArray[np.float64], ranks: int) -> Any:
+    """A schedule with another number of stages gets costs of its own."""
     entry = ScheduleEntry.parse(given, "schedules")
     family = FAMILIES.get(entry.name or "")
-    stages = traced.ranks * (entry.chunks or (family.chunks if family else 1))
-    if not entry.name or entry.costs or stages == traced.stages:
+    stages = ranks * (entry.chunks or (family.chunks if family else 1))
+    if not entry.name or entry.costs or stages == len(times):
         return given
     note = "schedules with other stages share out the traced times evenly along the model"
     imported.assumed += [note] * (note not in imported.assumed)
-
-    def shared(times: list[float]) -> list[float]:
-        depths = np.linspace(0, len(times), stages + 1)
-        return _rounded(np.diff(np.interp(depths, range(len(times) + 1), np.cumsum([0, *times]))))
-
-    own: dict[str, Any] = {name: shared(times) for name, times in costs.items()}
+    own = _costs(times, stages)
     for name in ("transfer", "kept_for_weight"):
         own |= {name: imported.changes[key]} if (key := f"costs.{name}") in imported.changes else {}
     return (given if isinstance(given, dict) else {"name": given}) | {"costs": own}

@@ -10,7 +10,8 @@ from pipesim.formats.imported import Undecided
 from pipesim.formats.shell import unknown
 
 _NODES = ("--nnodes", "--num-nodes")
-_PER_NODE = ("--nproc-per-node", "--num-gpus")
+_PER_NODE = ("--nproc-per-node", "--num-gpus", "--local-worker-num")
+_IN_ALL = ("-np", "--worker-num")  # of mpirun and msrun
 _SLURM_OPTIONS = {
     "SLURM_NNODES": r"(?:--nodes[= ]|-N) *",
     "SLURM_NTASKS": r"(?:--ntasks[= ]|-n) *",
@@ -48,7 +49,7 @@ class Launcher:
             self._slurm |= _slurm_sizes(" " + " ".join(words))
 
     def devices(self) -> int:
-        if tasks := self._option("-np"):  # of mpirun
+        if tasks := self._option(*_IN_ALL):
             return tasks
         if per_node := self._option(*_PER_NODE):
             return per_node * (self._option(*_NODES) or 1)
