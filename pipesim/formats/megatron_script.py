@@ -70,8 +70,9 @@ def _is_launch(words: Sequence[str]) -> bool:
 def _launch_words(script: Script) -> list[str]:
     """What the launches disagree on, if there are several, is unknown."""
     launches = [command.words for command in script.commands]
-    if not launches:  # a list of flags under a title, or with variables
-        launches = [tuple(word for command in script.strays for word in command.words)]
+    if not launches:  # flags under a title, or variables for another script to launch with
+        listed = [word for command in script.strays for word in command.words]
+        launches = [tuple(script.held_options() + listed)]
         if not launches[0] or not _is_launch(launches[0]):
             raise InputError(
                 "has no command with Megatron's flags, such as --num-layers and --hidden-size; "
@@ -101,6 +102,11 @@ def _read_launch(imported: Imported, words: list[str], slurm: Mapping[str, str])
 
 
 def _note_gaps(imported: Imported, script: Script, arguments: Arguments) -> None:
+    if not script.commands and script.held_options():
+        imported.assumed.append("every variable that holds flags is passed, as nothing is launched")
+    programs = " ".join(word for command in script.commands for word in command.words)
+    if other := re.search(r"pretrain_(bert|t5|vlm|vision|mamba|retro)\w*\.py", programs):
+        imported.unmodelled.append(f"{other[0]}: its model is simulated as a plain decoder")
     if loose := unknown.causes(*arguments.loose):
         imported.assumed.append(f"no further flags come from {unknown.describe(loose)}")
     if script.unread:

@@ -62,6 +62,11 @@ class Script:
             raise InputError("nests deeper than pipesim follows; import its flags or log") from None
         return self
 
+    def held_options(self) -> list[str]:
+        """The words of every variable that holds options, for a file that only defines them."""
+        held = (v.split() if isinstance(v, str) else v for v in self._words.variables.values())
+        return [word for words in held if any(w.startswith("--") for w in words) for word in words]
+
     def _run_text(self, text: str) -> Truth:
         data = re.sub(r"\\[ \t]+\n", "\\\\\n", text.replace("\N{NO-BREAK SPACE}", " ")).encode()
         if len(data) > MAX_SCRIPT_BYTES:

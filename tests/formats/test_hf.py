@@ -1,0 +1,144 @@
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import pipesim
+from pipesim.errors import InputError
+from pipesim.formats.hf import model_settings
+from pipesim.formats.hf_families import FAMILIES
+from pipesim.spec.model import Model
+from pipesim.spec.section import preset_names
+
+CONFIG = Path(__file__).parent.parent / "data" / "imports" / "config.json"
+# Embedding; four layers of attention with biases, an MLP and two norms; the last norm.
+PARAMETERS = 64_000 + 4 * (65 * 96 + 64 * 64 + 3 * 64 * 160 + 128) + 64
+SIZES = {"num_hidden_layers": 4, "hidden_size": 96, "num_attention_heads": 8, "vocab_size": 304}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def model(config):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return Model.parse(model_settings("config.json", tmp_path))
+
+    return model
+
+
+def scenario(model):
+    return {
+        "model": model,
+        "cluster": {"accelerator": "h100", "devices": 2},
+        "parallel": {"pp": 2},
+        "training": {"seq_len": 128, "global_batch": 4},
+    }
+
+
+@pytest.mark.parametrize("reference", [CONFIG, CONFIG.parent])
+def test_a_scenario_takes_a_config_or_its_folder(reference):
+    model = pipesim.load(scenario(str(reference))).model
+    assert (model.parameters, model.sliding_window) == (PARAMETERS, None)
+
+
+def test_a_hub_id_downloads_only_the_config(monkeypatch):
+    asked = []
+    hub = SimpleNamespace(hf_hub_download=lambda *names: asked.append(names) or CONFIG)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
+    assert pipesim.load(scenario("some-lab/tiny")).model.parameters == PARAMETERS
+    assert asked == [("some-lab/tiny", "config.json")]
+
+
+def test_a_hub_id_without_the_extra_names_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(pipesim.ScenarioError, match=r"\[hub\]"):
+        pipesim.load(scenario("some-lab/tiny"))
+
+
+@pytest.mark.download
+def test_gpt2_from_the_hub():
+    assert pipesim.load(scenario("openai-community/gpt2")).model.parameters == 124_439_808
+
+
+def test_a_nested_config_takes_its_familys_defaults(read):
+    text = {"hidden_size": 5376, "intermediate_size": 21504, "num_hidden_layers": 62}
+    text |= {"num_attention_heads": 32, "num_key_value_heads": 16, "head_dim": 128}
+    model = read({"model_type": "gemma3", "text_config": text, "vision_config": {"size": 1}})
+    assert model.parameters == 27_009_346_304
+    assert [model.window(layer) for layer in (4, 5)] == [4096, None]
+    assert "without the vision tower" in model.source
+
+
+def test_listed_layer_types_override_the_pattern(read):
+    kinds = ["sliding_attention"] * 3 + ["full_attention"]
+    model = read({"model_type": "gemma2", "layer_types": kinds} | SIZES)
+    assert model.full_attention_every == 4
+
+
+@pytest.mark.parametrize(
+    ("config", "said"),
+    [
+        ({"model_type": "mamba"} | SIZES, "model_type: 'mamba' is not a family"),
+        (SIZES, "model_type: missing"),
+        ({"model_type": "llama", "hidden_size": 64}, "num_hidden_layers: missing"),
+        ({"model_type": "llama"} | SIZES | {"hidden_size": "wide"}, "hidden_size: expected"),
+        ({"model_type": "llama", "intermediate_size": 0} | SIZES, "intermediate_size: expected"),
+        ({"model_type": "qwen3_moe", "decoder_sparse_step": 2} | SIZES, "decoder_sparse_step"),
+        ({"model_type": "opt", "word_embed_proj_dim": 8} | SIZES, "word_embed_proj_dim"),
+        ([1], "expected keys"),
+    ],
+)
+def test_what_cannot_be_counted_is_refused(read, config, said):
+    with pytest.raises(InputError, match=f"config.json: {said}"):
+        read(config)
+
+
+def counted_by_transformers(config):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    with torch.device("meta"):
+        built = transformers.AutoConfig.for_model(**config)
+        return transformers.AutoModelForCausalLM.from_config(built).num_parameters()
+
+
+OPTIONS = {
+    **dict.fromkeys(("attention_bias", "mlp_bias", "bias", "use_qk_norm"), True),
+    **dict.fromkeys(("use_bias", "enable_bias", "multi_query", "qkv_bias"), False),
+    **{"num_key_value_heads": 2, "head_dim": 16, "intermediate_size": 80, "n_inner": 80},
+    **{"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64, "q_lora_rank": None},
+    **{"new_decoder_architecture": True, "num_kv_heads": 4, "first_k_dense_replace": 2},
+}
+
+
+@pytest.mark.parametrize("varied", [False, True], ids=["defaults", "options"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_counts_as_transformers_does(read, family, varied):
+    config = {"model_type": family, **SIZES, "num_attention_heads": 96, "hidden_size": 192}
+    config |= {"pad_token_id": 0, "num_experts_per_tok": 2}
+    if varied:
+        tied = FAMILIES[family].defaults.get("tied_embeddings", False)
+        config |= OPTIONS | FAMILIES[family].only | {"tie_word_embeddings": not tied}
+    if family.startswith("deepseek"):
+        config["num_key_value_heads"] = 96
+    if family == "falcon":
+        config.pop("head_dim", None)
+        config.pop("num_key_value_heads", None)
+    assert read(config).parameters == counted_by_transformers(config)
+
+
+@pytest.mark.parametrize("name", preset_names("models"))
+def test_each_preset_counts_as_transformers_does(name):
+    model = Model.parse(name)
+    model = Model.parse({"preset": name, "layers": model.dense_layers + 1})
+    family = {"gpt3": "gpt2", "llam": "llama", "mixt": "mixtral", "deep": "deepseek_v3"}.get(
+        name[:4], "qwen3_moe" if model.experts else "qwen3"
+    )
+    config = {"model_type": family}
+    for field, key in FAMILIES[family].rules.items():
+        if isinstance(key, str):
+            value = getattr(model if hasattr(model, field) else model.latent_attention, field)
+            spellings = key.split("|")[:2] if field == "experts" else key.split("|")[:1]
+            config |= dict.fromkeys(spellings, None if field == "query_rank" and not value else value)
+    if model.latent_attention:
+        config["num_key_value_heads"] = model.heads
+    assert model.parameters == counted_by_transformers(config)

@@ -1,0 +1,149 @@
+"""Exporting a job and importing the result gives the same layout and step time."""
+
+import shlex
+import tomllib
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import pipesim
+from pipesim.errors import InputError
+from pipesim.formats.exports import export
+from pipesim.formats.imports import import_files
+from pipesim.resolve import simulate_job
+
+PROFILES = {"megatron": "megatron", "mindformers": "mindspore", "torchtitan": "torch"}
+SCHEDULES = {
+    "megatron": ["1f1b", "interleaved"],
+    "mindformers": ["1f1b", "gpipe", "interleaved", "interleaved-low-memory", "looped-bfs", "dualpipe-v"],
+    "torchtitan": ["1f1b", "gpipe", "interleaved", "interleaved-zb", "zb-v", "zb-h1", "dualpipe-v"],
+}
+MODELS = ["llama3-8b", "qwen3-0.6b", "gpt3-175b", "mixtral-8x7b", "deepseek-v3", "qwen3-30b-a3b"]
+
+
+@st.composite
+def jobs(draw, to):
+    def pick(*choices):
+        return draw(st.sampled_from(choices))
+
+    name, ranks = pick(*SCHEDULES[to]), pick(2, 3, 4)
+    chunks = {"1f1b": 1, "gpipe": 1, "zb-h1": 1, "zb-v": 2, "dualpipe-v": 2}.get(name) or pick(2, 3)
+    stages, is_titan = ranks * chunks, to == "torchtitan"
+    split = [pick(1, 2, 2, 2, 5) for _ in range(stages)] if pick(True, True, False) else [2] * stages
+    if to == "megatron" or pick(True, False):
+        for stage in draw(st.sets(st.sampled_from([0, -1] + [1] * (to == "megatron")), max_size=1)):
+            split[stage] = 0
+    model = {"preset": pick(*MODELS), "layers": sum(split)}
+    if is_titan:  # whose files can only name a model
+        model = {"preset": pick("llama3-8b", "deepseek-v2-lite")}
+        split = [1] * (stages - 1) + [(32 if "llama" in model["preset"] else 27) - stages + 1]
+        split = pick(split, "even")
+    has_experts = any(word in model["preset"] for word in ("mixtral", "deepseek", "a3b"))
+    tp, cp, dp, micro_batch = pick(1, 2), pick(1, 1, 2), pick(2, 4), pick(1, 2)
+    parallel = {"pp": ranks, "tp": tp, "cp": cp, "ep": pick(1, 2) if has_experts else 1}
+    training = {"framework": PROFILES[to], "seq_len": 1024, "micro_batch": micro_batch}
+    training |= {"global_batch": dp * micro_batch * ranks * pick(2, 4)}
+    entry = {"name": name, "chunks": chunks, "layers_per_stage": split}
+    recomputes = ["none", "full", "selective"]
+    if is_titan:
+        parallel |= {"zero": pick(2, 3), "zero_group": pick(None, 2 * cp), "tp_overlap": pick(True, False)}
+        training["dtype"] = pick("bf16", "fp8", "fp32")
+    else:
+        parallel["sequence_parallel"] = has_experts or pick(True, False)
+        parallel |= {"zero_group": pick(None, 2), "bucket_mib": pick(None, 64)}
+        training |= {"flash_attention": pick(True, False), "dropout": pick(None, True)}
+    if to == "megatron":
+        most = pick(1, 3)
+        recomputes.append([min(most, count) for count in split])
+        parallel |= {"zero": pick(0, 1), "dp_overlap": bool(parallel["bucket_mib"]) or pick(True, False)}
+        parallel["tp_overlap"] = parallel["sequence_parallel"] and pick(True, False)
+        training |= {"dtype": pick("bf16", "fp16", "fp8"), "fused_loss": pick(True, False)}
+        training["gradient_dtype"] = pick(None, "fp32", "bf16")
+        if chunks > 1:
+            entry |= {"group": pick(None, 2 * ranks), "transfers": pick(None, "blocking" if ranks > 2 else None)}
+    if to == "mindformers":
+        recomputes.append([draw(st.integers(0, count)) for count in split])
+        parallel |= {"zero": pick(0, 1, 2, 3), "interleave_num": pick(1, micro_batch)}
+        parallel["zero_threshold_kib"] = pick(0, 64)
+        training["dtype"] = pick("bf16", "fp16", "fp32")
+    accelerator = "h100"
+    if to == "mindformers":
+        accelerator = pick("ascend-910b", {"preset": "ascend-910b", "memory_gib": 52.5})
+    return {
+        "model": model,
+        "cluster": {"accelerator": accelerator, "devices": ranks * tp * cp * dp},
+        "parallel": parallel,
+        "training": training | {"recompute": pick(*recomputes)},
+        "schedules": [entry],
+    }
+
+
+def facts(scenario):
+    result = simulate_job(scenario.jobs[0], "fast")
+    work, stages = result.workload, range(result.job.shape.stages)
+    return {
+        "parameters": work.model.parameters,
+        "sizes": (result.job.shape.ranks, work.tp, work.cp, work.ep, work.dp, work.micro_batch),
+        "layers": work.layers_per_stage,
+        "recomputed": [work.recomputed_layers(stage) for stage in stages],
+        "order": [row.tolist() for row in result.schedule.rows],
+        "step_time_s": pytest.approx(result.step_time_s, rel=1e-12),
+        "memory": [(round(rank.device_bytes), rank.cost.capacity_bytes) for rank in result.memory],
+    }
+
+
+@pytest.mark.parametrize("to", PROFILES)
+@settings(max_examples=60)
+@given(data=st.data())
+def test_a_job_comes_back_the_same(tmp_path_factory, to, data):
+    folder, original = tmp_path_factory.getbasetemp(), data.draw(jobs(to))
+    scenario = pipesim.load(original)
+    exported = export(scenario, to, None, "order.csv")
+    (folder / "job.txt").write_text(exported.text)
+    (folder / "order.csv").write_text(exported.schedule_csv or "")
+    unstated = {"megatron": ("accelerator", "devices"), "torchtitan": ("accelerator",)}.get(to, ())
+    changes = {f"cluster.{key}": original["cluster"][key] for key in unstated}
+    again = import_files([folder / "job.txt"], changes).scenario()
+    before, after = facts(scenario), facts(again)
+    assert after | {"step_time_s": after["step_time_s"].expected} == before
+
+
+def exported(to, **changes):
+    base = {"schedules": "1f1b", "training.framework": PROFILES[to]}
+    changes = {key.replace("__", "."): value for key, value in changes.items()}
+    return export(pipesim.load("llama8", base | changes), to, None, 'my "order".csv')
+
+
+@pytest.mark.parametrize(
+    ("to", "changes", "said"),
+    [
+        ("megatron", {"schedules": "zb-v"}, "does not offer zb-v"),
+        ("megatron", {"schedules": "interleaved", "training__global_batch": 264}, "last group"),
+        ("megatron", {"training__recompute": [2, 1, 0, 0, 0, 0, 0, 0]}, "same number of layers"),
+        ("megatron", {"parallel__zero": 3}, "only the optimizer state"),
+        ("megatron", {"parallel__interleave_num": 2, "training__micro_batch": 2}, "interleave_num"),
+        ("mindformers", {"training__global_batch": 32}, "at least 8 micro-batches"),
+        ("mindformers", {"training__dtype": "fp8"}, "FP8"),
+        ("mindformers", {"parallel__layers_per_stage": [8, 0, *[4] * 6]}, "empty"),
+        ("torchtitan", {"model__tied_embeddings": True}, "cannot tie"),
+        ("torchtitan", {"training__dtype": "fp16"}, "fp16"),
+        ("torchtitan", {"training__recompute": [4, 0, 0, 0, 0, 0, 0, 0]}, "every nth layer"),
+    ],
+)
+def test_what_a_framework_cannot_run_is_refused(to, changes, said):
+    with pytest.raises(InputError, match=said):
+        exported(to, **changes)
+
+
+def test_what_a_framework_runs_differently_is_warned_of():
+    assert "async transfers" in exported("megatron", parallel__transfers="async").warnings[0]
+    assert "simulated for torch" in exported("megatron", training__framework="torch").warnings[0]
+
+
+def test_values_are_quoted():
+    text = exported("megatron", parallel__layers_per_stage=[3, 5, 4, 4, 4, 4, 5, 3]).text
+    assert "--pipeline-model-parallel-layout 'Ettt|t*5|(t*4|)*4,t*5|tttL'\n" in text
+    assert all(len(shlex.split(line)) <= 2 for line in text.splitlines())
+    keys = tomllib.loads(exported("torchtitan", schedules="zb-h1").text)["parallelism"]
+    assert keys["pipeline_parallel_schedule_csv"] == 'my "order".csv'
