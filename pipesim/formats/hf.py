@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,13 @@ from pipesim.formats.scenario_yaml import Changes
 from pipesim.spec import values
 from pipesim.spec.model import Model
 
+_MAY_BE_ZERO = ("experts", "shared_experts", "dense_layers", "query_rank", "sliding_window")
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}")
 
 
 def model_settings(reference: str, folder: Path) -> dict[str, Any]:
     """The model mapping for a scenario's `model:`. Its `source` says what the count leaves out."""
-    path = find_config(reference, folder)
+    path = _find_config(reference, folder)
     with placed_in(path):
         model, left_out = _read_config(Keys(parse_json(read_text(path))))
     source = "; without ".join([f"Hugging Face config {reference}", *left_out])
@@ -40,7 +42,7 @@ def import_config(path: Path, text: str, changes: Changes | None = None) -> Impo
     return imported
 
 
-def find_config(reference: str, folder: Path) -> Path:
+def _find_config(reference: str, folder: Path) -> Path:
     path = folder / os.path.expanduser(reference)
     if os.path.isdir(path):
         return path / "config.json"
@@ -110,7 +112,11 @@ def read_family(family: Family, config: Keys) -> dict[str, Any]:
             model[field] = rule(config)
         elif config.find(rule)[1] is not ABSENT:
             is_flag = field in Model.model_fields and Model.model_fields[field].annotation is bool
-            read = values.flag if is_flag else lambda value: values.whole(value, low=0)
+            read = (
+                values.flag
+                if is_flag
+                else partial(values.whole, low=0 if field in _MAY_BE_ZERO else 1)
+            )
             model[field] = config.read(rule, read, None)
     if not model.get("sliding_window"):
         model.pop("full_attention_every", None)

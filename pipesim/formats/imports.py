@@ -21,6 +21,9 @@ _KINDS = (
     "a torchtitan TOML, or PyTorch profiler traces"
 )
 _BEGINNING = r"(?im)^[ \t]*+"
+# A few lines of prose above the settings, as in a file pasted from a message.
+_TITLE = re.compile(r"\A(?:\s*+\w(?:(?!--|: |:\n)[^\n={}\[\]$\\;])*+\n){1,5}")
+_AFTER_TITLE = re.compile(r"(?:\s++|#.*+)*+(?:[{\[]|--|\w++:)")
 _JSON = re.compile(r"(?:\s++|(?://|#)[^\n]*+|/\*.*?\*/)*+\{\s*+[\"}/#]", re.DOTALL)
 _TORCHTITAN = re.compile(_BEGINNING + r"\[ *(model|parallelism|training) *\]")
 _MINDFORMERS = re.compile(
@@ -39,14 +42,16 @@ def import_files(
         if len(paths) > 1 or torch_trace.is_trace(path):
             imported = torch_trace.import_traces(paths, changes)
         else:
-            imported = _import_file(hf.find_config(str(path), Path()), changes, variables or {})
+            file = path / "config.json" if os.path.isdir(path) else path
+            imported = _import_file(file, changes, variables or {})
         if variables and "script" not in imported.kind:
             raise InputError(f"is {imported.kind}, and --var is only for scripts; use --set")
         return imported
 
 
 def _import_file(path: Path, changes: Changes, variables: Mapping[str, str]) -> Imported:
-    text = read_text(path, megatron_log.MAX_LOG_BYTES)
+    is_small = os.path.isfile(path) and os.path.getsize(path) <= MAX_TEXT_BYTES
+    text = read_text(path, MAX_TEXT_BYTES if is_small else megatron_log.MAX_LOG_BYTES)
     is_shell = text.startswith("#!") or path.suffix.lower() in (".sh", ".slurm", ".sbatch")
     if not is_shell and megatron_log.is_log(text):
         return megatron_log.import_log(path, text, changes)
@@ -54,6 +59,8 @@ def _import_file(path: Path, changes: Changes, variables: Mapping[str, str]) -> 
         raise InputError(f"is too large for a config, and is not a Megatron log; give {_KINDS}")
     if is_shell:
         return import_script(path, text, changes, variables)
+    untitled = _TITLE.sub(lambda title: "\n" * title[0].count("\n"), text)
+    text = untitled if _AFTER_TITLE.match(untitled) else text
     if _JSON.match(text) and not _MINDFORMERS.search(text):
         return hf.import_config(path, text, changes)
     if _TORCHTITAN.search(text):

@@ -37,7 +37,8 @@ class Arguments:
         self.is_log = spelled is None  # so it lists every argument, those left at defaults too
         self.consulted: set[str] = set()
         self.doubts: dict[str, str] = {}  # of flags that may or may not be passed
-        self.loose: list[str] = []  # unknown words that are no flag's value, and may be flags
+        self._after: list[tuple[str, int, str]] = []  # unknown words: their flag, and position
+        self._switches: set[str] = set()
         self._spelled = spelled or {}
 
     @classmethod
@@ -45,10 +46,11 @@ class Arguments:
         """The last of a repeated flag wins."""
         arguments = cls({}, {})
         current: list[str] = []
+        name = ""
         for word in words:
             if not (match := _FLAG.fullmatch(unknown.plain(word))):
-                if current and unknown.is_known(current[0]) and not unknown.plain(word):
-                    arguments.loose.append(word)
+                if not unknown.plain(word):
+                    arguments._after.append((name, len(current), word))
                 current.append(word)
                 continue
             written = match[1].lower().replace("-", "_")
@@ -60,6 +62,10 @@ class Arguments:
                 arguments.doubts[name] = word
         return arguments
 
+    def loose_words(self) -> list[str]:
+        """The unknown words that are not a flag's value, and so may hold further flags."""
+        return [word for name, position, word in self._after if position or name in self._switches]
+
     def flag(self, name: str) -> str:
         """The argument as its file spells it, for messages."""
         return name if self.is_log else self._spelled.get(name, f"--{name.replace('_', '-')}")
@@ -68,6 +74,7 @@ class Arguments:
         return InputError(problem, key=self.flag(name))
 
     def switch(self, name: str, default: bool = False) -> bool:
+        self._switches.add(name)
         words = self._words(name)
         return default if words is None else "".join(words[:1]).lower() not in _WORDS_FOR_OFF
 

@@ -107,7 +107,7 @@ def _note_gaps(imported: Imported, script: Script, arguments: Arguments) -> None
     programs = " ".join(word for command in script.commands for word in command.words)
     if other := re.search(r"pretrain_(bert|t5|vlm|vision|mamba|retro)\w*\.py", programs):
         imported.unmodelled.append(f"{other[0]}: its model is simulated as a plain decoder")
-    if loose := unknown.causes(*arguments.loose):
+    if loose := unknown.causes(*arguments.loose_words()):
         imported.assumed.append(f"no further flags come from {unknown.describe(loose)}")
     if script.unread:
         names = ", ".join(dict.fromkeys(script.unread))

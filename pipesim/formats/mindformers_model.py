@@ -61,7 +61,9 @@ _CLASSES = {
 def read_model(file: Keys, folder: Path) -> dict[str, Any]:
     own = file.section("model.model_config")
     inherited = {} if "type" in own else _pretrained_config(file, folder, own)
-    config = Keys(inherited | file.section("moe_config").entries | own.entries, "model.model_config.")
+    config = Keys(
+        inherited | file.section("moe_config").entries | own.entries, "model.model_config."
+    )
     name = config.word("type") or config.word("model_type")
     if name and name not in _CLASSES:
         raise Undecided(f"pipesim does not know the layers of {shown(name)}")

@@ -61,11 +61,17 @@ def _allow_searches(sections: Schema) -> None:
     for section in _SEARCHED_SIZES:
         keys = sections[section]["properties"]
         for key in (*_SEARCHED_SIZES[section], *_ONE_OR_MANY.get(section, ())):
-            labels = {name: keys[key].pop(name) for name in ("description", "default") if name in keys[key]}
+            labels = {
+                name: keys[key].pop(name)
+                for name in ("description", "default")
+                if name in keys[key]
+            }
             forms = [keys[key], {"type": "array", "items": keys[key]}]
             if key in _SEARCHED_SIZES[section]:
                 bounds = dict.fromkeys(("min", "max"), keys[key])
-                forms.append({"type": "object", "properties": bounds, "additionalProperties": False})
+                forms.append(
+                    {"type": "object", "properties": bounds, "additionalProperties": False}
+                )
             keys[key] = labels | {"anyOf": forms}
 
 

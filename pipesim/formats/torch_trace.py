@@ -44,6 +44,7 @@ class _Device:
     world_size: int
     passes: list[Timed]
     steps: int
+    stages_at_least: int
 
 
 def is_trace(path: Path) -> bool:
@@ -69,6 +70,8 @@ def import_traces(paths: Sequence[Path], changes: Changes | None = None) -> Impo
     except InputError as error:
         problem = f"the traces are not a whole step of every rank ({error.problem})"
         raise InputError(f"{problem}; give one file for each rank") from None
+    if any(device.stages_at_least > schedule.stages for device in devices):
+        raise InputError(f"lacks the trace of stage {schedule.stages}; give one file for each rank")
     times = _stage_times(imported, samples, schedule.stages)
     imported.put("parallel.pp", schedule.ranks)
     imported.put("training.framework", "torch")
@@ -112,7 +115,9 @@ def _read_device(path: Path) -> _Device:
         info = Keys(document["distributedInfo"], "distributedInfo.")
         trace = DeviceTrace(document["traceEvents"])
         rank = info.whole("rank", 0, low=0)
-        return _Device(rank, info.whole("world_size", 1), trace.passes(), trace.steps)
+        return _Device(
+            rank, info.whole("world_size", 1), trace.passes(), trace.steps, trace.stages_at_least
+        )
 
 
 def _is_packed(path: Path) -> bool:
@@ -194,7 +199,9 @@ def _costs(times: NDArray[np.float64], stages: int) -> dict[str, Any]:
     """For any number of stages, as if the layers within each traced stage were alike."""
     reached = np.cumsum(np.vstack([np.zeros(len(_PASSES)), times]), axis=0)
     depths = np.linspace(0, len(times), stages + 1)
-    forward, inputs, weights = (np.diff(np.interp(depths, range(len(reached)), r)) for r in reached.T)
+    forward, inputs, weights = (
+        np.diff(np.interp(depths, range(len(reached)), r)) for r in reached.T
+    )
     weights[0], inputs[0] = weights[0] + inputs[0], 0  # as torch runs the first stage's backward
     columns = zip(_PASSES, (forward, inputs, weights), strict=True)
     return {name: [float(f"{time:.5g}") for time in column] for name, column in columns}

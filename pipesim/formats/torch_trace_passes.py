@@ -50,6 +50,8 @@ class DeviceTrace:
         self._marks = [
             s for s in spans if s.category == "user_annotation" and _CELL.fullmatch(s.name)
         ]
+        sends = (re.fullmatch(r"PP:(\d{1,6})SEND_F\d+", span.name) for span in spans)
+        self.stages_at_least = max((int(send[1]) + 2 for send in sends if send), default=1)
         self._operators = [s for s in spans if s.category == "cpu_op"]
         self._sends = [s for s in self._operators if s.name == _TRANSFERS[0]]
         self._arrivals = sorted(s.end for s in spans if s.name == "gloo:recv")

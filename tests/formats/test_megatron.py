@@ -31,7 +31,10 @@ def test_a_launch_script():
     assert (job.shape.ranks, job.work.dp, job.shape.microbatches) == (8, 8, 32)
     assert (job.schedule, job.work.zero, job.work.dp_overlap) == ("1f1b", 1, False)
     assert found.assumed == ["the caller does not set $SIZE; --var NAME=VALUE sets one"]
-    assert imported((DATA / "launch.sh").read_text(), SIZE="small").settings["model"]["layers"] == 12
+    assert (
+        imported((DATA / "launch.sh").read_text(), SIZE="small", PP="4").settings["model"]["layers"]
+        == 12
+    )
 
 
 @pytest.mark.parametrize(
@@ -89,8 +92,14 @@ def test_what_megatron_refuses_is_refused(flags, said):
     [
         ("--recompute-activations", "selective"),
         ("--checkpoint-activations", "full"),
-        ("--recompute-granularity full --recompute-method uniform --recompute-num-layers 1", "full"),
-        ("--recompute-granularity full --recompute-method block --recompute-num-layers 3", (2, 3, 3, 3)),
+        (
+            "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1",
+            "full",
+        ),
+        (
+            "--recompute-granularity full --recompute-method block --recompute-num-layers 3",
+            (2, 3, 3, 3),
+        ),
     ],
 )
 def test_recomputation(flags, recompute):
@@ -172,8 +181,12 @@ def test_a_log_gives_its_job_and_its_measurements():
 
 def test_a_log_with_prefixes_colours_and_a_restart():
     text = (DATA / "run.log").read_text()
-    earlier = text.replace("num_layers ...................................... 16", "num_layers ... 8")
-    marked = "".join(f"[default0]: \x1b[32m{line}\x1b[0m\n" for line in (earlier + text).splitlines())
+    earlier = text.replace(
+        "num_layers ...................................... 16", "num_layers ... 8"
+    )
+    marked = "".join(
+        f"[default0]: \x1b[32m{line}\x1b[0m\n" for line in (earlier + text).splitlines()
+    )
     found, clean = import_log(Path("log"), marked, H100), read_log(DATA / "run.log", H100)
     assert (found.settings, found.measured) == (clean.settings, clean.measured)
 

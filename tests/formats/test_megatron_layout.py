@@ -70,4 +70,6 @@ def test_megatron_core_builds_the_split_that_is_read(core, ranks, chunks, middle
         for rank in range(ranks)
     ]
     arguments = Arguments({name: [str(value)] for name, value in given.items()})
-    assert list(read_split(arguments, layers, ranks, read_chunks(arguments, layers, ranks))) == built
+    assert (
+        list(read_split(arguments, layers, ranks, read_chunks(arguments, layers, ranks))) == built
+    )

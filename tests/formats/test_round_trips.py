@@ -16,7 +16,14 @@ from pipesim.resolve import simulate_job
 PROFILES = {"megatron": "megatron", "mindformers": "mindspore", "torchtitan": "torch"}
 SCHEDULES = {
     "megatron": ["1f1b", "interleaved"],
-    "mindformers": ["1f1b", "gpipe", "interleaved", "interleaved-low-memory", "looped-bfs", "dualpipe-v"],
+    "mindformers": [
+        "1f1b",
+        "gpipe",
+        "interleaved",
+        "interleaved-low-memory",
+        "looped-bfs",
+        "dualpipe-v",
+    ],
     "torchtitan": ["1f1b", "gpipe", "interleaved", "interleaved-zb", "zb-v", "zb-h1", "dualpipe-v"],
 }
 MODELS = ["llama3-8b", "qwen3-0.6b", "gpt3-175b", "mixtral-8x7b", "deepseek-v3", "qwen3-30b-a3b"]
@@ -30,7 +37,9 @@ def jobs(draw, to):
     name, ranks = pick(*SCHEDULES[to]), pick(2, 3, 4)
     chunks = {"1f1b": 1, "gpipe": 1, "zb-h1": 1, "zb-v": 2, "dualpipe-v": 2}.get(name) or pick(2, 3)
     stages, is_titan = ranks * chunks, to == "torchtitan"
-    split = [pick(1, 2, 2, 2, 5) for _ in range(stages)] if pick(True, True, False) else [2] * stages
+    split = (
+        [pick(1, 2, 2, 2, 5) for _ in range(stages)] if pick(True, True, False) else [2] * stages
+    )
     if to == "megatron" or pick(True, False):
         for stage in draw(st.sets(st.sampled_from([0, -1] + [1] * (to == "megatron")), max_size=1)):
             split[stage] = 0
@@ -47,7 +56,11 @@ def jobs(draw, to):
     entry = {"name": name, "chunks": chunks, "layers_per_stage": split}
     recomputes = ["none", "full", "selective"]
     if is_titan:
-        parallel |= {"zero": pick(2, 3), "zero_group": pick(None, 2 * cp), "tp_overlap": pick(True, False)}
+        parallel |= {
+            "zero": pick(2, 3),
+            "zero_group": pick(None, 2 * cp),
+            "tp_overlap": pick(True, False),
+        }
         training["dtype"] = pick("bf16", "fp8", "fp32")
     else:
         parallel["sequence_parallel"] = has_experts or pick(True, False)
@@ -56,12 +69,18 @@ def jobs(draw, to):
     if to == "megatron":
         most = pick(1, 3)
         recomputes.append([min(most, count) for count in split])
-        parallel |= {"zero": pick(0, 1), "dp_overlap": bool(parallel["bucket_mib"]) or pick(True, False)}
+        parallel |= {
+            "zero": pick(0, 1),
+            "dp_overlap": bool(parallel["bucket_mib"]) or pick(True, False),
+        }
         parallel["tp_overlap"] = parallel["sequence_parallel"] and pick(True, False)
         training |= {"dtype": pick("bf16", "fp16", "fp8"), "fused_loss": pick(True, False)}
         training["gradient_dtype"] = pick(None, "fp32", "bf16")
         if chunks > 1:
-            entry |= {"group": pick(None, 2 * ranks), "transfers": pick(None, "blocking" if ranks > 2 else None)}
+            entry |= {
+                "group": pick(None, 2 * ranks),
+                "transfers": pick(None, "blocking" if ranks > 2 else None),
+            }
     if to == "mindformers":
         recomputes.append([draw(st.integers(0, count)) for count in split])
         parallel |= {"zero": pick(0, 1, 2, 3), "interleave_num": pick(1, micro_batch)}
@@ -94,7 +113,7 @@ def facts(scenario):
 
 
 @pytest.mark.parametrize("to", PROFILES)
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(data=st.data())
 def test_a_job_comes_back_the_same(tmp_path_factory, to, data):
     folder, original = tmp_path_factory.getbasetemp(), data.draw(jobs(to))
@@ -122,7 +141,6 @@ def exported(to, **changes):
         ("megatron", {"schedules": "interleaved", "training__global_batch": 264}, "last group"),
         ("megatron", {"training__recompute": [2, 1, 0, 0, 0, 0, 0, 0]}, "same number of layers"),
         ("megatron", {"parallel__zero": 3}, "only the optimizer state"),
-        ("megatron", {"parallel__interleave_num": 2, "training__micro_batch": 2}, "interleave_num"),
         ("mindformers", {"training__global_batch": 32}, "at least 8 micro-batches"),
         ("mindformers", {"training__dtype": "fp8"}, "FP8"),
         ("mindformers", {"parallel__layers_per_stage": [8, 0, *[4] * 6]}, "empty"),

@@ -24,7 +24,9 @@ def words_of(text, path=Path("job.sh"), **pinned):
 def bash(text):
     show = 'show() { for word in "$@"; do printf "%s\\0" "$word"; done; }; export -f show\n'
     done = subprocess.run(
-        [shutil.which("bash"), "-c", show + text], capture_output=True, env={"PATH": "/usr/bin:/bin"}
+        [shutil.which("bash"), "-c", show + text],
+        capture_output=True,
+        env={"PATH": "/usr/bin:/bin"},
     )
     return done.stdout.decode().split("\0")[:-1]
 
@@ -131,7 +133,9 @@ def test_a_sourced_file_beside_the_script_is_followed(tmp_path):
 
 def test_nothing_is_executed(tmp_path):
     mark = tmp_path / "ran"
-    words_of(f"touch {mark}; A=$(touch {mark}); eval 'touch {mark}'; echo x > {mark}; show `touch {mark}`")
+    words_of(
+        f"touch {mark}; A=$(touch {mark}); eval 'touch {mark}'; echo x > {mark}; show `touch {mark}`"
+    )
     assert not mark.exists()
 
 

@@ -70,7 +70,9 @@ def test_on_a_gpu_the_kernels_are_timed_and_not_their_launches(tmp_path):
     def launched(stage):
         events = [span(f"PP:{stage}F0", 0, 1), span(f"PP:{stage}B0", 1, 1)]
         kernels = [(0.1, "gemm", 5, 10), (0.2, "add", 10, 10), (1.1, "gemm", 50, 40)]
-        for link, (at, name, *times) in enumerate([*kernels, (0.3, "ncclDevKernel_SendRecv", 20, 30)]):
+        for link, (at, name, *times) in enumerate(
+            [*kernels, (0.3, "ncclDevKernel_SendRecv", 20, 30)]
+        ):
             events.append(span("cudaLaunchKernel", at, 0.01, "cuda_runtime", correlation=link))
             events.append(span(name, *times, "kernel", correlation=link))
         return events

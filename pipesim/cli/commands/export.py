@@ -20,7 +20,8 @@ def command(
         typer.Option(metavar="LABEL", help="Default: the fastest that the format can hold."),
     ] = None,
     out: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="FILE", help="Default: standard output.")
+        Path | None,
+        typer.Option("-o", "--output", metavar="FILE", help="Default: standard output."),
     ] = None,
     changes: SetOption = None,
 ) -> None:

@@ -35,7 +35,8 @@ def command(
         typer.Option("--partial", help="Write what the file decides, even if keys are missing."),
     ] = False,
     out: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="FILE", help="Default: standard output.")
+        Path | None,
+        typer.Option("-o", "--output", metavar="FILE", help="Default: standard output."),
     ] = None,
     as_json: JsonOption = False,
 ) -> None:

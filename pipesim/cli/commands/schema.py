@@ -11,7 +11,8 @@ from pipesim.files import write_text
 
 def command(
     out: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="FILE", help="Default: standard output.")
+        Path | None,
+        typer.Option("-o", "--output", metavar="FILE", help="Default: standard output."),
     ] = None,
 ) -> None:
     """Print the JSON Schema of a scenario, with which editors complete and check its keys."""

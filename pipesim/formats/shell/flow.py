@@ -9,12 +9,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 
 from tree_sitter import Node
 
 from pipesim.errors import InputError
 from pipesim.formats.shell import unknown
 from pipesim.formats.shell.conditions import Condition, Truth, any_of, matches, negated
+from pipesim.formats.shell.unknown import Value
 from pipesim.formats.shell.words import MAX_ITEMS, STEP_WORK, Words, source_of
 
 # Set after a `return` or `break` under an unknown condition, which puts what follows in doubt.
@@ -36,10 +38,12 @@ class Flow:
     def __init__(self, words: Words, run_command: Callable[[Node], Truth]) -> None:
         self.words = words
         self.functions: dict[str, Node] = {}
+        self.shadowed: list[dict[str, Value]] = []  # by `local`, in each running function
         self.doubts = 0  # unknown conditions around the current statement
         self._handlers: dict[str, Callable[[Node], Truth]] = {
             "command": run_command,
             "variable_assignment": self._assign,
+            "declaration_command": self._declare,
             "unset_command": self._unset,
             "function_definition": self._define,
             "test_command": self._test,
@@ -99,7 +103,7 @@ class Flow:
         for name in first.keys() | second.keys():
             if first.get(name) != second.get(name):
                 one, other = first.get(name, ""), second.get(name, "")
-                self.words.set(name, unknown.either(one, other, truth))
+                self.words.assign(name, unknown.either(one, other, truth))
         return truths.pop() if len(truths) == 1 else truth
 
     def _assign(self, node: Node) -> Truth:
@@ -107,27 +111,55 @@ class Flow:
         if target is None:
             return True
         name = source_of(target).partition("[")[0]
+        if name in self.words.tables:
+            return self._assign_keyed(name, target.child_by_field_name("index"), given)
         before = self.words.pinned.get(name, self.words.variables.get(name))
         items = (before,) if isinstance(before, str) else before or ()
         appends = any(child.type == "+=" for child in node.children)
         if given is not None and given.type == "array":
-            self.words.set(name, items * appends + tuple(self.words.split(given.named_children)))
+            self.words.assign(name, items * appends + tuple(self.words.split(given.named_children)))
             return True
         text, position = self.words.text(given), "0"
         if index := target.child_by_field_name("index"):
             position = self.words.calculate(self.words.text(index))
         if not position.isdecimal() or int(position) > len(items):
-            self.words.set(name, unknown.derived(position))
+            self.words.assign(name, unknown.derived(position))
             return True
         at = int(position)
         changed = (*items[:at], "".join(items[at : at + 1]) * appends + text, *items[at + 1 :])
-        self.words.set(name, changed if index or isinstance(before, tuple) else changed[0])
+        self.words.assign(name, changed if index or isinstance(before, tuple) else changed[0])
+        return True
+
+    def _declare(self, node: Node) -> Truth:
+        options = [source_of(child) for child in node.children if child.type == "word"]
+        is_local = node.children[0].type in ("local", "declare") and "-g" not in options
+        for child in node.named_children:
+            if child.type not in ("variable_name", "variable_assignment"):
+                continue
+            name = source_of(child.child_by_field_name("name") or child)
+            if is_local and self.shadowed:
+                self.shadowed[-1].setdefault(name, self.words.get(name))
+                if child.type == "variable_name":
+                    self.words.assign(name, "")
+            if "-A" in options:
+                self.words.tables.add(name)
+            self.run(child)
+        return True
+
+    def _assign_keyed(self, name: str, index: Node | None, given: Node | None) -> Truth:
+        """An associative array is one variable for each of its keys."""
+        if index:
+            entries = [f"[{self.words.text(index)}]={self.words.text(given)}"]
+        else:
+            entries = [self.words.text(item) for item in given.named_children] if given else []
+        for key, _, value in (entry.partition("=") for entry in entries):
+            self.words.assign(name + key, value)
         return True
 
     def _unset(self, node: Node) -> Truth:
         for name in self.words.split(node.named_children):
             if name.isidentifier():
-                self.words.set(name, "")
+                self.words.assign(name, "")
         return True
 
     def _define(self, node: Node) -> Truth:
@@ -138,7 +170,13 @@ class Flow:
 
     def _test(self, node: Node) -> Truth:
         globs = node.children[0].type == "[["
-        words = [self.words.text(leaf) for leaf in _leaves(node.children[1:-1])]
+        leaves = list(_leaves(node.children[1:-1]))
+        words = [
+            self.words.pattern(leaf)
+            if globs and before.type in ("=", "==", "!=")
+            else self.words.text(leaf)
+            for before, leaf in pairwise([node.children[0], *leaves])
+        ]
         return Condition(words, self.words.is_empty, globs).truth()
 
     def _is_not_zero(self, expression: str) -> Truth:
@@ -169,7 +207,7 @@ class Flow:
             if not items:
                 return True
             patterns = items[0].children_by_field_name("value")
-            truth = any_of([matches(subject, self.words.text(pattern)) for pattern in patterns])
+            truth = any_of([matches(subject, self.words.pattern(pattern)) for pattern in patterns])
             body = [child for child in items[0].children if child not in patterns]
             return self.branch(truth, lambda: self.run_all(body), lambda: first_match(items[1:]))
 
@@ -183,7 +221,7 @@ class Flow:
 
         def passes() -> Iterator[Truth]:
             for item in self.words.split(listed) if listed else self.words.get(unknown.ARGUMENTS):
-                self.words.set(source_of(variable or node), item)
+                self.words.assign(source_of(variable or node), item)
                 yield unknown.is_known(item) or unknown.derived(item)
 
         return self._loop(passes(), node)

@@ -94,6 +94,8 @@ class Script:
         for position, word in enumerate(words[:-2]):
             if os.path.basename(word) in _SHELLS and re.fullmatch(r"-\w*c", words[position + 1]):
                 return self._nested(words[:position], words[position + 2], node)
+        # A wrapper may be given all the flags as one quoted word.
+        words = [part for word in words for part in (word.split() if " --" in word else [word])]
         command = Command(tuple(words), node.start_point.row + 1)
         if name.startswith("--"):
             self.strays.append(command)
@@ -117,9 +119,12 @@ class Script:
         elif name == "let":
             for expression in arguments:
                 self._words.calculate(expression)
-        elif name in ("read", "mapfile", "readarray", "getopts"):
+        elif name in ("read", "mapfile", "readarray", "getopts") or [name, *arguments[:1]] == [
+            "printf",
+            "-v",
+        ]:
             for variable in filter(str.isidentifier, arguments):
-                self._words.set(variable, unknown.output_of(name))
+                self._words.assign(variable, unknown.output_of(name))
             return (name != "getopts" or bool(self._words.get("@"))) and unknown.output_of(name)
         elif name == "test":
             return Condition(arguments, self._words.is_empty, globs=False).truth()
@@ -131,6 +136,7 @@ class Script:
         words = self._words
         outer = (words.variables[unknown.ARGUMENTS], words.in_function)
         words.variables[unknown.ARGUMENTS], words.in_function = tuple(arguments), True
+        self._flow.shadowed.append({})
         try:
             return self._flow.run(body)
         except Jump as jump:
@@ -140,6 +146,7 @@ class Script:
         finally:
             words.variables[unknown.ARGUMENTS], words.in_function = outer
             words.variables.pop(MAY_HAVE_LEFT, None)
+            words.variables |= self._flow.shadowed.pop()
 
     def _nested(self, launcher: list[str], text: str, node: Node) -> Truth:
         """`srun ... bash -c TEXT`: the commands of TEXT, each behind the words of `srun`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import glob
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
@@ -42,6 +43,7 @@ class Words:
             unknown.ARGUMENTS: tuple(given.get(n, unknown.unset(str(n))) for n in numbers)
         }
         self.pinned = {name: value for name, value in pinned.items() if not name.isdecimal()}
+        self.tables: set[str] = set()  # the associative arrays
         self.wary = wary
         self.in_function = False
         self._output_of = output_of
@@ -74,14 +76,14 @@ class Words:
         value = self.get(name)
         return value if isinstance(value, str) else "".join(value[:1])
 
-    def set(self, name: str, value: Value) -> None:
+    def assign(self, name: str, value: Value) -> None:
         self.spend(len(value))
         self.variables[name] = value
 
     def shift(self) -> None:
-        self.set(unknown.ARGUMENTS, self.variables[unknown.ARGUMENTS][1:])
+        self.assign(unknown.ARGUMENTS, self.variables[unknown.ARGUMENTS][1:])
         if not self.in_function:
-            self.set(_SHIFTS, (*self.variables.get(_SHIFTS, ()), ""))
+            self.assign(_SHIFTS, (*self.variables.get(_SHIFTS, ()), ""))
 
     def is_empty(self, text: str) -> Truth:
         text = text if self.wary else unknown.if_unset_is_empty(text)
@@ -92,7 +94,7 @@ class Words:
         return not any(map(unknown.is_known, text.split())) and unknown.derived(text)
 
     def calculate(self, text: str) -> str:
-        return calculate(text, self.scalar, self.set)
+        return calculate(text, self.scalar, self.assign)
 
     def split(self, nodes: Iterable[Node]) -> list[str]:
         """The words of a command line or of an array."""
@@ -107,6 +109,13 @@ class Words:
     def text(self, node: Node | None) -> str:
         """The word in one piece, as on the right of an assignment."""
         return "" if node is None else self._expand(node, split=False).replace(_BREAK, " ")
+
+    def pattern(self, node: Node) -> str:
+        """The word as a glob, in which quoted parts match only themselves."""
+        if node.type == "concatenation":
+            return "".join(map(self.pattern, node.children))
+        text = self.text(node)
+        return glob.escape(text) if node.type in ("string", "raw_string") else text
 
     def interpolated(self, node: Node, margin: int = 0, closing: int = 0) -> str:
         """The node's own text, less its brackets or quotes, with the expansions in it made."""
@@ -161,6 +170,9 @@ class Words:
         name, index = node.child_by_field_name("name"), node.child_by_field_name("index")
         if name is None or index is None:
             return self.get(text) if (text := source_of(node)) in "@*" else self.scalar(text)
+        if source_of(name) in self.tables:
+            key = self.text(index)
+            return self.variables.get(f"{source_of(name)}[{key}]", unknown.derived(key))
         value = self.get(source_of(name))
         if source_of(index) in "@*" or (isinstance(value, str) and not unknown.is_known(value)):
             return value
@@ -192,7 +204,7 @@ class Words:
         else:
             chosen = if_lacking if lacking else otherwise
         if sign.endswith("="):
-            self.set(name, chosen)
+            self.assign(name, chosen)
         return chosen
 
 
