@@ -45,7 +45,7 @@ def built_in_schedule(result: Result, family: FrameworkFamily) -> str:
 def common_warnings(
     result: Result, family: FrameworkFamily, unsaid: dict[str, object]
 ) -> list[str]:
-    """`unsaid` has the scenario's keys for which the framework has no setting, with their values."""
+    """`unsaid` has the keys for which the framework has no setting, and whether each is in use."""
     title, warnings = frameworks.TITLES[family], []
     if result.job.framework.family != family:
         warnings.append(

@@ -21,7 +21,7 @@ def export(scenario: Scenario, to: str, label: str | None, csv_name: str) -> Exp
         write = _writer(values.choice(to, FORMATS), csv_name)
     except ValueError as error:
         raise InputError(str(error), key="--to") from None
-    results = simulate_scenario(scenario if label is None else _only(scenario, label), "fast")
+    results = simulate_scenario(scenario if label is None else _only(scenario, label))
     refusals = []
     for result in sorted(results, key=lambda result: (result.fits is False, result.step_time_s)):
         try:
@@ -51,15 +51,15 @@ def _only(scenario: Scenario, label: str) -> Scenario:
 
 def _writer(to: str, csv_name: str) -> Callable[[Result], Exported]:
     if to == "megatron":
-        from pipesim.formats.megatron_export import export_megatron
+        from pipesim.formats.megatron.export import export_megatron
 
         return export_megatron
     if to == "mindformers":
-        from pipesim.formats.mindformers_export import export_mindformers
+        from pipesim.formats.mindformers.export import export_mindformers
 
         return export_mindformers
     if to == "torchtitan":
-        from pipesim.formats.torchtitan_export import export_torchtitan
+        from pipesim.formats.torchtitan.export import export_torchtitan
 
         return lambda result: export_torchtitan(result, csv_name)
     if to == "torch-csv":

@@ -9,12 +9,14 @@ from pathlib import Path
 
 from pipesim.errors import InputError
 from pipesim.files import MAX_TEXT_BYTES, read_text
-from pipesim.formats import hf, megatron_log, torch_trace
+from pipesim.formats.hf import import_config
 from pipesim.formats.imported import Imported, placed_in
-from pipesim.formats.megatron_script import import_script
-from pipesim.formats.mindformers import import_mindformers
+from pipesim.formats.megatron.log import MAX_LOG_BYTES, import_log, is_log
+from pipesim.formats.megatron.script import import_script
+from pipesim.formats.mindformers.config import import_mindformers
+from pipesim.formats.profiler.traces import import_traces, is_trace
 from pipesim.formats.scenario_yaml import Changes
-from pipesim.formats.torchtitan import import_torchtitan
+from pipesim.formats.torchtitan.config import import_torchtitan
 
 _KINDS = (
     "a Hugging Face config.json, Megatron's flags, launch script or log, a MindFormers YAML, "
@@ -39,8 +41,8 @@ def import_files(
     """Only profiler traces come several at a time, or as a folder."""
     path = paths[0]
     with placed_in(path):
-        if len(paths) > 1 or torch_trace.is_trace(path):
-            imported = torch_trace.import_traces(paths, changes)
+        if len(paths) > 1 or is_trace(path):
+            imported = import_traces(paths, changes)
         else:
             file = path / "config.json" if os.path.isdir(path) else path
             imported = _import_file(file, changes, variables or {})
@@ -51,10 +53,10 @@ def import_files(
 
 def _import_file(path: Path, changes: Changes, variables: Mapping[str, str]) -> Imported:
     is_small = os.path.isfile(path) and os.path.getsize(path) <= MAX_TEXT_BYTES
-    text = read_text(path, MAX_TEXT_BYTES if is_small else megatron_log.MAX_LOG_BYTES)
+    text = read_text(path, MAX_TEXT_BYTES if is_small else MAX_LOG_BYTES)
     is_shell = text.startswith("#!") or path.suffix.lower() in (".sh", ".slurm", ".sbatch")
-    if not is_shell and megatron_log.is_log(text):
-        return megatron_log.import_log(path, text, changes)
+    if not is_shell and is_log(text):
+        return import_log(path, text, changes)
     if len(text) > MAX_TEXT_BYTES:
         raise InputError(f"is too large for a config, and is not a Megatron log; give {_KINDS}")
     if is_shell:
@@ -62,7 +64,7 @@ def _import_file(path: Path, changes: Changes, variables: Mapping[str, str]) -> 
     untitled = _TITLE.sub(lambda title: "\n" * title[0].count("\n"), text)
     text = untitled if _AFTER_TITLE.match(untitled) else text
     if _JSON.match(text) and not _MINDFORMERS.search(text):
-        return hf.import_config(path, text, changes)
+        return import_config(path, text, changes)
     if _TORCHTITAN.search(text):
         return import_torchtitan(path, text, changes)
     if _MINDFORMERS.search(text):

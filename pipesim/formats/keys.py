@@ -9,6 +9,7 @@ from pipesim.errors import InputError, shown
 from pipesim.spec import values
 
 T = TypeVar("T")
+D = TypeVar("D")
 ABSENT: Any = object()
 
 
@@ -44,7 +45,7 @@ class Keys:
         name, value = self.find(key)
         return Keys({} if value is ABSENT or value is None else value, f"{name}.")
 
-    def read(self, key: str, convert: Callable[[Any], T], default: T) -> T:
+    def read(self, key: str, convert: Callable[[Any], T], default: D) -> T | D:
         name, value = self.find(key)
         if value is ABSENT or value is None:
             return default

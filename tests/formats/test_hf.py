@@ -104,9 +104,16 @@ def counted_by_transformers(config):
 OPTIONS = {
     **dict.fromkeys(("attention_bias", "mlp_bias", "bias", "use_qk_norm"), True),
     **dict.fromkeys(("use_bias", "enable_bias", "multi_query", "qkv_bias"), False),
-    "num_key_value_heads": 2, "head_dim": 16, "intermediate_size": 80, "n_inner": 80,
-    "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64, "q_lora_rank": None,
-    "new_decoder_architecture": True, "num_kv_heads": 4, "first_k_dense_replace": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "intermediate_size": 80,
+    "n_inner": 80,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
+    "q_lora_rank": None,
+    "new_decoder_architecture": True,
+    "num_kv_heads": 4,
+    "first_k_dense_replace": 2,
 }
 
 

@@ -98,7 +98,7 @@ class Words:
 
     def split(self, nodes: Iterable[Node]) -> list[str]:
         """The words of a command line or of an array."""
-        words = []
+        words: list[str] = []
         for node in nodes:
             if node.type != "comment":
                 parts = self._expand(node, split=True).split(_BREAK)

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from pipesim.errors import InputError
-from pipesim.formats.megatron_log import import_log, read_log
-from pipesim.formats.megatron_script import import_script
+from pipesim.formats.megatron.log import import_log, read_log
+from pipesim.formats.megatron.script import import_script
 
-DATA = Path(__file__).parent.parent / "data" / "imports"
+DATA = Path(__file__).parents[2] / "data" / "imports"
 H100 = {"cluster.accelerator": "h100"}
 BASE = (
     "--hidden-size 1024 --num-attention-heads 16 --vocab-size 32000 --seq-length 512 "
@@ -127,7 +127,7 @@ def test_what_a_script_leaves_open_is_named_with_its_option():
     assert found.assumed == ["no further flags come from $MORE"]
     with pytest.raises(InputError) as caught:
         found.scenario()
-    options = [shlex.split(line)[1] for line in caught.value.problem.splitlines()[1:-1]]
+    options = [shlex.split(line)[1] for line in caught.value.problem.splitlines()[1:]]
     assert [option.partition("=")[0] for option in options] == list(found.missing)
     supplied = imported(text, {"cluster.devices": 8, "training.dtype": "bf16"}, **{"1": "big"})
     assert supplied.scenario().model.layers == 80

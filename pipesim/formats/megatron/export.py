@@ -7,9 +7,9 @@ import shlex
 from pipesim.cost.setup import Setup
 from pipesim.errors import InputError
 from pipesim.formats.exported import Exported, built_in_schedule, common_warnings, workload_of
-from pipesim.formats.megatron_job import SHARDING, VOCAB_MULTIPLE
-from pipesim.formats.megatron_layout import split_flags
-from pipesim.formats.megatron_model import model_flags
+from pipesim.formats.megatron.job import SHARDING, VOCAB_MULTIPLE
+from pipesim.formats.megatron.layout import split_flags
+from pipesim.formats.megatron.model import model_flags
 from pipesim.sim.result import Result
 from pipesim.spec.job import Job, Workload
 from pipesim.units import MIB

@@ -22,8 +22,8 @@ from pipesim.errors import InputError
 from pipesim.files import read_text
 from pipesim.formats.imported import Imported, Measured, placed_in
 from pipesim.formats.keys import Keys
+from pipesim.formats.profiler.passes import DeviceTrace, Timed
 from pipesim.formats.scenario_yaml import Changes
-from pipesim.formats.torch_trace_passes import DeviceTrace, Timed
 from pipesim.schedule import frameworks
 from pipesim.schedule.actions import Schedule
 from pipesim.schedule.catalog import FAMILIES, generate

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import accumulate, groupby
 
 from pipesim.errors import shown
-from pipesim.formats.megatron_arguments import Arguments
+from pipesim.formats.megatron.arguments import Arguments
 from pipesim.spec import values
 from pipesim.spec.document import MAX_CHUNKS
 

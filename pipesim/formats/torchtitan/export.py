@@ -11,7 +11,7 @@ from typing import Any
 from pipesim.errors import InputError
 from pipesim.formats.exported import Exported, common_warnings, workload_of
 from pipesim.formats.torch_csv import export_torch_csv, torch_csv_warnings
-from pipesim.formats.torchtitan_layers import (
+from pipesim.formats.torchtitan.layers import (
     FLAVOURS,
     SCHEDULES,
     SINGLE_STAGE,
@@ -45,7 +45,7 @@ def export_torchtitan(result: Result, csv_name: str) -> Exported:
     if not model:
         warnings.append("no torchtitan flavour is this model; name your own under [model]")
     batch = work.micro_batch * job.shape.microbatches
-    sections = {
+    sections: dict[str, dict[str, Any]] = {
         "model": model | ({"converters": ["float8"]} if work.dtype == "fp8" else {}),
         "training": {
             "local_batch_size": batch if job.shape.ranks > 1 else work.micro_batch,

@@ -12,6 +12,7 @@ from pipesim.formats.shell import unknown
 from pipesim.spec import values
 
 T = TypeVar("T")
+D = TypeVar("D")
 
 _FLAG = re.compile(r"(?:--|[–—]-?)([A-Za-z][\w-]*)(?::|=(.*))?", re.DOTALL)
 _RENAMED = {
@@ -96,7 +97,7 @@ class Arguments:
     def word(self, name: str, default: str = "") -> str:
         return (self.text(name) or default).lower()
 
-    def read(self, name: str, convert: Callable[[Any], T], default: T) -> T:
+    def read(self, name: str, convert: Callable[[Any], T], default: D) -> T | D:
         text = self.text(name)
         try:
             return default if text is None else convert(text)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from pipesim.formats.megatron_arguments import Arguments
+from pipesim.formats.megatron.arguments import Arguments
 from pipesim.formats.shell import unknown
 
 _RAMP = "the batch ramps up; only its final size is simulated"

@@ -7,9 +7,9 @@ import pytest
 
 import pipesim
 from pipesim.errors import InputError
-from pipesim.formats.torch_trace import import_traces
+from pipesim.formats.profiler.traces import import_traces
 
-TRACES = Path(__file__).parent.parent / "data" / "imports" / "traces"
+TRACES = Path(__file__).parents[2] / "data" / "imports" / "traces"
 
 
 @pytest.mark.parametrize(

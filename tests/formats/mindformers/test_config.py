@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from pipesim.errors import InputError
-from pipesim.formats.mindformers import import_mindformers
+from pipesim.formats.mindformers.config import import_mindformers
 from pipesim.formats.yaml_text import dump_yaml, parse_yaml
 from pipesim.spec.settings import with_changes
 
-DATA = Path(__file__).parent.parent / "data"
+DATA = Path(__file__).parents[2] / "data"
 SAMPLE = (DATA / "imports" / "mindformers.yaml").read_text()
 GOLDENS = json.loads(gzip.decompress((DATA / "mindspore_goldens.json.gz").read_bytes()))["cases"]
 MODEL = "model.model_config."

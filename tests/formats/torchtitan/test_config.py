@@ -3,11 +3,11 @@ from pathlib import Path
 import pytest
 
 from pipesim.errors import InputError
-from pipesim.formats.torchtitan import import_torchtitan
-from pipesim.formats.torchtitan_layers import FLAVOURS
+from pipesim.formats.torchtitan.config import import_torchtitan
+from pipesim.formats.torchtitan.layers import FLAVOURS
 from pipesim.spec.section import preset_names
 
-SAMPLE = (Path(__file__).parent.parent / "data" / "imports" / "torchtitan.toml").read_text()
+SAMPLE = (Path(__file__).parents[2] / "data" / "imports" / "torchtitan.toml").read_text()
 
 
 def imported(old="", new=""):

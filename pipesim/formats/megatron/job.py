@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from pipesim.formats.imported import Imported, Undecided
-from pipesim.formats.megatron_arguments import Arguments
-from pipesim.formats.megatron_layout import read_chunks, read_split
-from pipesim.formats.megatron_model import read_model
-from pipesim.formats.megatron_unmodelled import unmodelled
+from pipesim.formats.megatron.arguments import Arguments
+from pipesim.formats.megatron.layout import read_chunks, read_split
+from pipesim.formats.megatron.model import read_model
+from pipesim.formats.megatron.unmodelled import unmodelled
 from pipesim.spec import values
 from pipesim.units import MIB
 

@@ -35,7 +35,8 @@ SCRIPTS = [
     'A="x  y"; show $A "$A" \'$A\' a$A"b" "" \\$A "a\\"b"',
     'A=1 B="$A 2"\nC="$A\n $B"; show $C ${A}0 "$A $B" "$A$B"',
     'O=" \\\n --a 1 \\\n --b=2"; O+=" --c"; show $O \\\n  --d',
-    'L=(a "b c" # note\n d); L+=(e); L[0]=z; show "${L[@]}" ${L[*]} ${#L[@]} ${L[1+1]} $L ${L[-1]}',
+    'L=(a "b c" #\n d); L+=(e); L[0]=z; show "${L[@]}" ${L[*]} ${#L[@]} $L',
+    "L=(a b c); show ${L[1+1]} ${L[-1]}",
     'L=(a b); L="${L[@]} c"; show $L; E=(); show "${E[@]}" x',
     'E=; show ${U:-1} ${E:-2} ${E-3} ${U-4} ${U:+5} ${E+6} "${U:-a b}"; : ${U:=7}; show $U',
     "N=Llama-7B.v1; show ${N,,} ${N^^} ${N%.*} ${N##*-} ${N#L*a} ${N%%a*} ${N/a/o} ${N//a/o} ${#N}",
@@ -134,7 +135,7 @@ def test_a_sourced_file_beside_the_script_is_followed(tmp_path):
 def test_nothing_is_executed(tmp_path):
     mark = tmp_path / "ran"
     words_of(
-        f"touch {mark}; A=$(touch {mark}); eval 'touch {mark}'; echo x > {mark}; show `touch {mark}`"
+        f"touch {mark}; A=$(touch {mark}); eval 'touch {mark}'; : > {mark}; show `touch {mark}`"
     )
     assert not mark.exists()
 

@@ -12,7 +12,7 @@ from pipesim.errors import InputError, shown, suggest
 from pipesim.formats.imported import Imported, Undecided
 from pipesim.formats.keys import Keys
 from pipesim.formats.scenario_yaml import Changes
-from pipesim.formats.torchtitan_layers import (
+from pipesim.formats.torchtitan.layers import (
     FLAVOURS,
     SCHEDULES,
     SINGLE_STAGE,

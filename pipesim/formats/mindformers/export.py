@@ -6,9 +6,9 @@ from typing import Any
 
 from pipesim.errors import InputError
 from pipesim.formats.exported import Exported, built_in_schedule, common_warnings, workload_of
-from pipesim.formats.mindformers import ACCELERATOR, LOW_MEMORY, SELECTIVE_DIFFERS
-from pipesim.formats.mindformers_layers import as_table, offsets
-from pipesim.formats.mindformers_model import class_of, model_config
+from pipesim.formats.mindformers.config import ACCELERATOR, LOW_MEMORY, SELECTIVE_DIFFERS
+from pipesim.formats.mindformers.layers import as_table, offsets
+from pipesim.formats.mindformers.model import class_of, model_config
 from pipesim.formats.yaml_text import dump_yaml
 from pipesim.sim.result import Result
 from pipesim.spec.job import Job, Workload

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from pipesim.errors import InputError, shown
 from pipesim.formats.imported import Imported, Undecided
-from pipesim.formats.megatron_arguments import Arguments
-from pipesim.formats.megatron_layout import noop_layers
+from pipesim.formats.megatron.arguments import Arguments
+from pipesim.formats.megatron.layout import noop_layers
 from pipesim.spec import values
 from pipesim.spec.model import MAX_LAYERS, Model
 

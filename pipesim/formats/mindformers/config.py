@@ -9,8 +9,8 @@ from typing import Any
 from pipesim.errors import InputError, shown, suggest
 from pipesim.formats.imported import Imported, Undecided
 from pipesim.formats.keys import Keys
-from pipesim.formats.mindformers_layers import first_layers, place_layers, recomputed_layers
-from pipesim.formats.mindformers_model import read_model
+from pipesim.formats.mindformers.layers import first_layers, place_layers, recomputed_layers
+from pipesim.formats.mindformers.model import read_model
 from pipesim.formats.scenario_yaml import Changes
 from pipesim.formats.yaml_text import MAX_YAML_BYTES, parse_yaml
 from pipesim.spec import values

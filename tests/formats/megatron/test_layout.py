@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipesim.formats.megatron_arguments import Arguments
-from pipesim.formats.megatron_layout import format_layout, parse_layout, read_chunks, read_split
+from pipesim.formats.megatron.arguments import Arguments
+from pipesim.formats.megatron.layout import format_layout, parse_layout, read_chunks, read_split
 
 
 @st.composite

@@ -8,12 +8,13 @@ import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
+from itertools import chain
 from pathlib import Path
 
 from pipesim.errors import InputError
 from pipesim.formats.imported import Imported, Undecided
-from pipesim.formats.megatron_arguments import Arguments
-from pipesim.formats.megatron_job import read_job
+from pipesim.formats.megatron.arguments import Arguments
+from pipesim.formats.megatron.job import read_job
 from pipesim.formats.scenario_yaml import Changes
 from pipesim.formats.shell import unknown
 from pipesim.formats.shell.launcher import Launcher, slurm_environment
@@ -126,7 +127,7 @@ def _note_defaults(imported: Imported, arguments: Arguments, wary: Arguments) ->
         for name in sorted(arguments.consulted | launcher)
         for word in (wary.doubts.get(name, ""), *wary.given.get(name, [])[:1])
     ]
-    open_anyway = unknown.causes(*arguments.doubts.values(), *sum(arguments.given.values(), []))
+    open_anyway = unknown.causes(*arguments.doubts.values(), *chain(*arguments.given.values()))
     names = [name for name in unknown.causes(*doubts) if name not in open_anyway]
     if names := [name for name in names if re.fullmatch(r"\w+|@", name)]:
         imported.assumed.append(

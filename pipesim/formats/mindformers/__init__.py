@@ -1,0 +1,1 @@
+"""MindFormers' classic YAML, in and out."""

@@ -1,0 +1,1 @@
+"""torchtitan's TOML, in and out."""
