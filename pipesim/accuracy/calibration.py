@@ -86,8 +86,11 @@ def _usable(runs: Sequence[Run]) -> list[Run]:
 
 
 def _profiles(runs: Sequence[Run]) -> list[Profile]:
-    used = [profile for run in runs for profile in (run.work.accelerator, run.job.framework)]
-    return list({(p.preset_folder, p.name.lower()): p for p in reversed(used)}.values())[::-1]
+    first: dict[tuple[str, str], Profile] = {}
+    for run in runs:
+        for profile in (run.work.accelerator, run.job.framework):
+            first.setdefault((profile.preset_folder, profile.name.lower()), profile)
+    return list(first.values())
 
 
 def _constants(profile: Profile) -> Iterator[Constant]:

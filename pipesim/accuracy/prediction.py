@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from pipesim.accuracy.runs import Run
+from pipesim.accuracy.runs import Run, in_table
 from pipesim.cost.table import ErrorBars
 from pipesim.errors import InputError
 from pipesim.resolve import simulate_job
@@ -71,8 +71,7 @@ def simulate_run(run: Run, job: Job | None = None, quick: bool = False) -> Resul
             return simulate_job(job or run.job, "fast", effort=0)
         return simulate_job(job or run.job)
     except InputError as error:
-        key = error.key and error.key.replace("schedules.0", "schedule")
-        raise InputError(error.problem, key=key, file=run.file, line=run.line) from None
+        raise in_table(error, run.file, run.line) from None
 
 
 def predict(run: Run, job: Job | None = None, quick: bool = False) -> Prediction:

@@ -22,7 +22,7 @@ from pipesim.units import GIB
 
 PUBLISHED_RUNS = Path(__file__).parent.parent / "data" / "runs.csv"
 TABLE_SUFFIXES = (".csv", ".tsv")
-_SECTIONS = {"cluster": Cluster, "parallel": Parallel, "training": Training}
+_SECTIONS: tuple[type[Section], ...] = (Cluster, Parallel, Training)
 _MemoryKind = Annotated[
     Literal["allocated", "device", "unstated"], one_of("allocated", "device", "unstated")
 ]
@@ -69,7 +69,7 @@ def _is_remark(column: str) -> bool:
     """Columns such as id, source and note, which say nothing about the job."""
     if "." in column or column == "schedule" or column in Document.model_fields:
         return column == "name"
-    return not any(column in section.model_fields for section in _SECTIONS.values())
+    return not any(column in section.model_fields for section in _SECTIONS)
 
 
 def _run(row: Row, path: Path, changes: Changes) -> Run:
@@ -89,12 +89,17 @@ def _run(row: Row, path: Path, changes: Changes) -> Run:
         jobs = Draft({}, path).changed(settings | dict(changes)).build().jobs
         job, work = _only_job(jobs)
     except InputError as error:
-        key = error.key and error.key.replace("schedules.0", "schedule")
-        raise InputError(error.problem, key=key, file=path, line=row.line) from None
+        raise in_table(error, path, row.line) from None
     name, source = row.cells.get("id", f"line {row.line}"), row.cells.get("source", path.stem)
     return Run(
         " ".join(name.split()), " ".join(source.split()), job, work, measured, path, row.line
     )
+
+
+def in_table(error: InputError, path: Path, line: int | None) -> InputError:
+    """A scenario's error, with the row's line and the column's name."""
+    key = error.key and error.key.replace("schedules.0", "schedule")
+    return InputError(error.problem, key=key, file=path, line=line)
 
 
 def _value(cell: str, column: str) -> Any:

@@ -138,5 +138,5 @@ def _ring(tally: Tally, key_value_bytes: float, forward_s: float, backward_s: fl
     ):
         overlap = setup.framework.prefetch_overlap
         step = Exchange("context", phase, "send", payload, setup.context_group, compute_s / steps)
-        tally.exchanges.append(step._replace(overlap=overlap, count=steps - 1))
+        tally.exchanges.append(step._replace(overlap=overlap, repeats=steps - 1))
         tally.need_scratch(phase, 2 * payload)

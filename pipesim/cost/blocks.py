@@ -42,7 +42,7 @@ def make_block(tally: Tally, replicas: Replicas, redo: Redo = "none") -> Block:
     for phases in _PHASES_OF_PASS:
         redoes = INPUT in phases
         own = [exchange for exchange in tally.exchanges if exchange.phase in phases]
-        own = [e._replace(count=e.count * slices) for e in own + redone_exchanges * redoes]
+        own = [e._replace(repeats=e.repeats * slices) for e in own + redone_exchanges * redoes]
         compute_s = slices * sum(tally.seconds[phase] for phase in phases)
         recompute_s = slices * redone_s * redoes
         own += replicas.pass_exchanges(share, phases, compute_s + recompute_s)
@@ -99,8 +99,8 @@ def _pass_time(
         seconds = setup.network.seconds(exchange.collective, exchange.payload_bytes, exchange.group)
         if whole_backward or not exchange.needs_whole_backward:
             seconds -= exchange.overlap * min(seconds, exchange.beside_s)
-        exposed[exchange.cause] += exchange.count * seconds
-        launches += exchange.count
+        exposed[exchange.cause] += exchange.repeats * seconds
+        launches += exchange.repeats
     # One slice's traffic runs beside another's compute; the first and the last have no partner.
     slices, waiting_s = setup.work.interleave_num, exposed["tensor"] + exposed["expert"]
     if slices > 1 and waiting_s:

@@ -129,7 +129,7 @@ def tally_head(setup: Setup) -> Tally:
         sums = Exchange(
             "tensor", FORWARD, "all_reduce", setup.tokens * FP32_BYTES, setup.tensor_group
         )
-        tally.exchanges.append(sums._replace(count=LOSS_REDUCTIONS))
+        tally.exchanges.append(sums._replace(repeats=LOSS_REDUCTIONS))
     # A fused loss overwrites the logits with their gradient; an unfused one keeps an fp32 softmax.
     saved = logits * (size if setup.fused_loss else FP32_BYTES)
     beside_softmax = 0 if setup.fused_loss else logits * size

@@ -32,7 +32,7 @@ class Exchange(NamedTuple):
     group: Group
     beside_s: float = 0.0
     overlap: float = 0.0
-    count: int = 1
+    repeats: int = 1
     needs_whole_backward: bool = False  # the compute beside it is the backward's other half
 
 

@@ -32,7 +32,7 @@ def step_traffic(job: Job, work: Workload) -> dict[Flow, float]:
         runs = prices.runs(contents)
         for block, count in runs:
             for exchange in block.exchanges[Pass.FORWARD] + block.exchanges[Pass.BACKWARD]:
-                size = microbatches * count * exchange.count * exchange.payload_bytes
+                size = microbatches * count * exchange.repeats * exchange.payload_bytes
                 moved[Flow(rank, exchange.cause, exchange.collective)] += size
             moved[Flow(rank, "tensor", "all_reduce")] += count * block.partial_bytes
         share = Share.total((block.share, count) for block, count in runs)
