@@ -128,7 +128,7 @@ def _only_job(jobs: tuple[Job, ...]) -> tuple[Job, Workload]:
 
 
 def _logged_run(path: Path, changes: Changes) -> Run:
-    from pipesim.formats.megatron_log import read_log
+    from pipesim.formats.megatron.log import read_log
 
     log = read_log(path, changes)
     job, work = _only_job(log.scenario().jobs)
