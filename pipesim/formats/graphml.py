@@ -23,7 +23,8 @@ def export_graphml(result: Result) -> str:
             f"{result.label} has {len(graph):,} tasks, and GraphML is written for at most "
             f"{MAX_GRAPH_TASKS:,}; export it with fewer micro-batches"
         )
-    tasks = nx.DiGraph(version=GRAPH_VERSION, label=result.label, step_time_s=result.step_time_s)
+    tasks: nx.DiGraph[int] = nx.DiGraph()
+    tasks.graph.update(version=GRAPH_VERSION, label=result.label, step_time_s=result.step_time_s)
     critical = set(critical_path(timeline))
     for number, task in enumerate(graph.tasks(list(range(len(graph))))):
         tasks.add_node(

@@ -49,4 +49,5 @@ def torch_csv_warnings(result: Result) -> list[str]:
 def _loss_order(schedule: Schedule) -> Ints:
     row = schedule.rows[schedule.placement[-1]]
     is_loss = (row[:, KIND] == Pass.FORWARD) & (row[:, STAGE] == schedule.stages - 1)
-    return row[is_loss, MICROBATCH]
+    order: Ints = row[is_loss, MICROBATCH]
+    return order

@@ -77,6 +77,7 @@ class Annealer:
         """The window with its last pass before its first, if dependencies and memory allow."""
         if self._precedes(window[0], window[-1]):
             return None
+        front: list[int]
         if self.random.random() < 0.5:  # the first goes to the back, with all that depends on it
             front, back = [], window[:1]
             for number in window[1:]:

@@ -26,7 +26,8 @@ class Passes:
 
     def __init__(self, problem: Problem, whole: NDArray[np.bool_]) -> None:
         self.problem, self.whole = problem, whole
-        stages, self.stride = problem.stages, problem.microbatches + 1
+        self.stride: int = problem.microbatches + 1
+        stages = problem.stages
         down = np.arange(stages)
         self.stage_of_level = np.concatenate([down, down[::-1], down[::-1]])
         self.rank_of_level: list[int] = np.array(problem.placement)[self.stage_of_level].tolist()
@@ -50,7 +51,7 @@ class Passes:
     def flat(self, by_level: NDArray[np.generic]) -> list[float]:
         table = np.zeros((len(self.rank_of_level), self.stride))
         table[:, :-1] = by_level
-        return table.ravel().tolist()  # type: ignore[no-any-return]
+        return table.ravel().tolist()
 
     def levels_of(self, rank: int) -> list[int]:
         return [level for level, home in enumerate(self.rank_of_level) if home == rank]
@@ -71,7 +72,7 @@ class Passes:
         """By rank: the wait for its first input, which is no part of a step taken alone."""
         problem = self.problem
         hops_s = (self.seconds_by_level + self.send_by_level)[: problem.ranks - 1, 0]
-        return np.concatenate([[0.0], hops_s.cumsum()]) * (not problem.together)
+        return np.concatenate([[0.0], hops_s.cumsum() * (not problem.together)])
 
     def _actions(self, row: list[int]) -> NDArray[np.int64]:
         level, microbatch = np.divmod(row, self.stride)

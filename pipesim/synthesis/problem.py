@@ -125,7 +125,7 @@ def _room(job: Job, costs: Costs, held: Floats) -> Floats:
             key=f"{job.key}.max_in_flight",
         )
     shares = [held[job.stages_of(rank)].sum(axis=0).max() for rank in range(job.shape.ranks)]
-    return job.max_in_flight * np.array(shares)
+    return np.array([job.max_in_flight * share for share in shares])
 
 
 def _busiest_port_s(job: Job, costs: Costs, variant_of: list[int]) -> float:
