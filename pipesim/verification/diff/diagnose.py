@@ -13,6 +13,7 @@ from pipesim.verification.diff.factors import NO_CAUSE, explain_factor, group_by
 from pipesim.verification.diff.findings import Diagnosis, Finding, Kind
 from pipesim.verification.diff.microbatches import explain_weights, open_microbatches
 from pipesim.verification.diff.names import layer_of, stage_of
+from pipesim.verification.diff.noise import outliers, vanishing_biases
 from pipesim.verification.diff.pairing import Pairing, Tensors, pair_up
 from pipesim.verification.diff.setting import Setting, setting_of
 from pipesim.verification.diff.statistics import Agreement, agreement
@@ -51,22 +52,22 @@ class _Case:
         self.dtype_is_known = dtype is not None
         self.split = setting.splits[0] if setting else None
         self.tied = tied_names(pairing, setting.tied if setting else None)
+        self.outliers = 0
         self.findings: list[Finding] = []
         self.ratios: dict[str, Ratio] = {}
         self.open: dict[str, Agreement] = {}
         for name, one in self.found.items():
             tolerance = self.tolerances[name]
-            is_finite = not one.reference.not_finite and not one.candidate.not_finite
-            agrees = is_finite and tolerance.accepts(one)
+            agrees = one.is_finite and tolerance.accepts(one)
             if not agrees:
                 self.open[name] = one
             ratio = tolerance.ratio(one)
-            if is_finite and ratio and agrees == ratio.matches(1):
+            if one.is_finite and ratio and agrees == ratio.matches(1):
                 self.ratios[name] = ratio
 
     def solve(self, parts: list[Tensors] | None) -> Diagnosis:
         errors = [one.error for name, one in self.found.items() if name not in self.open]
-        self._excuse_vanishing_biases()
+        self._excuse_noise()
         self._claim_absent()
         self._claim_scaled()
         if parts:
@@ -81,6 +82,7 @@ class _Case:
             precision=self.loosest.precision.name,
             tolerance=self.loosest.relative,
             largest_error=max((e for e in errors if e <= self.loosest.relative), default=None),
+            outliers=self.outliers,
             stages={name: stage_of(name, split) for name in names} if split else {},
             stage_ratios=stage_ratios(self.ratios, split) if split else None,
         )
@@ -95,25 +97,17 @@ class _Case:
     def _claim_as(self, kind: Kind, names: Iterable[str], cause: str) -> None:
         self._claim([Finding(tuple(names), None, kind, cause)])
 
-    def _excuse_vanishing_biases(self) -> None:
-        """The true gradient of some biases, such as that of attention's keys, is zero.
-
-        Both dumps then hold rounding noise, which is small beside the other gradients.
-        """
-        sizes = [(one.reference.peak, one.candidate.peak) for one in self.found.values()]
-        usual_expected = median(expected for expected, _ in sizes)
-        factor = max((abs(ratio.value) for ratio in self.ratios.values()), default=0)
-        usual_actual = max(median(actual for _, actual in sizes), factor * usual_expected)
-        for name, one in list(self.open.items()):
-            noise = self.tolerances[name].relative / 4
-            if (
-                len(one.shape) <= 1
-                and name not in self.ratios
-                and not (one.reference.not_finite or one.candidate.not_finite)
-                and one.reference.peak <= noise * usual_expected
-                and 0 < one.candidate.peak <= noise * usual_actual
-            ):
+    def _excuse_noise(self) -> None:
+        suspects = {
+            n: one for n, one in self.open.items() if one.is_finite and n not in self.ratios
+        }
+        for name in vanishing_biases(suspects, self.found, self.ratios, self.loosest):
+            del self.open[name], suspects[name]
+        for name, ratio in outliers(suspects, len(self.found), self.ratios, self.loosest).items():
+            self.ratios[name] = ratio
+            if ratio.matches(1):
                 del self.open[name]
+                self.outliers += 1
 
     def _claim_absent(self) -> None:
         for side in ("reference", "candidate"):

@@ -43,6 +43,9 @@ class Diagnosis:
     precision: str  # the coarsest among the gradients, and its tolerance
     tolerance: float
     largest_error: float | None  # among the gradients that agree
+    outliers: int = (
+        0  # gradients past the tolerance, but few and in a dump that is noisy throughout
+    )
     stages: dict[str, int | None] = field(default_factory=dict)  # by name, given a scenario
     stage_ratios: tuple[float | None, ...] | None = None
 
@@ -60,7 +63,7 @@ class Diagnosis:
         return (
             f"all {self.compared:,} gradients are equal but for rounding: the largest error is "
             f"{self.largest_error:.2g}, and {self.precision} allows {self.tolerance:.2g}"
-        )
+        ) + f" ({self.outliers} noisier ones aside)" * bool(self.outliers)
 
     def stages_of(self, finding: Finding) -> list[int]:
         stages = {self.stages.get(name) for name in finding.parameters}

@@ -56,6 +56,10 @@ class Agreement:
         return math.prod(self.shape)
 
     @property
+    def is_finite(self) -> bool:
+        return not self.reference.not_finite and not self.candidate.not_finite
+
+    @property
     def error(self) -> float:
         """The larger of the difference's norm and its largest element, each relative."""
         if not self.largest_difference:

@@ -279,3 +279,13 @@ def test_each_frameworks_names_are_placed_on_stages(first, layer, last, split):
     names = [*first, *map(layer.format, range(len(homes))), *last]
     expected = [0] * len(first) + homes + [len(split) - 1] * len(last)
     assert [stage_of(name, split) for name in names] == expected
+
+
+@pytest.mark.parametrize(("usual", "is_equal"), [(0.05, True), (0.01, False)])
+def test_one_noisy_gradient_is_excused_only_in_a_noisy_dump(diff, gradients, usual, is_equal):
+    name = "model.layers.3.mlp.up_proj.weight"
+    candidate = noisy(gradients(), usual, BF16) | {name: noisy(gradients(), 0.37, BF16)[name]}
+    document = diff(gradients(), candidate).json
+    assert (document["equal"], "1 noisier" in document["summary"]) == (is_equal, is_equal)
+    kinds = [f["kind"] for f in diff(gradients(), scaled(candidate, 8)).json["findings"]]
+    assert kinds == ["microbatches_summed"] + ["unknown"] * (not is_equal)

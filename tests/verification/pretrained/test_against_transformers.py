@@ -47,13 +47,18 @@ def twin_with(weights, schedule, dp=1, tp=1):
 
 
 def their_step(torch, model, twin):
-    """The loss, and the gradients by stored name. The library shifts the labels itself."""
+    """The library's own loss, and the gradients by stored name.
+
+    These come from its logits through a float64 cross-entropy. PyTorch's float32 one, over 50,000
+    classes, alone moves some gradients by several 1e-4 on a CPU.
+    """
     tokens = torch.tensor(np.pad(twin.tokens, ((0, 0), (0, 1))))
     labels = torch.tensor(np.pad(twin.labels, ((0, 0), (1, 0)), constant_values=-100))
-    model.eval().zero_grad()
-    loss = model(tokens, labels=labels).loss
-    loss.backward()
-    return loss.item(), {name: p.grad.float().numpy() for name, p in model.named_parameters()}
+    output = model.eval()(tokens, labels=labels)  # it shifts the labels itself
+    logits = output.logits[:, :-1].double().flatten(0, 1)
+    torch.nn.functional.cross_entropy(logits, labels[:, 1:].flatten()).backward()
+    gradients = {name: p.grad.float().numpy() for name, p in model.named_parameters()}
+    return output.loss.item(), gradients
 
 
 def largest_error(torch, model, twins, twin):
