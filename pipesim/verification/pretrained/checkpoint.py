@@ -14,7 +14,7 @@ import numpy as np
 from pipesim import nn
 from pipesim.errors import InputError, shown
 from pipesim.files import read_text
-from pipesim.formats.hf import find_config, model_settings
+from pipesim.formats.hf import model_settings
 from pipesim.formats.imported import placed_in
 from pipesim.formats.json_text import parse_json
 from pipesim.formats.keys import Keys
@@ -58,19 +58,20 @@ def open_checkpoint(source: str | os.PathLike[str], copies: int = 1) -> Checkpoi
     source = os.path.expanduser(source)
     if is_local := os.path.exists(source):
         source = os.path.abspath(source if os.path.isdir(source) else Path(source).parent)
-    config_file = find_config(source, Path())
-    if not is_local and not config_file.exists():
+    elif source.count("/") != 1 or source.startswith((".", "/")):
         problem = "no such folder; name one with config.json and .safetensors files, or a hub id"
         raise InputError(f"{problem} such as distilbert/distilgpt2", file=source)
+    settings = model_settings(source, Path())
+    config_file = (Path(source) if is_local else _download(source, ["config.json"])) / "config.json"
     with placed_in(config_file):
         config = Keys(parse_json(read_text(config_file)))
         if (kind := config.word("model_type")) not in FAMILIES:
             problem = f"pipesim loads the weights of {', '.join(FAMILIES)}, not of {shown(kind)}"
             raise config.error("model_type", f"{problem}; use another checkpoint")
-        family, model = FAMILIES[kind], Model.parse(model_settings(source, Path()))
+        family, model = FAMILIES[kind], Model.parse(settings)
         _require_memory(model, copies)
         arithmetic = family.read_options(config, model)
-    folder = config_file.parent if is_local else _download(source)
+    folder = config_file.parent if is_local else _download(source, _HUB_FILES)
     checkpoint = Checkpoint(folder, model, family, arithmetic, _tensors_in(folder, family))
     _check_tensors(checkpoint)
     return checkpoint
@@ -86,11 +87,11 @@ def _require_memory(model: Model, copies: int) -> None:
             )
 
 
-def _download(hub_id: str) -> Path:
+def _download(hub_id: str, files: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(hub_id, allow_patterns=_HUB_FILES))
+        return Path(snapshot_download(hub_id, allow_patterns=files))
     except Exception as error:  # its errors come from several HTTP libraries, by version
         problem = f"the hub did not give the weights of {hub_id} ({type(error).__name__})"
         raise InputError(f"{problem}; try again, or download them and give the folder") from None
