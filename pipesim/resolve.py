@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from pipesim.cost.price import price
 from pipesim.errors import InputError, ScenarioError
-from pipesim.graph.lower import lower
 from pipesim.schedule.catalog import AUTO
 from pipesim.sim.graphs import graph_of
 from pipesim.sim.result import Result
@@ -35,10 +34,9 @@ def _simulate(job: Job, engine: Engine, effort: float) -> Result:
 
         job = balance(job, effort)
     costs = price(job)
-    options = costs.step_options(job.sync_optimizer)
     if job.schedule != AUTO:
-        return Result(job, time_graph(graph_of(job, options), costs, engine))
-    from pipesim.synthesis.auto import synthesise
+        graph = graph_of(job, costs.step_options(job.sync_optimizer))
+        return Result(job, time_graph(graph, costs, engine))
+    from pipesim.synthesis.auto import best_timeline
 
-    schedule, lower_bound_s = synthesise(job, costs, engine, effort)
-    return Result(job, time_graph(lower(schedule, options), costs, engine), lower_bound_s)
+    return Result(job, *best_timeline(job, costs, engine, effort))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pipesim.cost.direct import price_direct
 from pipesim.cost.table import Costs
 from pipesim.cost.what_if import price_with_what_ifs
+from pipesim.cost.workload import price_workload
 from pipesim.spec.document import DirectCosts
 from pipesim.spec.job import Job
 
@@ -16,6 +17,4 @@ def price(job: Job) -> Costs:
 def _price_uniform(job: Job) -> Costs:
     if isinstance(job.work, DirectCosts):
         return price_direct(job.work, job.placement)
-    from pipesim.cost.workload import price_workload
-
     return price_workload(job, job.work)
