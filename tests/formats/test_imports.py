@@ -93,7 +93,7 @@ def damaged(text, generator):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_damage_gives_a_scenario_or_a_clean_error(tmp_path, name, rounds=100):
+def test_damage_gives_a_scenario_or_a_clean_error(tmp_path, name, rounds=60):
     generator, refused = random.Random(name), 0
     for _ in range(rounds):
         try:

@@ -21,7 +21,9 @@ from pipesim.formats.shell.words import Words, sequence, source_of
 
 MAX_SCRIPT_BYTES = 128 * 1024
 _SHELLS = ("bash", "sh", "zsh")
-_PARSE_WORK = 10  # for each byte
+_PARSE_WORK = 10  # for each byte, and for each read
+_READ_BYTES = 32
+_MAX_READS = 50_000
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,22 @@ class Script:
                 f"is a script past the limit of {MAX_SCRIPT_BYTES:,} bytes; shorten it"
             )
         self._words.spend(_PARSE_WORK * len(data))
+        self._try_parsing(data)
         return self._flow.run(self._parser.parse(data).root_node)
+
+    def _try_parsing(self, data: bytes) -> None:
+        """On some unbalanced text the parser rereads for minutes, so it first gets a ration."""
+        reads = 0
+
+        def read(offset: int, _: object) -> bytes:
+            nonlocal reads
+            reads += 1
+            return data[offset : offset + _READ_BYTES] if reads <= _MAX_READS else b""
+
+        self._parser.parse(read)
+        self._words.spend(_PARSE_WORK * reads)
+        if reads > _MAX_READS:
+            raise InputError("is more tangled than pipesim follows; check its quotes and brackets")
 
     def _command_words(self, node: Node) -> list[str]:
         parts = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]

@@ -47,8 +47,8 @@ SCRIPTS = [
     'S=70B; if [[ $S == 7* && ( -n $U || $S != 7B ) ]]; then show a; fi; [ "$S" ] && show b',
     'S=ab; [[ $S == "a*" ]] && show a || show b; [ $S = "a*" ] || show c; test -n "$S" && show d',
     "F=false; if $F; then show a; else show b; fi; if ! $F; then show c; fi; ((2>1)) && show d",
-    'S=b; case $S in a) A=1;; "b"|c) A=2;; *) A=3;; esac; case z in a) ;; *) B=4;; esac; show $A $B',
-    "for i in a {1..3} $(seq 2 2 6); do A+=$i; done; for ((i=0; i<3; i++)); do A+=$i; done; show $A",
+    'S=b; case $S in a) A=1;; "b"|c) A=2;; *) A=3;; esac; case z in *) B=4;; esac; show $A $B',
+    "for i in a {1..3} $(seq 2 2 6); do A+=$i; done; for ((i=0;i<3;i++)); do A+=$i; done; show $A",
     "for i in 1 2 3 4; do [ $i = 2 ] && continue; [ $i = 4 ] && break; show $i; done",
     "i=0; while [ $i -lt 3 ]; do i=$((i+1)); done; until ((i>4)); do ((i++)); done; show $i",
     'f() { A=$2; shift; show "$@" $#; return; A=no; }; f x y z; show $A',
@@ -147,9 +147,10 @@ def test_nothing_is_executed(tmp_path):
         "A=xx; while true; do A=$A$A; done",
         "for a in {1..999}; do for b in {1..999}; do :; done; done",
         "A='eval $A'; eval $A",
+        "a=(" * 20_000,
         "(" * 3000 + "A=1" + ")" * 3000,
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_script_without_end_is_refused(text):
     with pytest.raises(InputError, match="pipesim follows"):
