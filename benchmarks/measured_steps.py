@@ -6,7 +6,6 @@ The baseline has the same task times and no simulator: the closed-form bubble of
 """
 
 import argparse
-import os
 from pathlib import Path
 from statistics import median
 
@@ -35,8 +34,8 @@ def main():
     parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
-    print(f"load average {os.getloadavg()[0]:.1f}; task times from {SOURCE}")
     timing = measure(simulate_scenario(pipesim.load(SCENARIO)), SOURCE, arguments.repeats)
+    print(f"Task times from {SOURCE}. A rank had {timing.core_share:.0%} of a core.")
     source, *others = timing.schedules
     busy_s = median(map(work_s, source.measured))
     print("schedule     measured ms  spread  predicted ms   error  closed form's error")

@@ -51,6 +51,7 @@ from pipesim.nn.wrappers import (
     PipelineCell,
     WithLossCell,
 )
+from pipesim.runtime.mpi import MpiTransport
 
 __all__ = [
     "GELU",
@@ -77,6 +78,7 @@ __all__ = [
     "MSELoss",
     "MicroBatchInterleaved",
     "Momentum",
+    "MpiTransport",
     "Optimizer",
     "Parameter",
     "Pipeline",

@@ -41,7 +41,7 @@ class MpiTransport:
         except (ImportError, RuntimeError) as error:
             raise InputError(f"MPI cannot be loaded; {INSTALL_ADVICE}") from error
         self._mpi: Any = MPI
-        self._world = (MPI.COMM_WORLD if communicator is None else communicator).Dup()
+        self._world: Any = (MPI.COMM_WORLD if communicator is None else communicator).Dup()
         self._timeout_s = timeout_s
         self._process_of: dict[Device, int] = {}
         self._communicators: dict[tuple[int, ...], Any] = {}
@@ -98,11 +98,6 @@ class MpiTransport:
         """Returns once every process has called it and this one's messages have left."""
         self._wait(self._world.Ibarrier().Test, "the other processes")
         self._wait(lambda: self._mpi.Request.Testall(self._sending), "its messages to be received")
-
-    def gather(self, value: T) -> list[T]:
-        """Every process's value, on every process."""
-        self.barrier()
-        return list(self._world.allgather(value))
 
     def _reduce(self, group: Any, call: Collective, array: Array) -> Array:
         if call.operation == "reduce_scatter":

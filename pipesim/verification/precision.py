@@ -95,6 +95,7 @@ def _gradients(
     step = nn.TrainOneStepCell(with_loss, still, sens=weight, context=ParallelContext())
     for part in zip(np.split(tokens, parts), np.split(labels, parts), strict=True):
         step(*part)
+        assert step.execution
         yield step.execution.gradients
 
 

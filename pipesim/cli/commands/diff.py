@@ -38,7 +38,7 @@ def command(
 
     if changes and not scenario:
         raise InputError("changes a scenario; give --scenario too", key="--set")
-    loaded = scenario and load_scenario(scenario, parse_changes(changes or []))
+    loaded = load_scenario(scenario, parse_changes(changes or [])) if scenario else None
     diagnosis = diagnose(reference, candidate, loaded, dtype and _precision(dtype), microbatches)
     if as_json:
         print_json(diagnosis.to_dict())

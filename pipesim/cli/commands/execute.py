@@ -21,7 +21,7 @@ from pipesim.units import format_count, format_seconds
 if TYPE_CHECKING:
     from pipesim.verification.real_run.run import RealRun
 
-_NOISY_SPREAD = 0.1
+_LEAST_CORE_SHARE = 0.95
 
 
 def command(
@@ -59,8 +59,8 @@ def command(
                 {"version": 1, "name": loaded.name, "passed": False, "failure": str(failure)}
             )
         raise typer.Exit(CHECK_FAILED) from None
-    if run.timing and (spread := max(s.spread for s in run.timing.schedules)) > _NOISY_SPREAD:
-        warn(f"the repeats vary by {spread:.0%}; other programs disturb the measurement")
+    if run.timing and (share := run.timing.core_share) < _LEAST_CORE_SHARE:
+        warn(f"a rank had only {share:.0%} of a core, so the times mislead; stop other programs")
     if not as_json:
         _show(run)
     if run.timing or out:

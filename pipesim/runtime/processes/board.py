@@ -61,8 +61,8 @@ class Status(NamedTuple):
 class Board:
     def __init__(self, folder: Path, processes: int | None = None) -> None:
         """With `processes` it creates the board, and without it opens it."""
-        mode = "w+" if processes else "r+"
-        self._entries = np.asarray(np.memmap(folder / "board", _ENTRY, mode, shape=processes))
+        mapped = np.memmap(folder / "board", _ENTRY, "w+" if processes else "r+", shape=processes)
+        self._entries = np.asarray(mapped)
 
     def post(self, process: int, **fields: float | str) -> None:
         for field, value in fields.items():

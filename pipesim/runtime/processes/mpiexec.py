@@ -20,11 +20,13 @@ _ONE_THREAD = dict.fromkeys(
 # glibc otherwise hands freed arrays back to the system, and a task's time then depends on how many
 # fresh pages it touches, which differs between schedules. Accelerators' allocators cache likewise.
 _KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
-_OPEN_MPI = ("--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1")
-_OPEN_MPI += ("--mca", "pml", "ob1", "--mca", "btl", "self,vader")
-_OPEN_MPI_4 = ("--mca", "plm", "isolated", "--mca", "oob_tcp_if_include", "127.0.0.1/8")
-_OPEN_MPI_4 += ("--mca", "oob_tcp_disable_ipv6_family", "1")
-_MPICH = ("-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1")
+_OPEN_MPI = (
+    "--oversubscribe --bind-to none --mca mpi_yield_when_idle 1 --mca pml ob1 --mca btl self,vader"
+)
+_OPEN_MPI_4 = (  # without ssh, and with its own messages on the loopback interface
+    "--mca plm isolated --mca oob_tcp_if_include 127.0.0.1/8 --mca oob_tcp_disable_ipv6_family 1"
+)
+_MPICH = "-launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1"
 _MPICH_LOCAL = {"UCX_TLS": "self,sm", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
 
 
@@ -44,10 +46,10 @@ def mpiexec_command(processes: int) -> tuple[list[str], dict[str, str]]:
     environment = _KEEP_FREED_MEMORY | os.environ | _ONE_THREAD | {"PYTHONPATH": search_path}
     version = _version(mpiexec)
     if open_mpi := re.search(r"\((?:OpenRTE|Open MPI)\) (\d+)", version):
-        command += _OPEN_MPI + (_OPEN_MPI_4 if int(open_mpi[1]) < 5 else ())
+        command += _OPEN_MPI.split() + (_OPEN_MPI_4.split() if int(open_mpi[1]) < 5 else [])
         command += ["--allow-run-as-root"] if os.geteuid() == 0 else []
     elif "HYDRA" in version:
-        command += _MPICH
+        command += _MPICH.split()
         environment = _MPICH_LOCAL | environment
     return command, environment
 

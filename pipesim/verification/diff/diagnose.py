@@ -35,9 +35,11 @@ def diagnose(
     with ExitStack() as files:
         expected = files.enter_context(open_tensors(reference))
         pairing = pair_up(expected, files.enter_context(open_tensors(candidate)), candidate)
-        parts = microbatches and files.enter_context(open_microbatches(microbatches, expected))
+        parts = None
+        if microbatches:
+            parts = files.enter_context(open_microbatches(microbatches, expected))
         layers = 1 + max(layer_of(name) or 0 for name in expected)
-        setting = scenario and setting_of(scenario, layers)
+        setting = setting_of(scenario, layers) if scenario else None
         return _Case(pairing, setting, dtype or (setting.dtype if setting else None)).solve(parts)
 
 

@@ -31,12 +31,14 @@ class TimedTask(NamedTuple):
 class TimedStep:
     seconds: float  # from the first rank's call of the step to the last rank's return
     tasks: tuple[TimedTask, ...]
+    core_share: float = 1.0  # processor time over the time in tasks
 
 
 class _RankStep(NamedTuple):
     start_s: float
     end_s: float
     spans: list[Span]
+    processor_s: float = 0.0
 
 
 def time_steps(twins: Sequence[Twin], repeats: int, timeout_s: float) -> list[list[TimedStep]]:
@@ -62,9 +64,10 @@ def _run_rounds(
             transport.spans = []
             transport.barrier()
             transport.barrier()  # the wait for this one is short, so all leave it together
-            start_s = time.monotonic()
+            start_s, used_s = time.monotonic(), time.process_time()
             step(twin.tokens, twin.labels)
-            record.append(_RankStep(start_s, time.monotonic(), transport.spans))
+            end_s, used_s = time.monotonic(), time.process_time() - used_s
+            record.append(_RankStep(start_s, end_s, transport.spans, used_s))
     return [record[WARM_UP_ROUNDS:] for record in records]
 
 
@@ -78,4 +81,5 @@ def _merged(ranks: Sequence[_RankStep]) -> TimedStep:
             start_s = free_s + waited_s
             tasks.append(TimedTask(task, start_s - origin_s, end_s - origin_s, waited_s))
             free_s = end_s
-    return TimedStep(max(rank.end_s for rank in ranks) - origin_s, tuple(tasks))
+    share = sum(rank.processor_s for rank in ranks) / sum(t.end_s - t.start_s for t in tasks)
+    return TimedStep(max(rank.end_s for rank in ranks) - origin_s, tuple(tasks), share)

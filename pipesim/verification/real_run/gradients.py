@@ -60,7 +60,7 @@ def _check(label: str, twin: Twin, parts: Sequence[Execution]) -> ProcessCheck:
     alone = checks.execute(twin)
     reports = {device: report for part in parts for device, report in part.reports.items()}
     together = replace(alone, reports=reports)
-    errors = []
+    errors: list[float] = []
     for device, report in alone.reports.items():  # every copy and shard, not just one of each
         expected, actual = (
             {name: piece.array for name, piece in one.gradients.items() if piece.array.size}

@@ -51,6 +51,7 @@ class RealRun:
             "passed": self.passed,
             "processes": self.processes,
             "task_times_from": self.timing and self.timing.source,
+            "core_share": self.timing and self.timing.core_share,
             "results": results,
         }
 

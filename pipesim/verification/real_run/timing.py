@@ -21,7 +21,6 @@ from pipesim.verification.twin import Twin, twin_of
 
 HIDDEN, SEQ_LEN = 256, 128  # a pass takes milliseconds, and Python's own share of it is small
 MAX_MICROBATCHES = 32
-REPEATS = 7
 
 
 @dataclass(frozen=True)
@@ -66,11 +65,16 @@ class Timing:
     source: str  # the schedule whose task times were used
     schedules: tuple[ScheduleTiming, ...]
 
+    @property
+    def core_share(self) -> float:
+        """How much of its working time a rank really ran. Under 1, it shared its core."""
+        return min(1.0, median(step.core_share for one in self.schedules for step in one.measured))
+
 
 def measure(
     results: Sequence[Result],
-    source: str | None = None,
-    repeats: int = REPEATS,
+    source: str | None,
+    repeats: int,
     timeout_s: float = TIMEOUT_S,
 ) -> Timing:
     chosen, twins = choose_source(results, source), timed_twins(results)
@@ -100,16 +104,20 @@ def choose_source(results: Sequence[Result], label: str | None) -> int:
 
 def timed_twins(results: Sequence[Result]) -> list[Twin]:
     """One model for all the schedules, split evenly, with nothing but the pipeline around it."""
-    sizes = {"hidden": HIDDEN, "seq_len": SEQ_LEN, "max_microbatches": MAX_MICROBATCHES}
-    twins = [twin_of(result, dtype=np.float32, **sizes) for result in results]
+    twins = [
+        twin_of(
+            r, hidden=HIDDEN, seq_len=SEQ_LEN, dtype=np.float32, max_microbatches=MAX_MICROBATCHES
+        )
+        for r in results
+    ]
     stages = [twin.schedule.stages for twin in twins]
     layers = min(math.lcm(*stages), 3 * max(stages))
     model = twins[0].work.model.model_copy(update={"layers": layers, "tied_embeddings": False})
-    alone = {"dp": 1, "tp": 1, "zero": 0, "zero_group": None, "interleave_num": 1, "micro_batch": 1}
     timed = []
     for twin, count in zip(twins, stages, strict=True):
         split = even_split(layers, count)
-        work = replace(twin.work, model=model, layers_per_stage=split, recompute="none", **alone)
+        work = replace(twin.work, model=model, layers_per_stage=split, recompute="none")
+        work = replace(work, dp=1, tp=1, zero=0, zero_group=None, interleave_num=1, micro_batch=1)
         tokens = twin.tokens[: twin.schedule.microbatches]
         labels = np.roll(tokens, -1, axis=1)
         timed.append(replace(twin, work=work, order=twin.schedule, tokens=tokens, labels=labels))
