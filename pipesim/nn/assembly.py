@@ -53,12 +53,13 @@ def step_of(result: Result, optimizer: MakeOptimizer = Adam) -> TrainOneStepCell
     }
     if key := next((key for key, is_used in lacking.items() if is_used), None):
         raise InputError("this value can be simulated but not executed; remove it", key=key)
-    network = network_of(work).to_float(work.dtype)
+    framework, context = result.job.framework, context_of(work, result.schedule.ranks)
+    network = network_of(work, regather_inputs=framework.regathers_inputs).to_float(work.dtype)
     piped = pipeline_of(network, work.interleave_num, result.schedule.microbatches, result.timeline)
     return TrainOneStepCell(
         piped,
         optimizer(network.trainable_params()),
-        context=context_of(work, result.schedule.ranks),
+        context=context.updated(force_fp32_communication=framework.fp32_reductions),
         gradient_dtype=work.gradient_dtype,
         reduce_dtype=work.reduce_dtype,
     )

@@ -125,7 +125,7 @@ def _settings(
         "layers_per_stage": [counts[stage] for stage in range(len(stack.stages))],
     }
     training = {
-        "framework": "mindspore",
+        "framework": _framework(network, context),
         "seq_len": tokens,
         "global_batch": rows,
         "micro_batch": rows // (dp * stack.microbatches),
@@ -139,6 +139,15 @@ def _settings(
         "training": training | _gradient_dtypes(step, context, stored),
         "schedules": [_schedule(stack)],
     }
+
+
+def _framework(network: Transformer, context: ParallelContext) -> str | Settings:
+    flags = {
+        "regathers_inputs": network.regather_inputs,
+        "fp32_reductions": context.force_fp32_communication,
+    }
+    changed = {key: True for key, is_set in flags.items() if is_set}
+    return {"preset": "mindspore"} | changed if changed else "mindspore"
 
 
 def _schedule(stack: Stack) -> Settings:

@@ -96,7 +96,7 @@ def twin_of(
         labels,
         dtype,
         tolerance=TOLERANCE if np.dtype(dtype) == np.float64 else 1e-4,
-        options={"seed": seed},
+        options={"seed": seed, "regather_inputs": result.job.framework.regathers_inputs},
         cut=_what_was_cut(schedule, kept),
         not_executed=not_executed(result),
     )

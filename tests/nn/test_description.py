@@ -114,6 +114,11 @@ def test_context_keys_reach_the_simulation():
     assert 2 * sum(buckets(halved)[0]) == sum(buckets(plain)[0])
     forced = simulated(step, gradient_fp32_sync=False, force_fp32_communication=True)
     assert buckets(forced) == buckets(plain)
+    tensor_s = [
+        simulated(stack(tp=2), force_fp32_communication=flag).costs.stages[0].times[0].tensor_s
+        for flag in (False, True)
+    ]
+    assert tensor_s[1] > 1.5 * tensor_s[0]
     gpipe = {"pipeline_interleave": True, "pipeline_scheduler": "gpipe"}
     assert simulated(step, pipeline_config=gpipe).memory[0].peak_in_flight == 4
     assert plain.memory[0].peak_in_flight == 2

@@ -31,7 +31,6 @@ PURPOSES = {
 SCALARS = {"tokens", "norm", "result"}
 
 
-@pytest.mark.xfail(strict=False)
 @pytest.mark.parametrize(
     "changes",
     [
@@ -45,6 +44,10 @@ SCALARS = {"tokens", "norm", "result"}
         {"parallel.zero": 3, "training.recompute": "full", "schedules": "zb-v"},
         {"parallel.interleave_num": 2, "training.micro_batch": 2, "training.recompute": [1, 0]},
         {"training.dtype": "bf16", "parallel.zero": 1},
+        {"training.dtype": "bf16", "training.framework.fp32_reductions": True},
+        {"parallel.sequence_parallel": True, "training.framework.regathers_inputs": True},
+        {"parallel.sequence_parallel": True, "training.framework": "megatron"}
+        | {"training.framework.vocab_multiple": 1},
         {"model": "gpt3-175b"},
         {"model": "mixtral-8x7b"},
     ],
