@@ -35,7 +35,8 @@ class References:
 
     def peak_bytes(self, twin: Twin) -> list[int]:
         """What the simulator's memory model makes of the bytes that one micro-batch holds."""
-        sizes = self._once(_stage_sizes, _isolated(twin), twin.work, twin.schedule.placement)
+        layout = (twin.work, twin.shared, twin.schedule.placement)
+        sizes = self._once(_stage_sizes, _isolated(twin), layout)
         costs = Costs((sizes,), syncs=(), ranks=(RankCost(),) * twin.schedule.ranks)
         return [round(memory.peak_bytes) for memory in rank_memories(twin.schedule, costs)]
 

@@ -21,6 +21,7 @@ from pipesim.spec.job import Workload
 from pipesim.spec.model import LatentAttention, Model
 from pipesim.spec.scenario import build_scenario
 from pipesim.verification.coverage import not_executed
+from pipesim.verification.halves import move_mlps_on, shared_stages
 
 PADDING = -100
 TOLERANCE = 1e-12  # in float64
@@ -40,6 +41,7 @@ class Twin:
     options: Mapping[str, Any] = field(default_factory=dict)  # of `nn.Transformer`
     cut: str | None = None  # what is missing from a schedule that is too large to run whole
     not_executed: tuple[str, ...] = ()
+    shared: tuple[int, ...] = ()  # the stages whose MLP runs on the next stage
 
     def __str__(self) -> str:
         work = self.work
@@ -54,7 +56,10 @@ class Twin:
         return self.order.graph.schedule if isinstance(self.order, Timeline) else self.order
 
     def network(self) -> nn.Transformer:
-        return network_of(self.work, dtype=self.dtype, **self.options)
+        network = network_of(self.work, dtype=self.dtype, **self.options)
+        if self.shared and len(self.work.layers_per_stage) > 1:
+            move_mlps_on(network, self.work, self.shared)
+        return network
 
     def step(self, optimizer: MakeOptimizer = nn.SGD, **options: Any) -> nn.TrainOneStepCell:
         """A new stack with new weights. `options` go to the step cell."""
@@ -74,6 +79,7 @@ def twin_of(
     seed: int = 0,
     max_microbatches: int | None = None,
     full: bool = False,
+    shares_layers: bool = False,
 ) -> Twin:
     """With `full`, the schedule is never cut, however long that takes."""
     schedule = result.schedule
@@ -81,7 +87,7 @@ def twin_of(
     work = replace(_fewer_devices(given), seq_len=seq_len)
     passes_per_visit = work.dp * work.tp * work.interleave_num
     kept = schedule if full else _affordable(schedule, passes_per_visit, max_microbatches)
-    layers, recomputed = _fewer_layers(given, kept.stages)
+    layers, recomputed, shared = _fewer_layers(given, kept.stages, shares_layers)
     work = replace(
         work,
         model=_smaller_model(given.model, sum(layers), hidden, seq_len),
@@ -99,7 +105,13 @@ def twin_of(
         options={"seed": seed, "regather_inputs": result.job.framework.regathers_inputs},
         cut=_what_was_cut(schedule, kept),
         not_executed=not_executed(result),
+        shared=shared,
     )
+
+
+def quick_twin(result: Result, full: bool = False) -> Twin:
+    """The one that `verify` runs. Its `work` does not show that stages share layers."""
+    return twin_of(result, full=full, shares_layers=True)
 
 
 def ragged_batch(rows: int, seq_len: int, seed: int) -> tuple[Ints, Ints]:
@@ -143,13 +155,17 @@ def _fewer_devices(work: Workload) -> Workload:
     )
 
 
-def _fewer_layers(work: Workload, stages: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _fewer_layers(work: Workload, stages: int, shares: bool) -> tuple[tuple[int, ...], ...]:
     """Per stage, one recomputed layer if it has any, and one stored layer if it has any."""
     counts = [(work.layers_per_stage[s], work.recomputed_layers(s)) for s in range(stages)]
+    recomputed = [int(redone > 0) for _, redone in counts]
     layers = [(redone > 0) + (count > redone) for count, redone in counts]
+    shared = shared_stages(layers, recomputed) if shares and work.model.norms_per_layer > 1 else ()
+    for stage in shared:
+        layers[stage + 1] = recomputed[stage + 1] = 0
     is_mixed = work.model.dense_layers or work.model.full_attention_every
     layers[layers.index(max(layers))] += max(0, (2 if is_mixed else 1) - sum(layers))
-    return tuple(layers), tuple(int(redone > 0) for _, redone in counts)
+    return tuple(layers), tuple(recomputed), shared
 
 
 def _smaller_model(model: Model, layers: int, hidden: int, seq_len: int) -> Model:

@@ -13,7 +13,7 @@ from pipesim.verification import checks
 from pipesim.verification.checks import Check
 from pipesim.verification.coverage import executed
 from pipesim.verification.references import References
-from pipesim.verification.twin import Twin, twin_of
+from pipesim.verification.twin import Twin, quick_twin
 
 FORMAT_VERSION = 1
 TWIN = "a scaled-down twin, not the real model"
@@ -104,7 +104,7 @@ class Verification:
 
 
 def verify_results(
-    results: Sequence[Result], make_twin: Callable[[Result], Twin] = twin_of, subject: str = TWIN
+    results: Sequence[Result], make_twin: Callable[[Result], Twin] = quick_twin, subject: str = TWIN
 ) -> Verification:
     """Twins of the same model must have the same weights, since they share their references."""
     references = References()

@@ -14,7 +14,7 @@ from pipesim.schedule.catalog import FAMILIES
 from pipesim.verification import twin as twins
 from pipesim.verification.checks import relative_errors
 from pipesim.verification.references import References
-from pipesim.verification.twin import twin_of
+from pipesim.verification.twin import quick_twin
 from pipesim.verification.verify import verify_results, verify_twin
 
 DIRECT = {
@@ -43,7 +43,7 @@ def outcomes(verified):
 
 @cache
 def healthy():
-    twin = twin_of(results(DIRECT)[0])
+    twin = quick_twin(results(DIRECT)[0])
     assert verify_twin("1f1b", twin, REFERENCES).passed  # fills the references before any fault
     return twin
 
@@ -51,14 +51,21 @@ def healthy():
 @pytest.mark.parametrize("name", [*FAMILIES, "auto"])
 def test_every_schedule_gives_the_full_batch_gradients_and_the_simulated_memory(name):
     (result,) = results(DIRECT, {"schedules": name, "parallel.pp": 3, "training.microbatches": 6})
-    verified = verify_twin(name, twin_of(result), REFERENCES)
+    verified = verify_twin(name, quick_twin(result), REFERENCES)
     assert 0 < verified.max_relative_error < 1e-12
     assert outcomes(verified) == {"sequential": True, "full batch": True, "memory": True}
 
 
+def test_every_stage_has_weights_also_where_two_share_a_layer():
+    twin = quick_twin(results(DIRECT, {"parallel.pp": 5})[0])
+    users = twin.step().runner.plan.users
+    assert twin.work.model.layers == 3
+    assert {users[name][0] for name in users if name.startswith("layers.")} == set(range(5))
+
+
 def test_the_twin_runs_in_the_simulators_order():
     (result,) = results(DIRECT, {"schedules": "zb-v", "costs.forward": [3, 1, 1, 2]})
-    twin, timeline = twin_of(result), result.timeline
+    twin, timeline = quick_twin(result), result.timeline
     step = twin.step()
     step(twin.tokens, twin.labels)
     start = dict(zip(timeline.graph.tasks(np.arange(len(timeline.graph))), timeline.start))  # noqa: B905
@@ -110,7 +117,7 @@ def test_what_the_scenario_uses_is_executed_or_listed(changes, executed, not_exe
 
 
 def test_the_listed_parallelism_really_communicates():
-    twin = twin_of(results(MODELLED, {"parallel.tp": 2, "model.tied_embeddings": True})[0])
+    twin = quick_twin(results(MODELLED, {"parallel.tp": 2, "model.tied_embeddings": True})[0])
     step = twin.step()
     step(twin.tokens, twin.labels)
     purposes = {moved.purpose for moved in step.execution.traffic}
@@ -189,7 +196,7 @@ def test_a_large_schedule_is_cut_and_says_so(name, monkeypatch):
     assert verification.passed
     assert verification[name].cut == "the first 4 of 500 micro-batches and 3 of 4 stages"
     assert "only in part" in verification.description
-    assert twin_of(large[0], full=True).cut is None
+    assert quick_twin(large[0], full=True).cut is None
 
 
 def test_the_command_exits_with_1_when_a_check_fails(cli, tmp_path, monkeypatch):

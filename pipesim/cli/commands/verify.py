@@ -48,7 +48,7 @@ def command(
     from pipesim.resolve import simulate_scenario
     from pipesim.verification.precision import precision_report
     from pipesim.verification.pretrained.twin import RealTwins
-    from pipesim.verification.twin import twin_of
+    from pipesim.verification.twin import quick_twin
     from pipesim.verification.verify import TWIN, verify_results
 
     if text and weights is None:
@@ -56,7 +56,7 @@ def command(
     loaded = load_scenario(scenario, parse_changes(changes or []))
     results = simulate_scenario(loaded)
     real = None if weights is None else RealTwins(weights, text, full=full)
-    make_twin = real or partial(twin_of, full=full)
+    make_twin = real or partial(quick_twin, full=full)
     verification = verify_results(results, make_twin, real.subject if real else TWIN)
     rounding = precision_report(results[0], real, full=full) if precision else None
     if as_json:
