@@ -54,7 +54,7 @@ class Rates:
         else:
             ends = splits.cumsum(axis=-1)
             first, middle, last = (
-                self.kinds_before[np.minimum(layer, self.layers)]
+                self.kinds_before.take(layer, axis=0, mode="clip")
                 for layer in (ends - splits, ends - splits + recomputed, ends)
             )
             kept, again = last - middle, middle - first  # type: ignore[assignment]

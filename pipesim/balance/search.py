@@ -81,7 +81,7 @@ class SplitSearch:
         self._job, self._work = with_stand_in(job), job.work
         self._trials: dict[bytes, Trial] = {}
         self.effort = 0
-        self._reach = self._work.model.layers  # how many layers one round may move
+        self._reach = 4 * _LEAST_REACH  # how many layers one round may move
         self._rates = rates_of(self._job)
         costs = self._priced(np.array(self._work.layers_per_stage), None)[1]
         graph = self._graph_for(costs)

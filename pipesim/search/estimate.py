@@ -78,6 +78,11 @@ class Estimator:
         fullness, estimates_s = self._spread_evenly(layout, room_bytes, memory_share)
         return Opinion(float(fullness.min()), float(estimates_s.min()), bound_s * self._is_plain)
 
+    def work_s(self, layout: Layout) -> float:
+        """Without idle time and recomputation, and so the same for every pp."""
+        whole = self.probes.parts(layout, "none").whole
+        return float(self.space.microbatches(layout) * whole.seconds(False, True) / layout.pp)
+
     def roughly(self, layout: Layout, memory_share: float) -> tuple[Floats, Floats]:
         """As `of_option` for each option, with layers that divide at will: hopeful, and quick."""
         state, chunks = self.probes.state(layout), self._outlines(layout).chunks
@@ -98,6 +103,7 @@ class Estimator:
         some = self.probes.parts(layout, "selective").layer if each.selective.any() else layer
         visits = each.in_flight * (self.layers / layout.pp)
         excess = visits * layer.held_bytes + (layer.scratch_bytes - room_bytes)
+        excess += each.splits / each.chunks * (layer.kept_bytes * self.layers / layout.pp)
         least_held = np.where(each.selective, some.held_bytes, full.held_bytes)
         saved = visits * (layer.held_bytes - least_held)
         share = np.maximum(np.minimum(excess / np.maximum(saved, 1), 1), each.recomputes_all)
@@ -163,8 +169,8 @@ class Estimator:
         count = np.arange(self.layers + 1)
 
         def held(part: Part) -> Floats:
-            waiting = habits.until_weight - habits.until_input
-            return (habits.until_input * part.held_bytes + waiting * part.kept_bytes)[:, None]
+            sizes: Floats = habits.peaks @ (part.held_bytes, part.kept_bytes)
+            return sizes.max(axis=1)[:, None]
 
         rank_bytes, end_bytes, layer_bytes = state.static_bytes
         rank_bytes += self._buffers(layout, chunks)

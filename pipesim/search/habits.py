@@ -16,18 +16,18 @@ from pipesim.schedule.shape import Shape
 from pipesim.sim.durations import Floats
 from pipesim.spec.job import Job
 
-_IN_FLIGHT = np.array([[1, -1, -1, 0], [1, -1, 0, -1]])  # by Pass: until I, and until W
+_IN_FLIGHT = np.array([[1, -1, -1, 0], [0, 0, 1, -1]])  # by Pass: from F to I, and from I to W
+_MOMENTS = np.array([[1, 1, 0.01], [0.01, 1.5, 1]])  # the peak of either count, and of both
 _SPLIT_IDLE = 1 / 3  # of the bubble is left when weight gradients fill it
 _MINIATURE = Shape(2, 1, 6)
 
 
 class Habits(NamedTuple):
-    """Read from a schedule's rows. In flight is by rank, in micro-batches of its whole share."""
+    """Read from a schedule's rows. `peaks` count micro-batches of a rank's whole share."""
 
     splits: bool  # most backwards run as an input gradient and a weight gradient
     pairs: bool
-    until_input: Floats
-    until_weight: Floats
+    peaks: Floats  # by rank, moment, and whether it awaits the input or the weight gradient
     last_stage_in_flight: int
 
 
@@ -80,18 +80,17 @@ def _in_flight(schedule: str | Schedule, shape: Shape) -> Habits:
         short = _in_flight(schedule, replace(shape, microbatches=enough))
         if short.last_stage_in_flight < enough:
             return short
-        every = np.full(shape.ranks, float(shape.microbatches))
-        return Habits(short.splits, short.pairs, every, every, shape.microbatches)
+        peaks = short.peaks * (shape.microbatches / enough)  # it holds them all at once
+        return short._replace(peaks=peaks, last_stage_in_flight=shape.microbatches)
     built = generate(schedule, shape) if isinstance(schedule, str) else schedule
-    peaks = np.array([_IN_FLIGHT[:, row[:, KIND]].cumsum(axis=1).max(axis=1) for row in built.rows])
-    until_input, until_weight = peaks.T / np.bincount(built.placement)
+    counts = (_IN_FLIGHT.T[row[:, KIND]].cumsum(axis=0) for row in built.rows)
+    peaks = np.array([each[(each @ _MOMENTS).argmax(axis=0)] for each in counts])
     row = built.rows[built.placement[-1]]
     kinds = np.bincount(row[:, KIND], minlength=len(Pass))
     at_head = _IN_FLIGHT[0, row[row[:, STAGE] == built.stages - 1, KIND]].cumsum()
     return Habits(
         splits=bool(kinds[Pass.INPUT_GRAD] > kinds[Pass.BACKWARD]),
         pairs=any(row[:, PAIRED].any() for row in built.rows),
-        until_input=until_input,
-        until_weight=until_weight,
+        peaks=peaks / np.bincount(built.placement)[:, None, None],
         last_stage_in_flight=int(at_head.max()),
     )

@@ -30,6 +30,8 @@ class Offer:
 _MEGATRON = Offer(pipelined_zero_levels=(0, 1), recompute_per_stage=False)
 _OLDER_MEGATRON = replace(_MEGATRON, zero_levels=(0, 1), any_split=False)
 _BY_PROFILE = {
+    # DDP or FSDP. In a pipeline FSDP keeps the weights gathered, so its two levels run alike.
+    "torch": Offer(zero_levels=(0, 2, 3), pipelined_zero_levels=(0, 3)),
     "megatron": _MEGATRON,
     "megatron-2024": _OLDER_MEGATRON,
     "megatron-2022": replace(_OLDER_MEGATRON, context_parallel=False),

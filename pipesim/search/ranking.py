@@ -10,7 +10,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -27,6 +27,7 @@ SPLIT_DOUBT = 1.02  # and a first split this far behind is still worth improving
 MISS_DOUBT = 1.05  # as is an estimate this far over the memory, while nothing fits
 _FIRST_GAIN = 0.5  # a second size of micro-batch is expected to halve the time at best
 _PRICE_EFFORT = 5000
+_Group = tuple[int, int, int]  # ep, tp and cp, whose layouts share the prices of their passes
 _Rough = tuple[float, float, Option]  # with its fullness and its estimate
 
 
@@ -68,17 +69,16 @@ class Ranking:
         self._efforts: dict[int, int] = {}
         self._is_proving = False
         self.contenders: list[Contender] = []
-        groups: dict[tuple[int, ...], dict[int, list[Layout]]] = defaultdict(dict)
+        self._unopened: dict[_Group, dict[int, list[Layout]]] = defaultdict(dict)
         for layout in self._space.layouts:
             opinion = estimator.unpriced(layout, memory_share)
             if opinion.fullness > 1:
                 self._push_layout(layout, opinion)
             else:
-                batches = groups[layout.tp, layout.cp, layout.ep]
+                batches = self._unopened[layout.ep, layout.tp, layout.cp]
                 batches.setdefault(layout.micro_batch, []).append(layout)
-        for batches in groups.values():
-            by_batch = [batches[size] for size in sorted(batches)]
-            self._push_group(Opinion(1, 0, 0), by_batch, math.inf)
+        self._followers = _followers(self._unopened)
+        self._announce(None, 0.0)
 
     @property
     def effort(self) -> float:
@@ -179,19 +179,29 @@ class Ranking:
         effort = self._effort(layout)
         self._push(opinion, partial(self._open_layout, layout, opinion.bound_s), effort)
 
-    def _push_group(self, opinion: Opinion, by_batch: list[list[Layout]], last_s: float) -> None:
-        effort = _PRICE_EFFORT * len(by_batch)
-        self._push(opinion, partial(self._open_group, by_batch, last_s), effort)
+    def _announce(self, group: _Group | None, work_s: float) -> None:
+        """Groups that cut each layer into more pieces are expected to take no less work."""
+        for follower in self._followers[group]:
+            if follower in self._unopened:
+                effort = _PRICE_EFFORT * len(self._unopened[follower])
+                self._push(Opinion(1, work_s, 0), partial(self._open_group, follower), effort)
 
-    def _open_group(self, by_batch: list[list[Layout]], previous_s: float) -> None:
+    def _open_group(self, group: _Group) -> None:
+        if batches := self._unopened.pop(group, None):
+            self._open_batch([batches[size] for size in sorted(batches)], math.inf)
+
+    def _open_batch(self, by_batch: list[list[Layout]], previous_s: float) -> None:
         """Price the smallest micro-batch left. The next is expected to gain as this one did."""
+        (first, *_), rest = by_batch[0], by_batch[1:]
         opinions = [self._estimator.of_layout(layout, self._memory_share) for layout in by_batch[0]]
         for layout, opinion in zip(by_batch[0], opinions, strict=True):
             self._push_layout(layout, opinion)
+        self._announce((first.ep, first.tp, first.cp), self._estimator.work_s(first))
         fullness, best_s, _ = min(opinions)
-        if len(by_batch) > 1:
+        if rest:
             gain = min(best_s / previous_s, 1) if math.isfinite(previous_s) else _FIRST_GAIN
-            self._push_group(Opinion(fullness, best_s * gain, 0), by_batch[1:], best_s)
+            step = partial(self._open_batch, rest, best_s)
+            self._push(Opinion(fullness, best_s * gain, 0), step, _PRICE_EFFORT * len(rest))
 
     def _open_layout(self, layout: Layout, bound_s: float) -> None:
         fullness, estimates_s = self._estimator.roughly(layout, self._memory_share)
@@ -230,3 +240,16 @@ class Ranking:
             is_poor_guess = search.best.time_s >= opinion.estimate_s * SPLIT_DOUBT
             if is_poor_guess and not self._is_proving:
                 search.improve(2)
+
+
+def _followers(groups: Iterable[_Group]) -> dict[_Group | None, list[_Group]]:
+    """A tree: a group leads to its next cp, and that of the least cp also to its next tp."""
+    followers: dict[_Group | None, list[_Group]] = defaultdict(list)
+    last_of: dict[tuple[int, ...], _Group] = {}
+    for group in sorted(groups):
+        is_least_cp = group[:2] not in last_of
+        followers[last_of.get(group[:1] if is_least_cp else group[:2])].append(group)
+        last_of[group[:2]] = group
+        if is_least_cp:
+            last_of[group[:1]] = group
+    return followers
