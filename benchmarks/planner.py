@@ -103,8 +103,8 @@ def main():
     if options.calculon:
         rate, total_s, share = run_calculon(options.calculon, options.sample_s)
         print(
-            f"\nCalculon on the first job: {rate:.0f} evaluations/s on {share:.1%} of its space, so "
-            f"about {total_s / 60:.0f} CPU minutes in all, {total_s / seconds[0]:.0f}× pipesim's time"
+            f"\nCalculon on the first job: {rate:.0f} evaluations/s on {share:.1%} of its space,"
+            f" so about {total_s / 60:.0f} CPU minutes: {total_s / seconds[0]:.0f}× pipesim's time"
         )
 
 

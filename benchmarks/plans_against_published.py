@@ -19,7 +19,7 @@ from pipesim.search.plans import Plan
 from pipesim.search.space import LAYOUT_KEYS, RECOMPUTE, SPLIT
 from pipesim.spec.settings import with_changes
 
-TUNED = ("dgxc-h100", "dgxc-gb200", "nemo-2407", "megatron-bridge", "megatron-sc21", "korthikanti")
+TUNED = ("dgxc-h100", "dgxc-gb200", "nemo-2407", "megatron-bridge")
 SUSPICIOUS_GAIN = 0.15
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
 from itertools import product
 
 from pipesim.errors import ScenarioError
@@ -11,7 +12,7 @@ from pipesim.resolve import simulate_job
 from pipesim.schedule.catalog import AUTO, FAMILIES
 from pipesim.search.estimate import MEMORY_DOUBT, Estimator
 from pipesim.search.plans import Plan, Plans
-from pipesim.search.ranking import MISS_DOUBT, Budget, Contender, Ranking
+from pipesim.search.ranking import MISS_DOUBT, Budget, Contender, Ranking, leaders_of
 from pipesim.search.space import LAYOUT_KEYS, RECOMPUTE, SPLIT, Space
 from pipesim.search.sweep import name_of
 from pipesim.sim.result import Result
@@ -24,7 +25,8 @@ from pipesim.spec.workload import divisors
 DEFAULT_TOP, MAX_TOP = 5, 1000
 DEFAULT_TOKENS = 1e12
 WHOLE_FRONTIER_UP_TO = 64  # candidates; all of so few are simulated
-FRONTIER_STEP, FRONTIER_STEPS, FRONTIER_EFFORT = 0.85, 4, 2e6
+FRONTIER_STEP, FRONTIER_GAP = 0.85, 0.98  # shares of the memory before: to aim at, and to list
+FRONTIER_STEPS, FRONTIER_EFFORT = 4, 1e6
 DEVICE_COUNTS_IN_TURN, DEVICE_GROWTH, MOST_DEVICES = 48, 1.25, 2**20
 _GLANCE = Budget(tries=2, survey=0, refinement=0, proof=0)
 
@@ -44,26 +46,32 @@ def plan(
     """
     top, tokens = _checked(top, tokens)
     draft = read_draft(source, changes)
-    name = name_of(draft)
     with draft.placing_errors():
-        space = Space({"name": name} | draft.settings, any_framework)
+        space = Space({"name": name_of(draft)} | draft.settings, any_framework)
         if not space.layouts:
             raise space.obstacle()
-        considered = sum(len(space.options(layout)) for layout in space.layouts)
-        estimator = Estimator(space)
-        is_tiny = considered <= WHOLE_FRONTIER_UP_TO and not _has_splits_to_search(space)
-        ranking = Ranking(estimator, places := max(top, considered * is_tiny))
-        exact = ranking.run(Budget(20 + 2 * places, 1e6, 3e6, 8e6 + 1e5 * places))
-        if not ranking.contenders:
-            raise space.obstacle()
-        found = _plans_of(space, ranking.leaders()[:places])
-        exact &= all(each.result.job.schedule != AUTO for each in found)
-        counts = (considered, len(ranking.contenders), exact, tokens)
-        if not found:
-            closest = min(ranking.contenders, key=lambda each: each.search.best.fullness)
-            return Plans(name, (), (), *counts, _plan_of(space, closest), _smallest_devices(space))
-        frontier = _frontier([*found, *_leaner(estimator, found[0])], 1.0 if is_tiny else 0.98)
-        return Plans(name, tuple(found[:top]), frontier, *counts)
+        return _search(space, top, tokens)
+
+
+def _search(space: Space, top: int, tokens: float) -> Plans:
+    considered = sum(len(space.options(layout)) for layout in space.layouts)
+    is_tiny = considered <= WHOLE_FRONTIER_UP_TO and not _has_splits_to_search(space)
+    places, estimator = max(top, considered * is_tiny), Estimator(space)
+    ranking = Ranking(estimator, places)
+    budget = Budget(tries=20 + 2 * places, survey=1e6, refinement=3e6, proof=8e6 + 1e5 * places)
+    exact = ranking.run(budget) and all(c.option.entry.name != AUTO for c in ranking.contenders)
+    if not ranking.contenders:
+        raise space.obstacle()
+    plan_of, leaders = cache(partial(_plan_of, space)), ranking.leaders()[:places]
+    leaner = list(_leaner(estimator, leaders[0], plan_of)) if leaders else []
+    # The search for leaner plans may come upon one that the first search passed over.
+    found = _fastest_first(map(plan_of, leaders_of(leaders + leaner)))
+    name, counts = str(space.settings["name"]), (considered, len(ranking.contenders), exact, tokens)
+    if not found:
+        closest = min(ranking.contenders, key=lambda each: each.search.best.fullness)
+        return Plans(name, (), (), *counts, plan_of(closest), _smallest_devices(space))
+    frontier = _frontier(map(plan_of, leaders + leaner), 1.0 if is_tiny else FRONTIER_GAP)
+    return Plans(name, tuple(found[:top]), frontier, *counts)
 
 
 def _checked(top: object, tokens: object) -> tuple[int, float]:
@@ -89,10 +97,9 @@ def _has_splits_to_search(space: Space) -> bool:
     return any(job.schedule == AUTO or getattr(job.work, "balance", False) for job in jobs)
 
 
-def _plans_of(space: Space, contenders: Iterable[Contender]) -> list[Plan]:
-    plans = {repr(each.scenario): each for each in (_plan_of(space, c) for c in contenders)}
-    fitting = (each for each in plans.values() if each.result.fits)
-    return sorted(fitting, key=lambda each: each.result.step_time_s)
+def _fastest_first(plans: Iterable[Plan]) -> list[Plan]:
+    distinct = {repr(each.scenario): each for each in plans if each.result.fits}
+    return sorted(distinct.values(), key=lambda each: (each.result.step_time_s, each.memory_bytes))
 
 
 def _plan_of(space: Space, contender: Contender) -> Plan:
@@ -120,23 +127,28 @@ def _plan_of(space: Space, contender: Contender) -> Plan:
     return Plan(scenario, Result(job, trial.result.timeline))
 
 
-def _leaner(estimator: Estimator, best: Plan) -> Iterator[Plan]:
-    """The fastest plan within somewhat less memory than the last, a few times over."""
+def _leaner(
+    estimator: Estimator, last: Contender, plan_of: Callable[[Contender], Plan]
+) -> Iterator[Contender]:
+    """The fastest within somewhat less memory than the last, a few times over."""
     effort = 0.0
     for _ in range(FRONTIER_STEPS):
-        ranking = Ranking(estimator, 1, FRONTIER_STEP * best.memory_bytes / best.capacity_bytes)
+        share = FRONTIER_STEP * plan_of(last).memory_bytes / plan_of(last).capacity_bytes
+        ranking = Ranking(estimator, 1, share)
         ranking.survey(_GLANCE, MEMORY_DOUBT)
-        if not (found := _plans_of(estimator.space, ranking.leaders()[:1])):
+        if not ranking.leaders():
             return
-        yield (best := found[0])
-        if (effort := effort + 2 * ranking.effort) > FRONTIER_EFFORT:
+        last = ranking.leaders()[0]
+        last.search.confirm()
+        yield last
+        if (effort := effort + ranking.effort) > FRONTIER_EFFORT:
             return
 
 
-def _frontier(plans: list[Plan], share: float) -> tuple[Plan, ...]:
+def _frontier(plans: Iterable[Plan], share: float) -> tuple[Plan, ...]:
     """Fastest first, each in less than `share` of the memory of the one before."""
     frontier: list[Plan] = []
-    for each in sorted(plans, key=lambda each: (each.result.step_time_s, each.memory_bytes)):
+    for each in _fastest_first(plans):
         if not frontier or each.memory_bytes < share * frontier[-1].memory_bytes:
             frontier.append(each)
     return tuple(frontier)

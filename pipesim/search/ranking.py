@@ -60,6 +60,15 @@ class _Entry:
     effort: float = field(compare=False)  # of simulating all that it stands for
 
 
+def leaders_of(contenders: Iterable[Contender]) -> list[Contender]:
+    """What fits, fastest first, with one of each set of rivals."""
+    fitting = (c for c in contenders if c.search.best.fits)
+    best: dict[object, Contender] = {}
+    for contender in sorted(fitting, key=lambda c: (c.time_s, c.search.best.fullness)):
+        best.setdefault((contender.layout, contender.option.rivals), contender)
+    return list(best.values())
+
+
 class Ranking:
     def __init__(self, estimator: Estimator, top: int, memory_share: float = 1.0) -> None:
         self._estimator, self._space = estimator, estimator.space
@@ -85,12 +94,7 @@ class Ranking:
         return sum(contender.search.effort for contender in self.contenders)
 
     def leaders(self) -> list[Contender]:
-        """What fits, fastest first, with one of each set of rivals."""
-        fitting = (c for c in self.contenders if c.search.best.fits)
-        best: dict[object, Contender] = {}
-        for contender in sorted(fitting, key=lambda c: (c.time_s, c.search.best.fullness)):
-            best.setdefault((contender.layout, contender.option.rivals), contender)
-        return list(best.values())
+        return leaders_of(self.contenders)
 
     def _cutoff_s(self) -> float:
         leaders = self.leaders()

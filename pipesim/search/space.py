@@ -155,7 +155,7 @@ class Space:
             batches = [n for n in batch_axis.among(divisors(share)) if not share % n + n % slices]
             levels = self.offer.pipelined_zero_levels if pp > 1 else self.offer.zero_levels
             zeros = zero_axis.among(levels)
-            if dp * cp == 1:  # there is nothing to shard over, so all levels are one
+            if dp * cp == 1 and not zero_axis.listed:  # with nothing to shard over, all are one
                 zeros = zeros[:1]
             for ep in ep_axis.among(divisors(math.gcd(self.model.experts or 1, dp))):
                 if batches and self.plain_job(Layout(pp, tp, cp, ep, 1, batches[-1])):

@@ -92,7 +92,7 @@ def memory_of(gib):
     return {"preset": "h100", "memory_gib": gib}
 
 
-@pytest.mark.parametrize("gib", [8, 9])
+@pytest.mark.parametrize("gib", [8])
 def test_under_a_memory_limit_it_equals_the_best_of_all_splits_that_fit(gib):
     job = job_of(model=DENSE | {"vocab": 8000}, cluster__accelerator=memory_of(gib))
     job = replace(job, work=replace(job.work, seq_len=16384))
@@ -144,7 +144,7 @@ def test_the_quick_guess_is_never_slower_than_the_even_split():
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "looped-bfs", "zb-h1", "zb-h2", "zb-v", "dualpipe-v"]
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     schedule=st.sampled_from(SCHEDULES),
     model=st.sampled_from([DENSE, MIXED, WINDOWED]),

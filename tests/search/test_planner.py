@@ -1,0 +1,215 @@
+"""The planner against exhaustive simulation, which here enumerates scenarios by itself."""
+
+import json
+from itertools import product
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import pipesim
+from pipesim.formats.scenario_yaml import read_draft
+from pipesim.resolve import simulate_job
+from pipesim.search.estimate import Estimator
+from pipesim.search.space import Space
+
+MODEL = {"layers": 6, "hidden": 2048, "heads": 16, "kv_heads": 2, "vocab": 64_000}
+OPEN = {
+    "model": MODEL,
+    "cluster": {"accelerator": "h100", "devices": 4, "devices_per_node": 2, "network_gbit": 50},
+    "training": {"seq_len": 4096, "global_batch": 8},
+}
+INTERLEAVED = {"name": "interleaved", "chunks": 2}
+
+
+def memory_of(gib):
+    return {"cluster.accelerator": {"preset": "h100", "memory_gib": gib}}
+
+
+def exhaustive(candidates, fixed):
+    """The result of every combination that its framework launches and that fits, fastest first."""
+    results = []
+    for values in product(*candidates.values()):
+        try:
+            scenario = pipesim.load(OPEN, fixed | dict(zip(candidates, values, strict=True)))
+        except pipesim.ScenarioError:
+            continue
+        results += [r for r in pipesim.simulate(scenario).results if r.fits and not r.warnings]
+    return sorted(results, key=lambda result: result.step_time_s)
+
+
+def times(results):
+    return [result.step_time_s for result in results]
+
+
+def peak_bytes(result):
+    return round(max(rank.device_bytes for rank in result.memory))
+
+
+@pytest.mark.parametrize("gib", [80, 7])
+def test_top_plans_equal_those_of_exhaustive_simulation(gib):
+    candidates = {
+        "parallel.pp": [1, 2, 4],
+        "parallel.tp": [1, 2],
+        "parallel.zero": [0, 1],
+        "training.micro_batch": [1, 2],
+        "training.recompute": ["none", "full"],
+        "schedules": ["1f1b", INTERLEAVED],
+    }
+    fixed = {"parallel.cp": 1, "parallel.layers_per_stage": "even"} | memory_of(gib)
+    plans = pipesim.plan(OPEN, fixed | candidates, top=6)
+    assert plans.exact and len(plans) == 6
+    assert times(plan.result for plan in plans) == times(exhaustive(candidates, fixed))[:6]
+
+
+def test_with_the_split_and_the_sizes_left_open_too():
+    fixed = {"parallel.zero": 1, "training.recompute": "none", "parallel.cp": 1}
+    fixed |= {"training.framework": "torch", "model.layers": 4}
+    schedules = {"schedules": ["1f1b", "zb-v", INTERLEAVED]}
+    sizes = {"parallel.pp": [2, 4], "parallel.tp": [1, 2], "training.micro_batch": [1, 2, 4, 8]}
+    plans = pipesim.plan(OPEN, fixed | schedules | {"parallel.pp": {"min": 2}}, top=4)
+    best = exhaustive(sizes | schedules, fixed | {"parallel.layers_per_stage": "balanced"})[:4]
+    assert plans.exact
+    assert times(plan.result for plan in plans) == pytest.approx(times(best), rel=1e-9)
+
+
+def test_the_frontier_of_a_tiny_space_is_whole():
+    candidates = {"parallel.pp": [1, 2, 4], "training.recompute": ["none", "full"]}
+    candidates |= {"parallel.tp": [1, 2]}
+    fixed = {"parallel.cp": 1, "parallel.zero": 1, "parallel.layers_per_stage": "even"}
+    fixed |= {"training.micro_batch": 1, "schedules": "1f1b"}
+    results = exhaustive(candidates, fixed)
+    unbeaten = [
+        r for n, r in enumerate(results) if all(peak_bytes(r) < peak_bytes(o) for o in results[:n])
+    ]
+    frontier = pipesim.plan(OPEN, fixed | candidates, top=1).frontier
+    assert len(unbeaten) > 2 and times(plan.result for plan in frontier) == times(unbeaten)
+
+
+@pytest.fixture(scope="module")
+def tight():
+    narrow = {"parallel.cp": 1, "parallel.tp": 1, "training.micro_batch": 1, "model.layers": 4}
+    return pipesim.plan(OPEN, memory_of(6) | narrow, tokens="2B")
+
+
+def test_each_plan_runs_as_it_stands_to_the_same_result(tight):
+    document = json.loads(json.dumps(tight.to_dict(), allow_nan=False))
+    assert document["version"] == 1 and len(document["plans"]) == 5
+    for plan in document["plans"] + document["frontier"]:
+        assert pipesim.simulate(plan["scenario"]).to_dict()["results"] == [plan["result"]]
+        assert plan["result"]["fits"]
+
+
+def test_days_and_device_hours_follow_from_the_step(tight):
+    row = tight.to_frame().loc[1]
+    seconds = 2e9 / (8 * 4096) * row.step_time_s
+    assert (row.days, row.device_hours) == pytest.approx((seconds / 86400, 4 * seconds / 3600))
+    assert "1. Plan(pp" in repr(tight) and "<table" in tight._repr_html_()
+
+
+def test_megatron_is_offered_only_what_it_can_launch(tight):
+    for plan in (*tight.plans, *tight.frontier):
+        chosen, work = plan.choices, plan.result.workload
+        assert chosen["schedule"] in ("1f1b", "interleaved") and not plan.result.warnings
+        assert chosen["zero"] < 2 or chosen["pp"] == 1
+        counts = list(map(work.recomputed_layers, range(len(work.layers_per_stage))))
+        assert counts == [min(max(counts), layers) for layers in work.layers_per_stage]
+
+
+def offered(changes, any_framework=False):
+    space = Space(read_draft(OPEN, changes).settings, any_framework)
+    return [(layout, option.entry) for layout in space.layouts for option in space.options(layout)]
+
+
+def test_more_is_offered_when_asked_for():
+    assert "zb-v" in {entry.name for _, entry in offered({}, any_framework=True)}
+    assert {entry.name for _, entry in offered({"schedules": "zb-v"})} == {"zb-v"}
+    assert (2, 3) in {(at.pp, at.zero) for at, _ in offered({"parallel.zero": [1, 3]})}
+    old = offered({"training.framework": "megatron-deepspeed"})
+    assert {(at.cp, entry.name) for at, entry in old} == {(1, "1f1b")}
+
+
+def test_bounds_lists_and_per_stage_counts_narrow_the_space():
+    assert {at.pp for at, _ in offered({"parallel.pp": {"min": 2, "max": "3"}})} == {2}
+    assert {at.micro_batch for at, _ in offered({"training.micro_batch": [2, 3]})} == {2}
+    shapes = offered({"parallel.layers_per_stage": [2, 2, 1, 1]})
+    assert {(at.pp, entry.chunks) for at, entry in shapes} == {(2, 2), (4, 1)}
+    chunked = offered(
+        {"schedules": {"name": "interleaved", "chunks": {"max": 3}}, "parallel.pp": 2}
+    )
+    assert {entry.chunks for _, entry in chunked} == {2, 3}
+    assert {at.ep for at, _ in offered({"model.experts": 2})} == {1, 2}
+
+
+def test_a_slow_rank_gets_fewer_layers():
+    fixed = {"parallel": {"pp": 4}, "schedules": "1f1b", "model.layers": 12, "model.vocab": 1000}
+    plan = pipesim.plan(OPEN, fixed | {"what_if.ranks": {"rank": 1, "speed": 0.3}}, top=1)[0]
+    assert plan.scenario["parallel"]["layers_per_stage"][1] <= 1
+
+
+def test_auto_and_a_users_own_schedule_can_be_planned():
+    rows = {"rows": ["0F0,0F1,0B0,0B1", "1F0,1B0,1F1,1B1"]}
+    fixed = {"parallel": {"pp": 2, "tp": 1, "cp": 1, "zero": 1}, "training.global_batch": 4}
+    plans = pipesim.plan(OPEN, fixed | {"schedules": [rows, {"name": "auto", "chunks": 1}]})
+    assert {plan.choices["schedule"] for plan in plans} == {"custom", "auto"} and not plans.exact
+    for plan in plans:
+        assert pipesim.simulate(plan.scenario).results[0].step_time_s == plan.result.step_time_s
+
+
+def test_if_nothing_fits_it_finds_the_closest_miss_and_enough_devices():
+    changes = memory_of(6) | {"model.layers": 20, "cluster.devices": 2, "schedules": "1f1b"}
+    changes |= {"parallel": {"tp": 1, "cp": 1, "zero": 0}, "training.micro_batch": 1}
+    plans = pipesim.plan(OPEN, changes)
+    assert not plans.plans and plans.closest.result.fits is False and "nothing fits" in repr(plans)
+    enough = plans.smallest_devices
+    assert pipesim.plan(OPEN, changes | {"cluster.devices": enough}, top=1).plans
+    assert enough > 4 and not pipesim.plan(OPEN, changes | {"cluster.devices": enough - 2}).plans
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"parallel.pp": []}, "parallel.pp: list from 1 to 64"),
+        ({"parallel.pp": {"maxx": 2}}, "parallel.pp.maxx: unknown key; did you mean max"),
+        ({"parallel.tp": {"min": 4, "max": 2}}, "parallel.tp: min 4 is above max 2"),
+        ({"parallel.zero": [1, 7]}, "parallel.zero: expected a whole number from 0 to 3"),
+        ({"parallel.pp": 3}, "4 is not a multiple of pp"),
+        ({"parallel.tp": 4}, "parallel.tp: 4 does not divide"),
+        ({"parallel.ep": 2}, "parallel.ep: the model has no experts"),
+        ({"training.micro_batch": 16}, "training.global_batch: 8 is not a multiple"),
+        ({"training.recompute": ["none", "ful"]}, "training.recompute: unknown name 'ful'"),
+        ({"parallel.layers_per_stage": [1, 1]}, "layers_per_stage: places 2 layers"),
+        ({"schedules": ["1f1c"]}, "schedules.0.name: unknown name"),
+        ({"training.seq_len": None}, "training.seq_len: missing"),
+        ({"costs": {"forward": 1}}, "costs: leave no layout to search"),
+    ],
+)
+def test_bad_input_names_its_key(changes, message):
+    with pytest.raises(pipesim.ScenarioError, match=message):
+        pipesim.plan(OPEN, changes)
+
+
+@settings(max_examples=8)
+@given(
+    framework=st.sampled_from(["megatron", "megatron-2022", "torch", "mindspore"]),
+    experts=st.sampled_from([0, 4]),
+    synced=st.booleans(),
+    gib=st.sampled_from([3, 80]),
+    random=st.randoms(use_true_random=False),
+)
+def test_no_bound_of_a_layout_exceeds_its_true_time(framework, experts, synced, gib, random):
+    changes = {"training.framework": framework, "training.sync_optimizer": synced}
+    changes |= {
+        "model.experts": experts,
+        "parallel.cp": {"max": 2},
+        "training.global_batch": 4,
+        **memory_of(gib),
+    }
+    changes |= {"parallel.layers_per_stage": "even", "training.recompute": "none"}
+    space = Space(read_draft(OPEN, changes).settings, any_framework=True)
+    estimator = Estimator(space)
+    for _ in range(6):
+        layout = random.choice(space.layouts)
+        result = simulate_job(space.job(layout, random.choice(space.options(layout))), "fast")
+        assert 0 < estimator.of_layout(layout, 1).bound_s <= result.step_time_s
+        assert estimator.unpriced(layout, 1).bound_s == 0 or not result.fits
