@@ -25,6 +25,9 @@ class Activation(Cell):
     def slope(self, x: Array) -> Any:
         raise NotImplementedError
 
+    def value_and_slope(self, x: Array) -> tuple[Any, Any]:
+        return self.value(x), self.slope(x)
+
     def forward(self, x: Array, /, *_: Any) -> tuple[Array, Array]:
         return like(self.value(wide(x)), x), x
 
@@ -66,8 +69,12 @@ class SiLU(Activation):
         return x * _sigmoid(x)
 
     def slope(self, x: Array) -> Any:
+        return self.value_and_slope(x)[1]
+
+    def value_and_slope(self, x: Array) -> tuple[Any, Any]:
         gate = _sigmoid(x)
-        return gate * (1 + x * (1 - gate))
+        y = x * gate
+        return y, gate + y * (1 - gate)
 
 
 class GELU(Activation):
@@ -126,6 +133,7 @@ class Gated(Cell):
         return like(self.activation.value(wide(gate)) * wide(up), up), x
 
     def backward_input(self, saved: Any, dy: Array, /) -> tuple[Any, None]:
-        gate, up, d = wide(saved[0]), wide(saved[1]), wide(dy)
-        d_gate, d_up = d * up * self.activation.slope(gate), d * self.activation.value(gate)
+        value, slope = self.activation.value_and_slope(wide(saved[0]))
+        d = wide(dy)
+        d_gate, d_up = d * wide(saved[1]) * slope, d * value
         return (like(d_gate, dy), like(d_up, dy)), None

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,26 +19,43 @@ MakeDense = Callable[[int, int, bool], Dense]
 MakeNorm = Callable[[int], Cell]
 
 
+class _Rotation(NamedTuple):
+    """Turns each head's last features by position, pairing i with i + half as Hugging Face does.
+
+    The tables span all heads, which makes it four passes over contiguous memory.
+    """
+
+    cos: Array
+    sin: Array
+    partner: Array
+
+    def turn(self, x: Array) -> Array:
+        turned: Array = x * self.cos + x.take(self.partner, axis=-1) * self.sin
+        return turned
+
+    def turn_back(self, x: Array) -> Array:
+        turned: Array = x * self.cos - x.take(self.partner, axis=-1) * self.sin
+        return turned
+
+
 @lru_cache(maxsize=8)
-def _angles(frequencies: Frequencies, length: int, dtype: Dtype) -> tuple[Array, Array]:
-    angles = np.outer(np.arange(length), frequencies)
-    return np.cos(angles).astype(dtype), np.sin(angles).astype(dtype)
+def _rotation(
+    frequencies: Frequencies, head_dim: int, shape: tuple[int, ...], dtype: Dtype
+) -> _Rotation:
+    """For arrays of (tokens, heads · head_dim). It also applies half of the scores' scaling."""
+    (length, width), half, rates = shape, len(frequencies), np.array(frequencies)
+    still = np.zeros(head_dim - 2 * half)
+    signed = np.tile(np.concatenate([still, -rates, rates]), width // head_dim)
+    offsets = np.tile(np.repeat([0, half, -half], [len(still), half, half]), width // head_dim)
+    angles, scale = np.outer(np.arange(length), signed), head_dim**-0.25
+    cos, sin = (scale * np.cos(angles)).astype(dtype), (scale * np.sin(angles)).astype(dtype)
+    return _Rotation(cos, sin, np.arange(width) + offsets)
 
 
 @lru_cache(maxsize=8)
 def _causal_bias(length: int, window: int | None, dtype: Dtype) -> Array:
     age = np.subtract.outer(np.arange(length), np.arange(length))
     return np.where((age >= 0) & (age < (window or length)), 0, -np.inf).astype(dtype)
-
-
-def _rotate(x: Array, frequencies: Frequencies, direction: int = 1) -> Array:
-    """Turn the last features by position, pairing i with i + half as Hugging Face does."""
-    if not (half := len(frequencies)):
-        return np.ascontiguousarray(x)
-    cos, sin = _angles(frequencies, x.shape[-2], x.dtype)
-    first, second, sin = x[..., -2 * half : -half], x[..., -half:], direction * sin
-    turned = (first * cos - second * sin, second * cos + first * sin)
-    return np.concatenate([x[..., : -2 * half], *turned], axis=-1)
 
 
 class AttentionCore(Cell):
@@ -52,24 +68,24 @@ class AttentionCore(Cell):
         super().__init__()
         self.head_dim, self.frequencies, self.window = head_dim, frequencies, window
 
+    def _rotation_for(self, x: Array) -> _Rotation:
+        return _rotation(self.frequencies, self.head_dim, x.shape[1:], x.dtype)
+
     def forward(self, x: Any, /, *_: Any) -> tuple[Array, Any]:
         source = x[0]
         if source.ndim != 3:
             raise ValueError(f"attention takes (batch, tokens), not {source.shape[:-1]}")
-        groups = math.prod(x[1].shape[2:]) // self.head_dim
-        queries_per_group = source.size // x[1].size
-        q, k, v = (
-            _by_head(wide(array), groups, heads)
-            for array, heads in zip(x, (queries_per_group, 1, 1), strict=True)
-        )
-        q = _rotate(q, self.frequencies) * self.head_dim**-0.5
-        k = _rotate(k, self.frequencies)
+        q, k, v = map(wide, x)
+        groups, queries_per_group = k.shape[2] // self.head_dim, q.shape[2] // k.shape[2]
+        q = _by_head(self._rotation_for(q).turn(q), groups, queries_per_group)
+        k = _by_head(self._rotation_for(k).turn(k), groups, 1)
+        v = _by_head(v, groups, 1)
         scores = q @ k.mT
         scores += _causal_bias(scores.shape[-1], self.window, scores.dtype)
         scores -= scores.max(axis=-1, keepdims=True)
         weights = np.exp(scores, out=scores)
         weights /= weights.sum(axis=-1, keepdims=True)
-        saved = tuple(like(array, source) for array in (q, k, v, weights))
+        saved = [like(array, source) for array in (q, k, v, weights)]
         return like(_by_token(weights @ v), source), saved
 
     def backward_input(self, saved: Any, dy: Array, /) -> tuple[Any, None]:
@@ -78,10 +94,11 @@ class AttentionCore(Cell):
         d_scores = d_out @ v.mT
         d_scores -= np.vecdot(d_scores, weights)[..., None]
         d_scores *= weights
-        dq = _rotate(d_scores @ k, self.frequencies, -1) * self.head_dim**-0.5
-        dk = _rotate((d_scores.mT @ q).sum(axis=2, keepdims=True), self.frequencies, -1)
-        dv = (weights.mT @ d_out).sum(axis=2, keepdims=True)
-        return tuple(like(_by_token(d), dy) for d in (dq, dk, dv)), None
+        dq = _by_token(d_scores @ k)
+        dk = _by_token((d_scores.mT @ q).sum(axis=2, keepdims=True))
+        dv = _by_token((weights.mT @ d_out).sum(axis=2, keepdims=True))
+        dq, dk = self._rotation_for(dq).turn_back(dq), self._rotation_for(dk).turn_back(dk)
+        return (like(dq, dy), like(dk, dy), like(dv, dy)), None
 
 
 def _by_head(x: Array, groups: int, heads: int) -> Array:
@@ -144,7 +161,8 @@ class _ShareRotaryKey(Cell):
         both = both.reshape(*both.shape[:2], -1, self.key_dim + self.value_dim)
         k, v = np.split(both, [self.key_dim], axis=-1)
         shared = np.broadcast_to(rotary[:, :, None], (*k.shape[:3], rotary.shape[-1]))
-        return (q, np.concatenate([k, shared], axis=-1), v.copy()), both.shape[:3]
+        k, v = (a.reshape(*q.shape[:2], -1) for a in (np.concatenate([k, shared], -1), v.copy()))
+        return (q, k, v), both.shape[:3]
 
     def backward_input(self, shape: Any, dy: Any, /) -> tuple[Any, None]:
         dq, dk, dv = dy

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from pipesim.nn.parameter import UNNAMED, Parameter
 from pipesim.nn.tracing import Trace, cells_called_by
-from pipesim.runtime.blocks import Block, Cast, Chain, Leaf, Recompute, Sum
+from pipesim.runtime.blocks import Block, Cast, Chain, Leaf, Recompute, Skip
 from pipesim.runtime.devices import Device
 from pipesim.runtime.lockstep import Group, run_alone
 from pipesim.runtime.precision import Array, Dtype, float_dtype
@@ -280,7 +280,7 @@ class Residual(SequentialCell):
         return None
 
     def build(self, builder: Builder) -> Block:
-        return Sum(Chain(), builder.chain(*self))
+        return Skip(builder.chain(*self))
 
 
 class CellList(SequentialCell):

@@ -164,7 +164,7 @@ class RMSNorm(Cell):
 
     def forward(self, x: Array, /, *_: Any) -> tuple[Array, Any]:
         centred = self._centre(wide(x))
-        scale = 1 / np.sqrt(_mean_product(centred, centred) + self.epsilon)
+        scale = (_mean_product(centred, centred) + self.epsilon) ** -0.5
         unit = centred * scale
         y = unit * wide(self.gamma.data)
         if self.beta:
@@ -178,7 +178,7 @@ class RMSNorm(Cell):
         return like(dx, dy), (saved[0], dy)
 
     def backward_weight(self, pending: Any, /) -> dict[str, Array]:
-        unit, dy = (wide(rows(array)) for array in pending)
+        unit, dy = wide(rows(pending[0])), wide(rows(pending[1]))
         gradients = {"gamma": np.einsum("ij,ij->j", unit, dy)}
         return gradients | {"beta": dy.sum(axis=0)} if self.beta else gradients
 

@@ -53,17 +53,19 @@ class Runner:
         self.transport = transport or InProcessTransport()
         self.trained = tuple(gradients.parameters)
         self.holdings = {d: Holding(d, self.plan) for d in self.transport.local_devices(stack.grid)}
+        stages_of: dict[int, list[int]] = {}
+        for stage, rank in enumerate(self.plan.placement):
+            stages_of.setdefault(rank, []).append(stage)
         for device, holding in self.holdings.items():
             builder = _DeviceBuilder(holding, survey.specs)
-            for stage, cells in enumerate(stack.stages):
-                if self.plan.placement[stage] == device.rank:
-                    holding.stages[stage] = builder.chain(*cells)
-        self.copies = {
-            parameter: [
-                h.weights[spec.name] for h in self.holdings.values() if spec.name in h.weights
-            ]
-            for parameter, spec in survey.specs.items()
-        }
+            holding.stages = {
+                s: builder.chain(*stack.stages[s]) for s in stages_of.get(device.rank, ())
+            }
+        by_name: dict[str, list[Weight]] = {name: [] for name in survey.users}
+        for holding in self.holdings.values():
+            for name, weight in holding.weights.items():
+                by_name[name].append(weight)
+        self.copies = {parameter: by_name[spec.name] for parameter, spec in survey.specs.items()}
         self._versions: dict[Parameter, int] = {}
         self._state: ChainMap[str, State] | None = None
         self._unbroadcast: list[str] = []

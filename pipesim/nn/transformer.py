@@ -18,7 +18,7 @@ from pipesim.nn.feed_forward import MLP, MixtureOfExperts
 from pipesim.nn.layers import Dense, Embedding, LayerNorm, RMSNorm
 from pipesim.nn.losses import CrossEntropyLoss, SplitCrossEntropy
 from pipesim.nn.parameter import Parameter, normal
-from pipesim.runtime.blocks import Block, Chain, Sum
+from pipesim.runtime.blocks import Block, Chain, Skip, Sum
 from pipesim.runtime.precision import float_dtype
 from pipesim.runtime.tensor_parallel import Enter, GatherColumns
 from pipesim.spec.model import Model
@@ -75,8 +75,8 @@ class DecoderLayer(Cell):
         attention = builder.chain(self.attention, self.attention_output_norm)
         mlp = builder.chain(self.mlp_norm, self.mlp, self.mlp_output_norm)
         if self.mlp_norm is None:
-            return Sum(Chain(), Chain(norm, Sum(attention, mlp)))
-        return Chain(Sum(Chain(), Chain(norm, attention)), Sum(Chain(), mlp))
+            return Skip(Chain(norm, Sum(attention, mlp)))
+        return Chain(Skip(Chain(norm, attention)), Skip(mlp))
 
 
 class OutputHead(Dense):

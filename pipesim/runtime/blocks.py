@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,17 +16,13 @@ from pipesim.runtime.precision import Array, Dtype, is_float
 from pipesim.runtime.weights import Weight
 
 Labels = tuple[Array, ...]  # the inputs after the first, which only a loss reads
+Pending = tuple["Leaf", Any]  # a layer, and what it keeps for its weight gradient
 
 
 class Layer(Protocol):
     def forward(self, x: Any, /, *labels: Array) -> tuple[Any, Any]: ...
     def backward_input(self, saved: Any, dy: Any, /) -> tuple[Any, Any]: ...
     def backward_weight(self, pending: Any, /) -> Mapping[str, Array]: ...
-
-
-class Pending(NamedTuple):
-    leaf: Leaf
-    arrays: Any
 
 
 class Block(Protocol):
@@ -50,7 +46,7 @@ class Leaf:
     async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
         dx, arrays = self.layer.backward_input(saved, dy)
         if self._trains:
-            pending.append(Pending(self, arrays))
+            pending.append((self, arrays))
         return dx
 
     def add_weight_gradients(self, arrays: Any) -> None:
@@ -101,13 +97,17 @@ class Chain:
 
 
 class Branches:
-    """Gives every branch the same input, and returns the tuple of their outputs."""
+    """Gives every branch the same input, and returns the list of their outputs."""
 
     def __init__(self, *blocks: Block) -> None:
         self.blocks = blocks
 
     async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
-        outputs, saved = zip(*[await b.forward(x, labels) for b in self.blocks], strict=True)
+        outputs, saved = [], []
+        for block in self.blocks:
+            y, kept = await block.forward(x, labels)
+            outputs.append(y)
+            saved.append(kept)
         return outputs, saved
 
     async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
@@ -116,7 +116,7 @@ class Branches:
 
 
 class Sum(Branches):
-    """Adds the branches' outputs. With an empty chain among them, it is a residual connection."""
+    """Adds the branches' outputs."""
 
     async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
         outputs, saved = await super().forward(x, labels)
@@ -124,6 +124,20 @@ class Sum(Branches):
 
     async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
         return await super().backward(saved, (dy,) * len(self.blocks), pending)
+
+
+class Skip:
+    """A residual connection round `body`."""
+
+    def __init__(self, body: Block) -> None:
+        self.body = body
+
+    async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
+        y, saved = await self.body.forward(x, labels)
+        return x + y, saved
+
+    async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
+        return dy + await self.body.backward(saved, dy, pending)
 
 
 class Recompute:

@@ -33,7 +33,9 @@ def execute(
 ) -> dict[Device, DeviceReport]:
     check_batch(inputs, plan)
     workers = [Worker(holding, transport, inputs, rule) for holding in holdings.values()]
-    on_rank = [[w for w in workers if w.device.rank == rank] for rank in range(plan.grid.pp)]
+    on_rank: list[list[Worker]] = [[] for _ in range(plan.grid.pp)]
+    for worker in workers:
+        on_rank[worker.device.rank].append(worker)
     with Lockstep(transport, holdings) as lockstep:
         for device, holding in holdings.items():
             lockstep.submit(device, holding.copy_from_first_replica(broadcast_weights))

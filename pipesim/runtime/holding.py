@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -29,7 +29,7 @@ class Holding:
         self.report = DeviceReport()
         self.task: Task | None = None
 
-    def _join(self, members: list[Device]) -> Group:
+    def _join(self, members: Sequence[Device]) -> Group:
         index = members.index(self.device)
         return Group(tuple(members), index, self.plan.sums_in_fp32, self._record)
 
@@ -75,9 +75,9 @@ class Holding:
 
     async def exchange_tied(self) -> None:
         """Sum the gradients of the copies of a weight. All holders go by the same order."""
-        for name in self.plan.users:
-            weight, ranks = self.weights.get(name), self.plan.holders(name)
-            if weight and weight.spec.trainable and len(ranks) > 1:
+        for name in self.plan.tied:
+            if (weight := self.weights.get(name)) and weight.spec.trainable:
+                ranks = self.plan.holders(name)
                 group = self._join([self.device._replace(rank=rank) for rank in ranks])
                 self._keep(await fusion.all_reduce(group, _gradients([weight]), "tied"))
 

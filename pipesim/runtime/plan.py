@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from pipesim.runtime.blocks import Labels
 from pipesim.runtime.devices import Device, Grid
@@ -32,6 +33,15 @@ class Plan:
     def holders(self, name: str) -> tuple[int, ...]:
         """The ranks that hold a copy of the weight."""
         return tuple(dict.fromkeys(self.placement[stage] for stage in self.users[name]))
+
+    @cached_property
+    def tied(self) -> tuple[str, ...]:
+        """The weights that several ranks hold."""
+        return tuple(name for name in self.users if len(self.holders(name)) > 1)
+
+    @cached_property
+    def devices(self) -> tuple[Device, ...]:
+        return self.grid.devices
 
     def message_dtype(self, gradient_dtype: Dtype) -> Dtype:
         """The type in which replicas exchange gradients."""
@@ -63,7 +73,7 @@ class Groups:
     world: Group
 
     @classmethod
-    def of(cls, device: Device, plan: Plan, join: Callable[[list[Device]], Group]) -> Groups:
+    def of(cls, device: Device, plan: Plan, join: Callable[[Sequence[Device]], Group]) -> Groups:
         replicas = [device._replace(replica=replica) for replica in range(plan.grid.dp)]
         size = plan.sharding.size
         within = device.replica % size
@@ -72,5 +82,5 @@ class Groups:
             replicas=join(replicas),
             shard=join(replicas[device.replica - within :][:size]),
             across_shards=join(replicas[within::size]),
-            world=join(list(plan.grid.devices)),
+            world=join(plan.devices),
         )

@@ -91,10 +91,10 @@ class Weight:
     def accumulate(self, user: object, gradient: Array) -> None:
         """Each layer that uses a tied weight has its own sum, so no schedule changes a bit."""
         gradient = gradient.astype(self.spec.gradient_dtype, copy=False)
-        if user in self._sums:
-            self._sums[user] += gradient
+        if (total := self._sums.get(user)) is None:
+            self._sums[user] = np.array(gradient, order="C")
         else:
-            self._sums[user] = gradient.copy()
+            total += gradient
 
     @property
     def has_sum(self) -> bool:
