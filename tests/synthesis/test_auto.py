@@ -131,3 +131,8 @@ def test_it_is_deterministic():
 def test_a_budget_below_one_microbatch_is_refused():
     with pytest.raises(pipesim.ScenarioError, match=r"schedules\.0\.max_in_flight.*1 or more"):
         only_result(direct(2, 4, {"name": "auto", "max_in_flight": 0.5}))
+
+
+def test_a_size_past_the_limit_is_refused():
+    with pytest.raises(pipesim.ScenarioError, match="at most 125,000 micro-batches"):
+        only_result(direct(4, 125_001, "auto"))
