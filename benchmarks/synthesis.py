@@ -89,8 +89,8 @@ def at_scale(ranks: int = 32, microbatches: int = 256) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["paper", "optimum", "scale"])
-    parser.add_argument("--cases", type=int, default=6, help="small cases of each size")
-    parser.add_argument("--seed", type=int, default=100, help="of the first small case")
+    parser.add_argument("--cases", type=int, default=5, help="small cases of each size")
+    parser.add_argument("--seed", type=int, default=1000, help="of the first small case")
     options = parser.parse_args()
     if options.only in (None, "paper"):
         against_the_paper()

@@ -63,7 +63,7 @@ class Annealer:
     def _draw(self, rows: Rows, runs: list[tuple[int, int, int]]) -> tuple[int, int, int]:
         """A rank and two positions in its row, whose passes are to change their order."""
         draw = self.random.random
-        reach = 1 + int(-1.5 * log(1 - draw()))
+        reach = 1 + int(-(1.5 if draw() < 0.8 else 6.0) * log(1 - draw()))  # mostly short
         if not runs or draw() < 0.1:  # elsewhere: this may free the memory that a later move needs
             rank = int(draw() * len(rows))
             first = int(draw() * (len(rows[rank]) - 1))

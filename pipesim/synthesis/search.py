@@ -29,8 +29,9 @@ _OVERHEAD = 8  # the effort of building and judging the candidates, for each of 
 _MOST_ANNEALED = 1500  # passes; with more, trying further policies gains more
 _TRIM_TOLERANCE = 5e-4  # the share of the step time that is given up to leave memory unused
 _HEAT = 70.0  # the first temperature is a mean pass's time, times this over the number of passes
-_ROUNDS = 4  # of annealing
-_RUNS_PER_ROUND = 8
+_FEWEST_ROUNDS = 4  # of annealing; a tiny case settles early, and has time for more
+_SWEEPS_PER_ROUND = 700
+_RUNS_PER_CHOICE = 8
 
 
 def search(problem: Problem, seeds: list[Schedule], effort: float, trims: bool) -> Schedule | None:
@@ -45,7 +46,7 @@ def search(problem: Problem, seeds: list[Schedule], effort: float, trims: bool) 
     trim_runs = min(6, max(0, runs // 4)) if trims else 0
     runs -= trim_runs
     while len(climbs) > 1:  # half of the choices drop out in each round
-        each_runs = min(_RUNS_PER_ROUND, max(1, runs // 3 // len(climbs)))
+        each_runs = min(_RUNS_PER_CHOICE, max(1, runs // 3 // len(climbs)))
         for climb in climbs:
             climb.vary(each_runs)
         runs -= each_runs * len(climbs)
@@ -143,15 +144,17 @@ class _Climb:
                 self._offer(timed.step_s, rows)
         annealer = Annealer(passes, self._random)
         heat_s = float(passes.seconds_by_level.mean()) * min(1.0, _HEAT / passes.count)
-        for turn in range(_ROUNDS):
+        rounds = max(_FEWEST_ROUNDS, int(effort / (_SWEEPS_PER_ROUND * passes.count)))
+        for turn in range(rounds):
             if not self.goal_s < self.step_s < inf:
                 return
             rows = self._fresh_rows() if turn % 2 and passes.count < 4 * _HEAT else self.rows
-            self._offer(*annealer.run(rows, int(effort / _ROUNDS), heat_s, self.goal_s))
+            self._offer(*annealer.run(rows, int(effort / rounds), heat_s, self.goal_s))
 
     def _fresh_rows(self) -> Rows:
         policy = policy_of(random_style(self._random), self.passes, self.bound_s)
-        step_s, rows = self._dispatcher.run(policy)
+        most = np.minimum(policy.most_in_flight, self._random.randint(2, self.passes.stride))
+        step_s, rows = self._dispatcher.run(replace(policy, most_in_flight=most))
         return rows if step_s < inf else self.rows
 
     def _offer(self, step_s: float, rows: Rows) -> None:
