@@ -58,13 +58,6 @@ def best_timeline(
     return winner, winner.step_time_s if meets_bound else bound_s
 
 
-def synthesise(
-    job: Job, costs: Costs, engine: Engine = "simpy", effort: float = 1.0
-) -> tuple[Schedule, float]:
-    timeline, bound_s = best_timeline(job, costs, engine, effort)
-    return timeline.graph.schedule, bound_s
-
-
 def _named(job: Job) -> Iterator[Schedule]:
     """Each distinct named schedule that has the job's placement."""
     shape, seen = job.shape, set()

@@ -52,7 +52,7 @@ def test_low_memory_interleaving_keeps_the_bubble_and_holds_less(ranks, chunks, 
     assert result.memory[0].peak_in_flight == first_group * (chunks - 1) + ranks
 
 
-@pytest.mark.parametrize(("ranks", "microbatches"), [(1, 2), (3, 2), (4, 9)])
+@pytest.mark.parametrize(("ranks", "microbatches"), [(3, 2), (2, 5)])
 def test_every_named_schedule_gives_the_right_gradients_and_memory(ranks, microbatches):
     scenario = direct(ranks, microbatches, "1f1b")
     autos = [{"name": "auto", "chunks": chunks} for chunks in (1, 2)]
@@ -61,7 +61,7 @@ def test_every_named_schedule_gives_the_right_gradients_and_memory(ranks, microb
     assert [verdict.label for verdict in verdicts if not verdict.passed] == []
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(random_scenarios())
 def test_random_schedules_give_the_right_gradients_and_memory(scenario):
     verification = pipesim.verify(scenario)

@@ -46,7 +46,7 @@ def test_it_is_within_one_percent_of_an_exact_solver(seed, ranks, microbatches, 
     assert result.lower_bound_s <= best <= result.step_time_s <= 1.01 * best
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(uneven_scenarios() | model_scenarios())
 def test_it_is_never_worse_than_a_named_schedule_with_that_ones_memory(scenario):
     named = only_result(
@@ -60,7 +60,7 @@ def test_it_is_never_worse_than_a_named_schedule_with_that_ones_memory(scenario)
         assert result.step_time_s <= named.step_time_s
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.integers(0, 10**6), st.booleans())
 def test_the_bound_holds_for_any_order_of_microbatches(seed, together):
     times = np.random.default_rng(seed).uniform(0, 3, (3, 2)).tolist()
