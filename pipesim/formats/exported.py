@@ -10,6 +10,8 @@ from pipesim.schedule.shape import FrameworkFamily
 from pipesim.sim.result import Result
 from pipesim.spec.job import Workload
 
+_LAUNCHERS = {"megatron": "Megatron", "mindspore": "MindFormers", "torch": "torchtitan"}
+
 
 @dataclass(frozen=True)
 class Exported:
@@ -29,7 +31,7 @@ def built_in_schedule(result: Result, family: FrameworkFamily) -> str:
     """The schedule's name, if the framework runs it at these sizes. Otherwise, an InputError."""
     job = result.job
     if not isinstance(job.schedule, str):
-        problem = f"{frameworks.TITLES[family]} cannot load a schedule file; use --to torchtitan"
+        problem = f"{_LAUNCHERS[family]} cannot load a schedule file; use --to torchtitan"
         raise InputError(problem, key=job.key)
     shape = replace(job.shape, framework=family)
     if job.shape.chunks > 1 and shape.groups != job.shape.groups:
@@ -46,7 +48,7 @@ def common_warnings(
     result: Result, family: FrameworkFamily, unsaid: dict[str, object]
 ) -> list[str]:
     """`unsaid` has the keys for which the framework has no setting, and whether each is in use."""
-    title, warnings = frameworks.TITLES[family], []
+    title, warnings = _LAUNCHERS[family], []
     if result.job.framework.family != family:
         warnings.append(
             f"the scenario is simulated for {result.job.framework.name}; to predict this launch, "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import shlex
 from collections.abc import Callable, Iterator, Mapping
@@ -181,6 +182,10 @@ class Imported:
         return "".join(f"# {comment}\n" for comment in comments) + body
 
     def to_dict(self) -> dict[str, Any]:
+        try:  # an incomplete scenario has not been checked
+            json.dumps(self.settings, allow_nan=False)
+        except ValueError:
+            raise InputError("a value is not a finite number; correct it", file=self.file) from None
         return {
             "version": 1,
             "scenario": self.settings,

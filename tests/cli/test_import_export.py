@@ -72,6 +72,12 @@ def test_bad_input(cli, arguments, said):
     assert said in outcome.err
 
 
+def test_an_export_does_not_replace_its_scenario(cli):
+    cli("init")
+    assert cli("export", "scenario.yaml", "--to", "megatron", "-o", "scenario.yaml").code == 2
+    assert pipesim.load("scenario.yaml").model.layers == 32
+
+
 def test_a_torchtitan_export_writes_its_schedule_beside_it(cli):
     cli("export", "llama8", "--to", "torchtitan", "--set", "schedules=zb-h1", "-o", "out/job.toml")
     assert '"out/job.schedule.csv"' in Path("out/job.toml").read_text()

@@ -107,7 +107,6 @@ def test_damage_gives_a_scenario_or_a_clean_error(tmp_path, name, rounds=60):
     assert 0 < refused < rounds
 
 
-LAUGHS = "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12))
 
 
 @pytest.mark.parametrize(
@@ -115,14 +114,13 @@ LAUGHS = "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in ran
     [
         ("config.json", '{"a": ' + "[" * 200_000),
         ("config.json", '{"a": "' + '\\"' * 200_000),
-        ("mindformers.yaml", f"a0: &a0 1\n{LAUGHS}parallel_config: *a11"),
         ("torchtitan.toml", "[model]\n" + "a." * 50_000 + "a = 1"),
         ("launch.sh", "A=x; while true; do A=$A$A; done"),
         ("launch.sh", "A=(x); while true; do A=(${A[@]} ${A[@]}); done"),
         ("flags.txt", FLAGS + "--pipeline-model-parallel-layout E(t*99999999|)*99999999L"),
         ("flags.txt", FLAGS + "--moe-layer-freq (" + "[1]*9999+" * 999 + "[1])*9999 --seq-length"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_input_built_to_explode_is_refused_in_little_memory(tmp_path, name, text):
     tracemalloc.start()

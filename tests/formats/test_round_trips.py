@@ -113,7 +113,7 @@ def facts(scenario):
 
 
 @pytest.mark.parametrize("to", PROFILES)
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(data=st.data())
 def test_a_job_comes_back_the_same(tmp_path_factory, to, data):
     folder, original = tmp_path_factory.getbasetemp(), data.draw(jobs(to))

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from pipesim.cli.console import ScenarioArgument, SetOption, warn
+from pipesim.errors import InputError
 from pipesim.files import write_text
 from pipesim.formats.exports import FORMATS, export
 from pipesim.formats.scenario_yaml import load_scenario, parse_changes
@@ -26,12 +27,15 @@ def command(
     changes: SetOption = None,
 ) -> None:
     """Write a schedule as a framework's launch settings, a schedule file, a trace or a graph."""
-    csv_file = out.parent / f"{out.stem}.schedule.csv" if out else Path("schedule.csv")
+    to_file = out is not None and (out.is_file() or not out.exists())  # and not to a pipe
+    csv_file = out.parent / f"{out.stem}.schedule.csv" if out and to_file else Path("schedule.csv")
     loaded = load_scenario(scenario, parse_changes(changes or []))
+    if out and loaded.file and out.exists() and out.samefile(loaded.file):
+        raise InputError("is the scenario being exported; choose another name for -o", file=out)
     exported = export(loaded, to, schedule, str(csv_file))
     for warning in exported.warnings:
         warn(warning)
-    if exported.schedule_csv and out:
+    if exported.schedule_csv and to_file:
         write_text(csv_file, exported.schedule_csv)
         print(f"wrote the schedule to {csv_file}", file=sys.stderr)
     elif exported.schedule_csv:

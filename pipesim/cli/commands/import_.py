@@ -50,13 +50,13 @@ def command(
     if not imported.missing or not (partial or imported.is_model_only):
         imported.scenario()
     with placed_in(imported.file):
-        text = imported.to_yaml()
+        text, document = imported.to_yaml(), imported.to_dict()
     for note in (*imported.notes(), *(f"missing: {line}" for line in imported.missing_lines())):
         warn(note)
     if out:
         write_text(out, text)
     if as_json:
-        print_json(imported.to_dict())
+        print_json(document)
     elif not out:
         sys.stdout.write(text)
 

@@ -24,6 +24,7 @@ _SHELLS = ("bash", "sh", "zsh")
 _PARSE_WORK = 10  # for each byte, and for each read
 _READ_BYTES = 32
 _MAX_READS = 50_000
+_MAX_PIPES = 1000
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,8 @@ class Script:
             reads += 1
             return data[offset : offset + _READ_BYTES] if reads <= _MAX_READS else b""
 
+        if data.count(b"|") > _MAX_PIPES:  # a pipeline costs the parser the square of its length
+            raise InputError(f"has more than the {_MAX_PIPES} pipes that pipesim follows; shorten it")
         self._parser.parse(read)
         self._words.spend(_PARSE_WORK * reads)
         if reads > _MAX_READS:

@@ -148,9 +148,10 @@ def test_nothing_is_executed(tmp_path):
         "for a in {1..999}; do for b in {1..999}; do :; done; done",
         "A='eval $A'; eval $A",
         "a=(" * 20_000,
+        "a|" * 50_000,
         "(" * 3000 + "A=1" + ")" * 3000,
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_script_without_end_is_refused(text):
     with pytest.raises(InputError, match="pipesim follows"):
