@@ -107,8 +107,6 @@ def test_damage_gives_a_scenario_or_a_clean_error(tmp_path, name, rounds=60):
     assert 0 < refused < rounds
 
 
-
-
 @pytest.mark.parametrize(
     ("name", "text"),
     [

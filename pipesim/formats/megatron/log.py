@@ -56,7 +56,10 @@ def import_log(path: Path, text: str, changes: Changes | None = None) -> Importe
         imported.assumed.append(f"of the {len(runs)} runs in the log, number {runs.index(run) + 1}")
     if not (end := _END.search(run, 0, _MAX_ARGUMENTS_BYTES)):
         raise InputError("stops before `end of arguments`; give the whole log")
-    given = {name.lower(): [without_reserved(value).strip()] for name, value in _ARGUMENT.findall(run[: end.start()])}
+    given = {
+        name.lower(): [without_reserved(value).strip()]
+        for name, value in _ARGUMENT.findall(run[: end.start()])
+    }
     progress = run[end.end() :].lower()
     if vocab := _VOCAB.search(progress):
         given["padded_vocab_size"] = [vocab[1]]

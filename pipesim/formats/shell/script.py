@@ -90,7 +90,9 @@ class Script:
             return data[offset : offset + _READ_BYTES] if reads <= _MAX_READS else b""
 
         if data.count(b"|") > _MAX_PIPES:  # a pipeline costs the parser the square of its length
-            raise InputError(f"has more than the {_MAX_PIPES} pipes that pipesim follows; shorten it")
+            raise InputError(
+                f"has more than the {_MAX_PIPES} pipes that pipesim follows; shorten it"
+            )
         self._parser.parse(read)
         self._words.spend(_PARSE_WORK * reads)
         if reads > _MAX_READS:
