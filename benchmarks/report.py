@@ -1,11 +1,12 @@
-"""Time and memory of `pipesim run`, and the size and speed of the page of a huge step.
+"""The report of 16 ranks × 512 micro-batches × 5 chunks: its time, and its page's size and speed.
 
-    python benchmarks/report.py
+    python benchmarks/report.py [--repeats N]
 
-Each command runs in a new process, and the best of three runs counts. The baseline only imports
-the libraries that any report needs. The page is timed in Chromium, if Playwright finds one.
+Each command runs in a new process, and the best run counts. The baseline is the same run
+without a report. The page is timed in Chromium, if Playwright finds one.
 """
 
+import argparse
 import os
 import shutil
 import subprocess
@@ -14,7 +15,6 @@ import tempfile
 import time
 from pathlib import Path
 
-REPEATS = 3
 HUGE = """
 model: llama3-70b
 cluster: {accelerator: h100, devices: 128}
@@ -65,27 +65,24 @@ def time_page(file):
     return f"drawn after {opened_s:.1f} s; a zoom takes {zoom}"
 
 
-def main(folder):
+def main(folder, repeats):
     (folder / "huge.yaml").write_text(HUGE)
-    main_job = ["-m", "pipesim", "run", "llama8", "--out", folder / "llama8"]
     huge = ["-m", "pipesim", "run", folder / "huge.yaml", "--out", folder / "huge"]
     cases = {
-        "baseline: import pandas, matplotlib": ["-c", "import pandas, matplotlib.figure"],
-        "llama8": main_job,
-        "llama8 --no-verify": [*main_job, "--no-verify"],
-        "llama8 --no-verify --no-report": [*main_job, "--no-verify", "--no-report"],
-        "16 × 512 × 5": huge,
-        "16 × 512 × 5 --no-verify": [*huge, "--no-verify"],
-        "16 × 512 × 5 --no-verify --no-report": [*huge, "--no-verify", "--no-report"],
+        "run": huge,
+        "run --no-verify": [*huge, "--no-verify"],
+        "baseline: run --no-verify --no-report": [*huge, "--no-verify", "--no-report"],
     }
     print(f"{'':38}{'wall s':>8}{'CPU s':>8}{'peak MB':>9}")
     for name, arguments in cases.items():
-        wall_s, cpu_s, megabytes = min(measure(arguments) for _ in range(REPEATS))
+        wall_s, cpu_s, megabytes = min(measure(arguments) for _ in range(repeats))
         print(f"{name:38}{wall_s:8.1f}{cpu_s:8.1f}{megabytes:9.0f}")
     page = folder / "huge" / "report.html"
-    print(f"\nPage of 16 × 512 × 5: {page.stat().st_size / 1e6:.2f} MB; {time_page(page)}")
+    print(f"\nPage: {page.stat().st_size / 1e6:.2f} MB; {time_page(page)}")
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--repeats", type=int, default=3)
     with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder))
+        main(Path(folder), parser.parse_args().repeats)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from pipesim.search.advice import Advice, advise
 from pipesim.sim.breakdown import time_parts
 from pipesim.sim.result import Result
 from pipesim.spec.scenario import Scenario
 
 if TYPE_CHECKING:
+    from pipesim.search.advice import Advice
     from pipesim.verification.verify import ScheduleVerification
 
 RESULTS_VERSION = 1
@@ -28,6 +28,8 @@ class Findings:
 
     @cached_property
     def advice(self) -> tuple[Advice, ...]:
+        from pipesim.search.advice import advise
+
         return advise(self.scenario, self.results)
 
     @cached_property

@@ -23,11 +23,15 @@ OWN_SCALE = 1.7  # times the limit: a schedule above this would flatten the othe
 def bubble_plot(findings: Findings) -> bytes:
     results = findings.results
     bars = [time_bar(r.label, r, p) for r, p in zip(results, findings.time_parts, strict=True)]
-    with style.drawing("The bubble, by cause and by rank", 11.0, 1.6 + 0.42 * len(bars)) as figure:
+    with style.drawing(
+        "The bubble, by cause and by rank", 11.0, 1.55 + 0.42 * len(bars), fitted=False
+    ) as figure:
         causes, ranks = figure.subplots(1, 2, width_ratios=[2, 1])
         _draw_causes(causes, bars)
         _draw_idle_ranks(ranks, results)
-        style.add_legend(figure, legend(bars))
+        legend_in = style.add_legend(figure, legend(bars))
+        labels_in = 0.2 + max(style.text_width_in(style.shortened(bar.label)) for bar in bars)
+        style.arrange(figure, labels_in, 0.1, 0.65, legend_in + 0.5, gap_in=(0.25, 0))
         return style.png(figure)
 
 
@@ -41,8 +45,8 @@ def _draw_causes(axes: Axes, bars: Sequence[Bar]) -> None:
         axes.text((bar.total + 0.015 * longest_s) / unit_s, row, note, va="center", fontsize=8.5)
     axes.set(xlim=(0, 1.32 * longest_s / unit_s), ylim=(len(bars) - 0.5, -0.5))
     axes.set(title="Where the step goes", xlabel=f"step time ({unit})")
-    axes.set_yticks(range(len(bars)), [style.shortened(bar.label) for bar in bars])
-    axes.tick_params(axis="y", length=0, labelcolor=palette.INK)
+    labels: dict[float, str] = {row: style.shortened(bar.label) for row, bar in enumerate(bars)}
+    style.add_ticks(axes, "y", labels, palette.INK)
     axes.grid(False)
 
 
@@ -57,7 +61,7 @@ def _draw_idle_ranks(axes: Axes, results: Sequence[Result]) -> None:
         size = 8 if idle.shape[1] <= 10 else 6.5
         for row, rank, colour in zip(rows.tolist(), ranks.tolist(), colours, strict=True):
             text, ink = f"{100 * idle[row, rank]:.0f}", palette.ink_on(to_hex(colour))
-            axes.text(rank, row, text, ha="center", va="center", size=size, c=ink, in_layout=False)
+            axes.text(rank, row, text, ha="center", va="center", size=size, c=ink)
         axes.set_title("Idle time of each rank (%)")
     else:
         axes.set_title(f"Idle time of each rank, {idle.min():.0%} to {idle.max():.0%} (darkest)")
@@ -75,12 +79,14 @@ def memory_plot(results: Sequence[Result]) -> bytes:
     columns = len(panels) if len(panels) <= 4 else min((4, 3), key=lambda n: -len(panels) % n)
     rows = -(-len(panels) // columns)
     title = "Memory of each rank at its peak" if limit else "Activations of each rank at its peak"
-    with style.drawing(title, max(6.0, min(11.0, 3.7 * columns)), 0.9 + 2.8 * rows) as figure:
+    with style.drawing(
+        title, max(6.0, min(11.0, 3.7 * columns)), 0.7 + 3.0 * rows, fitted=False
+    ) as figure:
         for place, (result, bars, peak) in enumerate(zip(results, panels, peaks, strict=True)):
             axes = figure.add_subplot(rows, columns, place + 1)
             _draw_memory(axes, result, bars, max(shared_top, peak))
             if peak > shared_top and min(peaks) < peak:
-                axes.set_title("own scale\n", loc="right", color=palette.MUTED, fontsize=8)
+                axes.set_xlabel("rank (this panel has its own scale)")
             if place % columns == 0:
                 axes.set_ylabel("GiB" if limit else "micro-batches held")
         limits = sorted({bar.limit for bars in panels for bar in bars if bar.limit})
@@ -88,7 +94,8 @@ def memory_plot(results: Sequence[Result]) -> bytes:
         line = Line2D([], [], color=palette.INK, lw=1, ls=(0, (3, 2)), label=name)
         error_bar = Line2D([], [], color=palette.INK, ls="", marker="|", ms=9, label="80% range")
         lines = [line] * bool(limit) + [error_bar] * bool(results[0].costs.error_bars)
-        style.add_legend(figure, legend(bar for bars in panels for bar in bars), *lines)
+        legend_in = style.add_legend(figure, legend(b for bars in panels for b in bars), *lines)
+        style.arrange(figure, 0.75, 0.12, 0.82, legend_in + 0.5, gap_in=(0.5, 0.95))
         return style.png(figure)
 
 
@@ -113,8 +120,8 @@ def _draw_memory(axes: Axes, result: Result, bars: Sequence[Bar], top: float) ->
 
 
 def _rank_axis(axes: Axes, ranks: int) -> None:
-    axes.set(xlim=(-0.5, ranks - 0.5), xticks=range(0, ranks, -(-ranks // 8)), xlabel="rank")
-    axes.tick_params(axis="x", length=0)
+    axes.set(xlim=(-0.5, ranks - 0.5), xlabel="rank")
+    style.add_ticks(axes, "x", {rank: str(rank) for rank in range(0, ranks, -(-ranks // 8))})
     axes.grid(False)
 
 

@@ -23,7 +23,7 @@ from pipesim.sim.result import Result
 from pipesim.units import format_seconds
 
 WIDTH_IN = 12.0
-PLOT_PIXELS = 0.82 * WIDTH_IN * style.DPI  # about what the labels leave
+PLOT_PIXELS = 0.76 * WIDTH_IN * style.DPI  # about what the labels leave
 LEAST_PASS_PIXELS = 3.0
 CLOSE_UP_PASS_PIXELS = 6.0
 SHARE_BINS = 240
@@ -44,10 +44,10 @@ def timeline_plot(result: Result, span_s: float = 0.0, label: str = "") -> bytes
     title += f": {format_seconds(result.step_time_s)} a step, "
     title += f"bubble {result.bubble_fraction:.1%}{', does not fit' * (result.fits is False)}"
     panels = 3 if is_dense else 1
-    with style.drawing(title, WIDTH_IN, 0.75 + panels * (panel_in + 0.55)) as figure:
+    with style.drawing(title, WIDTH_IN, 0.8 + panels * (panel_in + 0.6), fitted=False) as figure:
         whole, *close_ups = figure.subplots(panels, squeeze=False)[:, 0]
         _frame(whole, ranks, 0.0, span_s)
-        _label_loads(whole, result)
+        loads = _label_loads(whole, result)
         if is_dense:
             whole.set_title("The whole step: each row shows the share of time spent on each kind")
             _draw_shares(whole, blocks, ranks, end_s)
@@ -61,7 +61,9 @@ def timeline_plot(result: Result, span_s: float = 0.0, label: str = "") -> bytes
             whole.set_title(_caption(result), color=palette.MUTED, fontsize=8.5)
             _draw_blocks(whole, blocks, result.job.placement)
         path = Line2D([], [], color=palette.INK, label="critical path")
-        style.add_legend(figure, block_legend(blocks), path)
+        legend_in = style.add_legend(figure, block_legend(blocks), path)
+        loads_in = 0.2 + style.text_width_in(max(loads, key=len))
+        style.arrange(figure, 0.8, loads_in, 0.65, legend_in + 0.35, gap_in=(0, 0.6))
         return style.png(figure)
 
 
@@ -88,27 +90,29 @@ def _frame(axes: Axes, ranks: int, start_s: float, end_s: float) -> None:
     labelled = _labelled_ranks(ranks)
     axes.set(xlim=(start_s, end_s), ylim=(ranks, -0.06))
     axes.xaxis.set_major_formatter(lambda seconds, _: f"{seconds / unit_s:,.6g} {unit}")
-    axes.set_yticks([rank + 0.4 for rank in labelled], [f"rank {rank}" for rank in labelled])
-    axes.tick_params(axis="y", length=0)
+    style.add_ticks(axes, "y", {rank + 0.4: f"rank {rank}" for rank in labelled})
     axes.spines["left"].set_visible(False)
     axes.grid(False)
 
 
-def _label_loads(axes: Axes, result: Result) -> None:
+def _label_loads(axes: Axes, result: Result) -> list[str]:
+    """Beside each row, how busy the rank is and what it holds. Returns those texts."""
     busy = result.timeline.busy_s / result.step_time_s
+    texts = []
     for rank in _labelled_ranks(len(busy)):
         is_busiest = busy[rank] > max(0.995 * busy.max(), 1.02 * np.median(busy))
-        axes.annotate(
-            f"{busy[rank]:.0%} busy, {contents(result, rank)}".removesuffix(", "),
-            (1, rank + 0.4),
-            xycoords=axes.get_yaxis_transform(),
-            xytext=(6, 0),
-            textcoords="offset points",
+        texts.append(f"{busy[rank]:.0%} busy, {contents(result, rank)}".removesuffix(", "))
+        axes.text(
+            1.008,
+            rank + 0.4,
+            texts[-1],
+            transform=axes.get_yaxis_transform(),
             va="center",
             fontsize=8,
             color=palette.INK if is_busiest else palette.MUTED,
             weight="bold" if is_busiest else "normal",
         )
+    return texts
 
 
 def _draw_blocks(axes: Axes, blocks: Blocks, placement: tuple[int, ...]) -> None:

@@ -47,7 +47,7 @@ def tradeoff_plot(points: Sequence[Point], limit_bytes: float | None) -> bytes:
     fits = np.array([point.fits is not False for point in points])
     front = _frontier(places, fits)
     behind = np.setdiff1d(np.flatnonzero(fits), front)
-    with style.drawing("Step time against peak memory", *style.NARROW_IN) as figure:
+    with style.drawing("Step time against peak memory", *style.NARROW_IN, fitted=False) as figure:
         axes = figure.subplots()
         axes.step(*places[front].T, where="post", color=palette.tint(palette.BLUE, 0.75), lw=1.2)
         lines: list[Line2D] = []
@@ -64,9 +64,8 @@ def tradeoff_plot(points: Sequence[Point], limit_bytes: float | None) -> bytes:
         axes.set_xlabel(f"fullest rank ({'GiB' if limit_bytes else 'micro-batches held'})")
         axes.set_ylabel(f"step time ({unit})")
         _scale(axes, places)
-        style.add_legend(figure, {}, *lines)
-        figure.draw_without_rendering()  # labels are placed in pixels, so the layout comes first
-        figure.set_layout_engine("none")
+        style.arrange(figure, 0.85, 0.2, 0.42, style.add_legend(figure, {}, *lines) + 0.5)
+        axes.autoscale_view()  # labels are placed in pixels, so the limits come first
         labels = [style.shortened(point.label, 26) for point in points]
         _place_labels(axes, places, labels, limit_bytes and limit_bytes / GIB)
         return style.png(figure)

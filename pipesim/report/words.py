@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pipesim.report.findings import SAME_TIME, Findings, memory_use
-from pipesim.search.advice import Advice
 from pipesim.sim.breakdown import PART_TITLES
 from pipesim.sim.result import Result
 from pipesim.spec.job import Job, Workload
 from pipesim.units import format_bytes, format_count, format_seconds
+
+if TYPE_CHECKING:
+    from pipesim.search.advice import Advice
 
 OVERLOAD = 1.1  # a rank this much busier than the median of the others is worth a sentence
 LEAST_SHARE = 0.005  # of the step: smaller parts go unmentioned

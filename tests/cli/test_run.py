@@ -90,7 +90,7 @@ def test_warnings_go_to_standard_error(cli, scenario):
 
 
 def test_the_main_job_reads_at_80_columns(cli, monkeypatch):
-    monkeypatch.setattr(findings, "advise", lambda *_: ())
+    monkeypatch.setattr(findings.Findings, "advice", ())
     narrow = Console(width=80, force_terminal=True, color_system=None, markup=False)
     monkeypatch.setattr(run, "console", lambda: narrow)
     lines = cli("run", "llama8", "--set", "schedules=[gpipe, 1f1b]", *QUICK).out.splitlines()
