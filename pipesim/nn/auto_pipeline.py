@@ -36,7 +36,7 @@ def fastest_depth(settings: Settings, stack: Stack, context: ParallelContext) ->
     plans = [
         best
         for changes in _depths(settings, stack, context)
-        for best in plan(settings, changes, top=1, any_framework=True)
+        for best in plan(settings, changes, top=1, any_framework=True).plans
     ]
     if not plans:
         problem = f"no depth up to {context.pipeline_stages} divides the batch and fits in memory"

@@ -141,6 +141,7 @@ def numbered_layout(
 
 
 def _require_items(value: Any, container: type, item: type, name: str) -> None:
-    if type(value) is not container or not all(isinstance(entry, item) for entry in value):
+    is_container = type(value) is container
+    if not is_container or not all(isinstance(entry, item) for entry in value):
         expected = f"a {container.__name__} of {item.__name__}"
         raise TypeError(f"{name}: expected {expected}, not {shown(value)}")

@@ -30,6 +30,7 @@ class Check:
 def execute(twin: Twin, **step_options: Any) -> Execution:
     step = twin.step(**step_options)
     step(twin.tokens, twin.labels)
+    assert step.execution
     return step.execution
 
 

@@ -34,7 +34,7 @@ def write_checkpoint(
     draft = folder / _DRAFT
     with _writing(folder):
         _move_into_place(folder)
-        _listed_files(folder)  # refuses to replace a strategy.json that is no checkpoint's
+        _require_replaceable(folder, strategy)
         shutil.rmtree(draft, ignore_errors=True)
         try:
             for rank, name in _shard_names(strategy).items():
@@ -83,15 +83,21 @@ def _shard_names(strategy: Strategy) -> dict[int, str]:
     return {rank: f"rank_{rank}/{strategy.prefix or ''}{rank}{SUFFIX}" for rank in strategy.ranks}
 
 
-def _listed_files(folder: Path) -> set[str]:
-    if not (folder / STRATEGY).exists():
-        return set()
+def _require_replaceable(folder: Path, new: Strategy) -> None:
+    """A `strategy.json` that is neither a checkpoint's nor the new one's is the user's own."""
     try:
-        strategy = read_strategy(folder / STRATEGY)
+        old = stored_strategy(folder)
     except InputError as error:
-        problem = f"would be replaced, but cannot be read ({error.problem}); remove it first"
+        problem = f"would be replaced, but cannot be read ({error.problem}); move it first"
         raise InputError(problem, file=folder / STRATEGY) from None
-    return set(_shard_names(strategy).values()) if strategy.checkpoint else set()
+    if old and not old.checkpoint and old.to_json() != Strategy(new.placements).to_json():
+        problem = "would be replaced by another strategy; move it first"
+        raise InputError(problem, file=folder / STRATEGY)
+
+
+def _listed_files(folder: Path) -> set[str]:
+    strategy = read_strategy(folder / STRATEGY) if (folder / STRATEGY).exists() else None
+    return set(_shard_names(strategy).values()) if strategy and strategy.checkpoint else set()
 
 
 def _current(folder: Path, name: str) -> Path:

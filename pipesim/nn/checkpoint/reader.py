@@ -113,4 +113,4 @@ def open_folder(folder: Path, strategy: Strategy | None = None) -> Reader:
     strategy = strategy or stored or Strategy(())
     for rank in strategy.ranks:
         files.setdefault(rank, folder / f"rank_{rank}" / f"*{SUFFIX}")
-    return Reader(files, strategy, stored and stored.checkpoint)
+    return Reader(files, strategy, stored.checkpoint if stored else None)

@@ -125,7 +125,7 @@ class _File(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     format: Literal["pipesim-strategy"]
-    version: Literal[1]
+    version: int = Field(ge=1)
     checkpoint: str | None = None
     prefix: str | None = Field(None, pattern=PREFIX_PATTERN)
     parameters: dict[str, _Entry]
@@ -135,10 +135,13 @@ def read_strategy(path: AnyPath) -> Strategy:
     file = Path(path)
     try:
         document = json.loads(files.read_text(file, MAX_BYTES))
-    except (json.JSONDecodeError, RecursionError):
+    except json.JSONDecodeError as error:
+        problem = f"not valid JSON ({error.msg.lower()}); correct it, or use save_strategy"
+        raise InputError(problem, file=file, line=error.lineno) from None
+    except RecursionError:
         document = None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise InputError("not a whole strategy file; write one with save_strategy", file=file)
+        raise InputError("not a strategy file; write one with save_strategy", file=file)
     refuse_newer(document.get("version"), file)
     try:
         parsed = _File.model_validate(document)
@@ -151,7 +154,7 @@ def read_strategy(path: AnyPath) -> Strategy:
 
 
 def refuse_newer(version: object, file: Path) -> None:
-    if isinstance(version, int) and version > VERSION:
+    if str(version).isdecimal() and float(str(version)) > VERSION:
         problem = f"{version} is newer than this pipesim reads ({VERSION}); upgrade pipesim"
         raise InputError(problem, key="version", file=file)
 

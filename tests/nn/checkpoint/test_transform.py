@@ -157,6 +157,12 @@ def test_a_newer_strategy_is_refused(tmp_path):
         nn.load_checkpoint(file.parent)
 
 
+def test_the_users_own_strategy_is_not_overwritten(tmp_path):
+    nn.save_strategy({"c": HALVES("mp")}, tmp_path / "saved/strategy.json")
+    with pytest.raises(InputError, match="would be replaced"):
+        write(tmp_path / "saved")
+
+
 def test_a_save_cut_off_at_any_point_leaves_one_whole_checkpoint(tmp_path, monkeypatch):
     """The folder is copied before each change to the disk, as a killed process would leave it."""
     quarters = {"a": nn.Layout((4,), ("mp",))("mp", "None")}
