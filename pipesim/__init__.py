@@ -3,9 +3,18 @@
 The names here and those of `pipesim.nn` are the public API. All other modules may change.
 """
 
-from pipesim.api import load, plan, simulate, verify
+from pipesim.api import load, load_pretrained, plan, simulate, verify
 from pipesim.comparison import Comparison
 from pipesim.errors import ScenarioError
 from pipesim.spec.scenario import Scenario
 
-__all__ = ["Comparison", "Scenario", "ScenarioError", "load", "plan", "simulate", "verify"]
+__all__ = [
+    "Comparison",
+    "Scenario",
+    "ScenarioError",
+    "load",
+    "load_pretrained",
+    "plan",
+    "simulate",
+    "verify",
+]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, get_args
+from os import PathLike
+from typing import TYPE_CHECKING, Any, get_args
 
 from pipesim.comparison import Comparison
 from pipesim.errors import suggest
@@ -12,6 +13,7 @@ from pipesim.sim.timeline import Engine
 from pipesim.spec.scenario import Scenario
 
 if TYPE_CHECKING:
+    from pipesim.nn import Transformer
     from pipesim.search.plans import Plans
     from pipesim.verification.verify import Verification
 
@@ -55,3 +57,13 @@ def simulate(scenario: Source, engine: Engine = "simpy") -> Comparison:
         raise ValueError(f"unknown engine {engine!r}; {suggest(str(engine), get_args(Engine))}")
     loaded = load_scenario(scenario)
     return Comparison(loaded, simulate_scenario(loaded, engine))
+
+
+def load_pretrained(source: str | PathLike[str], **options: Any) -> Transformer:
+    """An `nn.Transformer` with the GPT-2 or Llama weights of a folder or a hub id.
+
+    `options` are those of `nn.Transformer`.
+    """
+    from pipesim.verification.pretrained import checkpoint
+
+    return checkpoint.load_pretrained(source, **options)
