@@ -2,6 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.builders import DATA
+
 RUNS = """\
 Our runs, March
 id;model;cluster.accelerator;cluster.devices;parallel.pp;training.seq_len;training.global_batch;\
@@ -57,3 +59,14 @@ def test_bad_input_exits_with_2_and_writes_nothing(cli, runs, arguments, message
     assert (outcome.code, outcome.out) == (2, "")
     assert message in outcome.err
     assert [(file.name, file.read_text()) for file in Path().iterdir()] == [(runs, RUNS)]
+
+
+def test_a_megatron_log_is_a_run(cli):
+    log = DATA / "imports" / "run.log"
+    assert cli("calibrate", log, "-o", "mine.yaml").code == 2  # a log names no accelerator
+    outcome = cli(
+        "calibrate", log, "-o", "mine.yaml", "--set", "cluster.accelerator=h100", "--json"
+    )
+    (before,), (after,) = outcome.json["before"], outcome.json["after"]
+    assert before["memory_kind"] == "allocated"
+    assert abs(after["time_error"]) < 0.02 < abs(before["time_error"])

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from pipesim.accuracy.calibration import Calibrated
 
 FORMAT_VERSION = 1
-SUSPECT_BEFORE = 0.35  # larger than any error on the published runs
+SUSPECT_BEFORE = 0.35  # few published runs are off by more
 SUSPECT_AFTER = 0.1
 
 RunsArgument = Annotated[

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 LISTED_RUNS = 20  # a table of more runs shows only the worst
 WORST_RUNS = 5
+MAX_WORKERS = 4  # the largest published runs take some 500 MB each
+RUNS_PER_WORKER = 25
 
 RunsArgument = Annotated[
     Path | None,
@@ -33,6 +36,9 @@ CalibrationOption = Annotated[
     Path | None,
     typer.Option(metavar="FILE", readable=False, help="Predict with this calibration."),
 ]
+WorkersOption = Annotated[
+    int | None, typer.Option(min=1, max=256, help="Processes; by default up to 4.")
+]
 QuickOption = Annotated[
     bool, typer.Option("--quick", help="Use the fast engine, and search little for auto.")
 ]
@@ -43,7 +49,11 @@ def command(
     out: OutOption = Path("reports", "validation"),
     no_report: Annotated[bool, typer.Option("--no-report", help="Write no files.")] = False,
     calibration: CalibrationOption = None,
-    quick: QuickOption = False,
+    quick: WorkersOption = Annotated[
+    int | None, typer.Option(min=1, max=256, help="Processes; by default up to 4.")
+]
+QuickOption = False,
+    workers: WorkersOption = None,
     changes: SetOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -56,7 +66,7 @@ def command(
     settings = parse_changes(changes or [])
     if calibration:
         settings["calibration"] = str(calibration.absolute())
-    predictions = _predict(read_runs(runs or PUBLISHED_RUNS, settings), quick)
+    predictions = _predict(read_runs(runs or PUBLISHED_RUNS, settings), quick, workers)
     document = _document(predictions)
     if not no_report:
         tables = {
@@ -72,18 +82,23 @@ def command(
         console().print(f"\nPlot: {out / 'predicted-measured.png'}", soft_wrap=True)
 
 
-def _predict(runs: list[Run], quick: bool) -> list[Prediction]:
+def _predict(runs: list[Run], quick: bool, workers: int | None) -> list[Prediction]:
     from rich.progress import track
 
     from pipesim.accuracy.prediction import predict
+    from pipesim.search.workers import as_finished, local_cores
 
     for warning in (warning for run in runs for warning in run.warnings):
         warn(warning)
+    workers = workers or min(local_cores(), MAX_WORKERS, 1 + len(runs) // RUNS_PER_WORKER)
+    numbered = {str(number): run for number, run in enumerate(runs)}
+    finished = as_finished(partial(predict, quick=quick), numbered, workers, dask=None)
+    first = next(finished)  # the workers are forked before the progress bar starts its thread
     screen = console(stderr=True)
-    shown = track(
-        runs, "Simulating", console=screen, transient=True, disable=not screen.is_terminal
-    )
-    return [predict(run, quick=quick) for run in shown]
+    hidden = not screen.is_terminal
+    rest = track(finished, "Simulating", len(runs) - 1, console=screen, transient=True, disable=hidden)
+    predictions = dict([first, *rest])
+    return [predictions[number] for number in numbered]
 
 
 def _document(predictions: list[Prediction]) -> dict[str, Any]:
