@@ -49,10 +49,7 @@ def command(
     out: OutOption = Path("reports", "validation"),
     no_report: Annotated[bool, typer.Option("--no-report", help="Write no files.")] = False,
     calibration: CalibrationOption = None,
-    quick: WorkersOption = Annotated[
-    int | None, typer.Option(min=1, max=256, help="Processes; by default up to 4.")
-]
-QuickOption = False,
+    quick: QuickOption = False,
     workers: WorkersOption = None,
     changes: SetOption = None,
     as_json: JsonOption = False,
@@ -96,7 +93,9 @@ def _predict(runs: list[Run], quick: bool, workers: int | None) -> list[Predicti
     first = next(finished)  # the workers are forked before the progress bar starts its thread
     screen = console(stderr=True)
     hidden = not screen.is_terminal
-    rest = track(finished, "Simulating", len(runs) - 1, console=screen, transient=True, disable=hidden)
+    rest = track(
+        finished, "Simulating", len(runs) - 1, console=screen, transient=True, disable=hidden
+    )
     predictions = dict([first, *rest])
     return [predictions[number] for number in numbered]
 
