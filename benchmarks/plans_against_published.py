@@ -20,6 +20,7 @@ from pipesim.search.space import LAYOUT_KEYS, RECOMPUTE, SPLIT
 from pipesim.spec.settings import with_changes
 
 TUNED = ("dgxc-h100", "dgxc-gb200", "nemo-2407", "megatron-bridge")
+UNFIT = "predicted unfit"  # the published layout ran, so this is a fault of the memory model
 SUSPICIOUS_GAIN = 0.15
 
 
@@ -47,13 +48,13 @@ def main():
     parser.add_argument("--wider", action="store_true")
     options = parser.parse_args()
     gains = defaultdict(list)
-    for scenario, run in list(published_jobs())[:: options.every]:
+    for scenario, run in list(published_jobs())[:: -options.every]:
         published = Plan({}, simulate_job(run.job))
         if not (plans := pipesim.plan(scenario, top=1)):
             print(f"{run.id:22} no plan fits")
             continue
         gain = 1 - plans[0].result.step_time_s / published.result.step_time_s
-        gains[run.source].append(gain)
+        gains[run.source if published.result.fits else UNFIT].append(gain)
         note = "" if published.result.fits else " (predicted not to fit)"
         if options.wider:
             wider_s = pipesim.plan(scenario, top=20)[0].result.step_time_s

@@ -25,6 +25,7 @@ from pipesim.search.space import Layout, Option
 ESTIMATE_DOUBT = 1.01  # an estimate this far behind the last place is still worth a simulation
 SPLIT_DOUBT = 1.02  # and a first split this far behind is still worth improving
 MISS_DOUBT = 1.05  # as is an estimate this far over the memory, while nothing fits
+MAX_SURVEY_EFFORT = 2e7  # where single candidates are huge, fewer are tried
 _FIRST_GAIN = 0.5  # a second size of micro-batch is expected to halve the time at best
 _PRICE_EFFORT = 5000
 _Group = tuple[int, int, int]  # ep, tp and cp, whose layouts share the prices of their passes
@@ -125,7 +126,7 @@ class Ranking:
                 is_spent = (
                     len(self.contenders) >= patience * budget.tries
                     and self.effort >= patience * budget.survey
-                )
+                ) or self.effort > patience * MAX_SURVEY_EFFORT
 
     def _missed_enough(self, fullness: float) -> bool:
         """Whether what is left is expected to miss clearly, or by more than what was simulated."""

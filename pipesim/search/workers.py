@@ -14,7 +14,8 @@ from typing import TypeVar
 from pipesim.errors import InputError, shown
 
 CONNECT_TIMEOUT_S = 10
-In, Out = TypeVar("In"), TypeVar("Out")
+In = TypeVar("In")
+Out = TypeVar("Out")
 
 
 def as_finished(
