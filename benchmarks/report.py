@@ -60,9 +60,13 @@ def time_page(file):
         page.goto(file.as_uri())
         page.locator("#window", has_text="Showing").wait_for()
         opened_s = page.evaluate("performance.now()") / 1000
+        tools = page.context.new_cdp_session(page)
+        tools.send("Performance.enable", {"timeDomain": "threadTicks"})
         times = page.evaluate(REDRAWS_MS)
+        metrics = {m["name"]: m["value"] for m in tools.send("Performance.getMetrics")["metrics"]}
     zoom = f"{times[len(times) // 2]:.0f} ms, at most {times[-1]:.0f} ms"
-    return f"drawn after {opened_s:.1f} s; a zoom takes {zoom}"
+    cpu = f"{1000 * metrics['TaskDuration'] / len(times):.0f} ms of CPU on average"
+    return f"drawn after {opened_s:.1f} s; a zoom takes {zoom}, and {cpu}"
 
 
 def main(folder, repeats):
