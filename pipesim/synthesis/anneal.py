@@ -22,7 +22,7 @@ class Annealer:
         self.passes, self.random = passes, random
         stages = passes.problem.stages
         levels = [*range(2 * stages), *range(stages, 2 * stages)]
-        self._progress = [level for level in levels for _ in range(passes.stride)]
+        self._progress: list[int] = [level for level in levels for _ in range(passes.stride)]
 
     def run(self, rows: Rows, effort: int, heat_s: float, goal_s: float) -> tuple[float, Rows]:
         """The best step time and rows found. The temperature falls from `heat_s` to nothing."""

@@ -31,7 +31,7 @@ class Passes:
         down = np.arange(stages)
         self.stage_of_level = np.concatenate([down, down[::-1], down[::-1]])
         self.rank_of_level: list[int] = np.array(problem.placement)[self.stage_of_level].tolist()
-        self.first_weight = 2 * stages * self.stride  # passes from here on are weight gradients
+        self.first_weight: int = 2 * stages * self.stride  # the weight gradients start here
         self.count = 3 * stages * problem.microbatches
 
         self.seconds_by_level = self._by_level(problem.seconds)
