@@ -2,31 +2,61 @@
 
 from __future__ import annotations
 
-import importlib
 import io
-import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
 
-from pipesim.cli import commands
+from pipesim.cli.commands import (
+    calibrate,
+    diff,
+    examples,
+    execute,
+    export,
+    import_,
+    init,
+    plan,
+    run,
+    schedules,
+    schema,
+    sweep,
+    validate,
+    verify,
+)
 from pipesim.cli.console import BAD_INPUT
 from pipesim.errors import InputError
+
+COMMANDS: dict[str, Callable[..., None]] = {
+    "run": run.command,
+    "verify": verify.command,
+    "plan": plan.command,
+    "sweep": sweep.command,
+    "schedules": schedules.command,
+    "import": import_.command,
+    "export": export.command,
+    "validate": validate.command,
+    "calibrate": calibrate.command,
+    "diff": diff.command,
+    "execute": execute.command,
+    "examples": examples.command,
+    "init": init.command,
+    "schema": schema.command,
+}
 
 
 def build_app() -> typer.Typer:
     app = typer.Typer(
         add_completion=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
     app.callback()(_options)
-    for module in pkgutil.iter_modules(commands.__path__):
-        command = importlib.import_module(f"{commands.__name__}.{module.name}").command
-        app.command(module.name.rstrip("_"))(command)
+    for name, command in COMMANDS.items():
+        app.command(name)(command)
     return app
 
 

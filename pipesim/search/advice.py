@@ -88,7 +88,7 @@ def _trials(
             if job is None:  # a default schedule that the new layout no longer allows
                 continue
             visits = len(job.placement) * job.shape.microbatches
-            if visits <= visits_left and set(job.warnings) <= set(base.warnings):
+            if visits <= visits_left and set(job.warnings) <= set(base.job.warnings):
                 visits_left -= visits
                 yield change, job, simulate_job(job, "fast", effort=0)
         except InputError:  # the change does not suit this scenario

@@ -7,12 +7,18 @@ from functools import cached_property
 from typing import Any
 
 from pipesim.cost.table import Costs
+from pipesim.graph.tasks import Kind
 from pipesim.schedule.actions import Schedule
 from pipesim.schedule.frameworks import unavailable
 from pipesim.sim.jitter import StepTimeSpread, jittered
 from pipesim.sim.memory import RankMemory, rank_memories
 from pipesim.sim.timeline import Timeline
 from pipesim.spec.job import Job, Workload
+
+_SPLIT_RECOMPUTE = (  # reported in pytorch/torchtitan, thread 773
+    "a split backward with full recomputation has run many times slower in torch than this "
+    "simulation, which recomputes once; measure it before you rely on it"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +101,10 @@ class Result:
 
     @property
     def warnings(self) -> tuple[str, ...]:
+        work = self.workload
+        recomputes = work and any(map(work.recomputed_layers, range(self.schedule.stages)))
+        if recomputes and (self.timeline.graph.kind == Kind.WEIGHT_GRAD).any():
+            return (*self.job.warnings, _SPLIT_RECOMPUTE)
         return self.job.warnings
 
     @property
