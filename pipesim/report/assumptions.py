@@ -61,8 +61,12 @@ def schedule_assumptions(labels: Sequence[str], results: Sequence[Result]) -> Ta
         + column("Chunks", [result.job.shape.chunks for result in results], str)
         + column("Transfers", transfers, str, numeric=False)
         + column("Layers a stage", works, lambda w: _numbers(w.layers_per_stage), numeric=False)
-        + column("Recomputed", works, lambda work: _numbers(work.recompute), numeric=False)
+        + column("Recomputed", works, _recomputed, numeric=False)
     )
+
+
+def _recomputed(work: Workload) -> str:
+    return _numbers(work.recompute) if any(work.recompute) else "none"
 
 
 def _numbers(value: str | float | tuple[float, ...]) -> str:

@@ -18,7 +18,7 @@ def run_table(findings: Findings) -> Table:
     return (
         column("Schedule", labels, lambda cell: cell, numeric=False)
         + result_columns(results)
-        + column("Gradients", passed, _gradients)
+        + column("Gradients", passed, _gradients, spare=int(all(passed)))
     )
 
 

@@ -68,7 +68,7 @@ def _standing(best: Result, results: Sequence[Result]) -> str:
     is_outrun = any(result.step_time_s < best.step_time_s for result in results)
     gain = percent(1 - best.step_time_s / second.step_time_s)
     title = "the fastest that fits" if is_outrun else "fastest"
-    return f"{best.label} is {title}: {time}, {gain} less than {second.label}"
+    return f"{best.label} is {title}: {time}, {gain} below {second.label}"
 
 
 def observations(findings: Findings) -> list[str]:

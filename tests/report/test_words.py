@@ -7,7 +7,7 @@ from pipesim.report import words
     ("schedules", "expected"),
     [  # (m + p - 1) × 3 = 33, and (m + (p - 1) / 2) × 3 = 28.5
         (["1f1b"], "1f1b takes 33 s a step."),
-        (["1f1b", "interleaved"], "interleaved is fastest: 28.5 s, 13.6% less than 1f1b."),
+        (["1f1b", "interleaved"], "interleaved is fastest: 28.5 s, 13.6% below 1f1b."),
         (["gpipe", "1f1b"], "1f1b ties with gpipe at 33 s, in less memory."),
         (["1f1b", "1f1b"], "1f1b ties with 1f1b-2 at 33 s."),
     ],
