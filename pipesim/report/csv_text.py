@@ -17,7 +17,7 @@ def csv_text(rows: Iterable[Mapping[str, Any]]) -> str:
     listed = list(rows)
     keys = list(dict.fromkeys(key for row in listed for key in row))
     file = io.StringIO()
-    lines = [keys, *([row.get(key) for key in keys] for row in listed)]
+    lines: list[list[Any]] = [keys, *([row.get(key) for key in keys] for row in listed)]
     csv.writer(file, lineterminator="\n").writerows(map(_inert, line) for line in lines)
     return file.getvalue()
 
