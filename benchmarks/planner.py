@@ -1,6 +1,6 @@
 """CPU time and peak memory of `pipesim plan`, beside Calculon's search of the same job.
 
-    python benchmarks/planner.py [--calculon DIR] [--sample-s 30]
+    python benchmarks/planner.py [--calculon DIR] [--sample-s 120]
 
 DIR is a checkout of calculon-ai/calculon. Its search takes many minutes, so random parts of it are
 run for `--sample-s` seconds and the total is extrapolated by the parts' sizes. It searches with
@@ -89,7 +89,7 @@ def run_calculon(folder, sample_s):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calculon", type=Path)
-    parser.add_argument("--sample-s", type=float, default=30)
+    parser.add_argument("--sample-s", type=float, default=120)
     parser.add_argument("--framework", default="megatron")
     options = parser.parse_args()
     print(f"{'Job':24}{'Candidates':>12}{'Simulated':>11}{'CPU s':>8}{'MB':>6}{'Best step s':>13}")
