@@ -11,7 +11,7 @@ from pipesim.errors import InputError
 from pipesim.files import MAX_TEXT_BYTES, read_text
 from pipesim.formats.hf import import_config
 from pipesim.formats.imported import Imported, placed_in
-from pipesim.formats.megatron.log import MAX_LOG_BYTES, import_log, is_log
+from pipesim.formats.megatron.log import COLOUR_CODE, MAX_LOG_BYTES, import_log, is_log
 from pipesim.formats.megatron.script import import_script
 from pipesim.formats.mindformers.config import import_mindformers
 from pipesim.formats.profiler.traces import import_traces, is_trace
@@ -54,6 +54,11 @@ def import_files(
 def _import_file(path: Path, changes: Changes, variables: Mapping[str, str]) -> Imported:
     is_small = os.path.isfile(path) and os.path.getsize(path) <= MAX_TEXT_BYTES
     text = read_text(path, MAX_TEXT_BYTES if is_small else MAX_LOG_BYTES)
+    text = COLOUR_CODE.sub("", text)
+    if not text.strip():
+        raise InputError(f"is empty; give {_KINDS}")
+    if text.lstrip().startswith("```"):  # as pasted from a chat
+        text = re.sub(r"(?m)^```\w*$", "", text)
     is_shell = text.startswith("#!") or path.suffix.lower() in (".sh", ".slurm", ".sbatch")
     if not is_shell and is_log(text):
         return import_log(path, text, changes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -65,6 +66,13 @@ class Keys:
 
     def word(self, key: str, default: str = "") -> str:
         return self.read(key, lambda value: str(value).strip().lower(), default)
+
+    def refuse_misspelt(self, *known: str) -> None:
+        """Unknown keys are the other tool's, but one typo would leave a default in force."""
+        for key in sorted(self.entries.keys() - set(known)):
+            for meant in difflib.get_close_matches(key[:100], known, n=1, cutoff=0.92):
+                if meant not in self.entries:
+                    raise self.error(key, f"unknown key; did you mean {meant}?")
 
     def error(self, key: str, problem: str) -> InputError:
         return InputError(problem, key=self.find(key)[0])

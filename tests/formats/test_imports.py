@@ -58,6 +58,7 @@ def test_a_file_reads_the_same_however_it_is_saved(tmp_path, name):
         ("config.json", r'"(\w+)":', lambda match: match[0].upper()),
         ("config.json", r": (\d+),", r': "\1", // as a string'),
         ("config.json", "true", "true,"),
+        ("config.json", r"(?s).+", r"```json\n\g<0>```\n"),
         ("mindformers.yaml", r"\w+:", lambda match: match[0].title()),
         ("mindformers.yaml", r": (\d+|True)\n", r': "\1"\n'),
         ("mindformers.yaml", r"\A", "Llama on 16 devices\n\n"),
@@ -69,7 +70,7 @@ def test_a_file_reads_the_same_however_it_is_saved(tmp_path, name):
         ("flags.txt", r"(--[\w-]+) ", r"\1="),
         ("run.log", r"\A", "Job 42, started on Monday\n"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_file_reads_the_same_however_it_is_typed(tmp_path, name, old, new):
     clean = read(tmp_path, name, SAMPLES[name])

@@ -30,7 +30,7 @@ _SKIPPED = re.compile(r"number of skipped iterations: +[1-9]")
 _MEMORY = re.compile(
     rf"\[rank (\d{{1,7}})\][^\[\n]{{0,60}}memory \(mb\)[^\[\n]{{0,80}}max allocated: {_NUMBER}"
 )
-_COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
+COLOUR_CODE = re.compile(r"\x1b\[[0-9;]{0,20}m")
 
 
 def is_log(text: str) -> bool:
@@ -45,7 +45,7 @@ def read_log(path: Path, changes: Changes | None = None) -> Imported:
 def import_log(path: Path, text: str, changes: Changes | None = None) -> Imported:
     """Of several runs in one file, the last that got as far as a timed step."""
     imported = Imported(path, "a Megatron log", changes)
-    runs = _START.split(_COLOUR.sub("", text))[1:]
+    runs = _START.split(COLOUR_CODE.sub("", text))[1:]
     if not runs:
         raise InputError(
             "has no list of arguments between Megatron's dashed `arguments` lines; "

@@ -21,6 +21,10 @@ LOW_MEMORY = "ENABLE_LESS_MEM_VPP=1"
 SELECTIVE_DIFFERS = "select_recompute redoes the MLP's activation, and is priced as attention's"
 _SCHEDULERS = ("1f1b", "gpipe", "seqpipe", "seqvpp", "seqsmartvpp", "zero_bubble_v")
 _OTHER_LAYOUTS = {"parallelism": "PyNative", "distribute_parallel_config": "template v2"}
+_DEGREES = (
+    *(f"{kind}_parallel" for kind in ("data", "model", "context", "expert")),
+    *("pipeline_stage", "micro_batch_num", "use_seq_parallel"),
+)
 _MODEL = "model.model_config."
 _SHARDING = "parallel.parallel_optimizer_config."
 _MTP = "multi-token-prediction layers, which add to the last stage"
@@ -65,6 +69,8 @@ class _Config:
         self._imported, self._file, self._low_memory = imported, file, low_memory
         self._is_sharded = file.word("parallel.parallel_mode") not in ("0", "data_parallel")
         self._degrees = file.section("parallel_config") if self._is_sharded else Keys({})
+        self._degrees.refuse_misspelt(*_DEGREES)
+        file.refuse_misspelt("parallel_config", "recompute_config", "runner_config")
         pipeline = file.section("parallel.pipeline_config")
         interleaves = pipeline.flag("pipeline_interleave")
         chunks = file.whole(_MODEL + "pp_interleave_num", 1, high=MAX_CHUNKS)

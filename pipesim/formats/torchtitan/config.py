@@ -26,6 +26,11 @@ from pipesim.spec.document import MAX_CHUNKS, MAX_RANKS
 _MAX_BYTES = 256 * 1024
 _MODULES = "module_fqns_per_model_part|pipeline_parallel_module_fqns_per_model_part"
 _PER_STAGE = "pipeline_parallel_layers_per_stage"
+_USUAL_KEYS = (
+    *(f"{kind}_parallel_degree" for kind in ("pipeline", "tensor", "context", "expert")),
+    *("data_parallel_shard_degree", "data_parallel_replicate_degree", "local_batch_size"),
+    *("global_batch_size", "seq_len"),
+)
 _UNMODELLED = {
     "training.enable_cpu_offload": "weights and optimizer state in host memory",
     "optimizer.early_step_in_backward": "an optimizer step inside the backward",
@@ -58,6 +63,7 @@ class _Config:
         places = ("training", "experimental", "parallelism")  # the degrees have moved twice
         entries = {k: v for place in places for k, v in file.section(place).entries.items()}
         self._degrees = degrees = Keys(entries, "parallelism.")
+        degrees.refuse_misspelt(*_USUAL_KEYS)
         self._ranks = degrees.whole("pipeline_parallel_degree", 1, high=MAX_RANKS)
         self._copies = degrees.whole("data_parallel_replicate_degree", 1)
         self._local_batch = file.whole("training.local_batch_size|training.batch_size", 8)

@@ -90,6 +90,7 @@ def test_experts_that_span_tensor_parallel_devices_are_restated():
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
+        ({"parallel_config.context_paralel": 2}, "did you mean context_parallel"),
         ({"parallelism.pipeline_parallel": 2}, "PyNative"),
         ({"context.max_device_memory": "most"}, r"line 3: context\.max_device_memory: expected"),
         ({"parallel_config.pipeline_stage": "two"}, "pipeline_stage: expected"),

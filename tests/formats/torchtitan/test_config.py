@@ -51,6 +51,7 @@ def test_accumulation_over_several_pipeline_runs_is_reported():
         ("shard_degree = 4", "shard_degree = -1", "--set cluster.devices="),
         ('"8B"', '"debugmodel"', "--set model="),
         ("Interleaved1F1B", "Zigzag", "pipeline_parallel_schedule: unknown"),
+        ("pipeline_parallel_degree", "pipline_parallel_degree", "did you mean pipeline_parallel"),
         ("size = 2", "size = 3", "does not divide local_batch_size"),
         ("[activ", "pipeline_parallel_layers_per_stage = 7\n[activ", "gives 5 stages"),
         ("[activ", 'pipeline_parallel_schedule_csv = "gone.csv"\n[activ', "'gone.csv' is not here"),
