@@ -47,8 +47,8 @@ def index_actions(schedule: Schedule) -> ActionIndex:
     """Number the actions, or raise ActionError for the first that is wrong."""
     lengths = [len(row) for row in schedule.rows]
     if 0 in lengths:
-        rank = lengths.index(0)
-        raise ActionError(f"rank {rank} has no actions; give it a stage or remove its row", rank)
+        idle = lengths.index(0)
+        raise ActionError(f"rank {idle} has no actions; give it a stage or remove its row", idle)
     kind, stage, microbatch, paired = np.concatenate(schedule.rows).T.copy()
     number = np.full((len(Pass), schedule.stages, schedule.microbatches), ABSENT)
     number[kind, stage, microbatch] = np.arange(len(kind))
