@@ -14,7 +14,7 @@ from typing import Any
 
 from pipesim.errors import InputError
 from pipesim.resolve import simulate_job
-from pipesim.search.changes import Change, memory_savers, speed_ups
+from pipesim.search.changes import Change, last_resorts, memory_savers, speed_ups
 from pipesim.sim.result import Result
 from pipesim.spec.job import Job
 from pipesim.spec.scenario import Scenario
@@ -61,6 +61,7 @@ def advise(scenario: Scenario, results: Sequence[Result]) -> tuple[Advice, ...]:
     for result in results:
         if result.fits is False:
             fixes = _ranked(scenario, result, memory_savers(scenario, result))
+            fixes = fixes or _ranked(scenario, result, last_resorts(result))
             advice += [_confirm(result, change, job) for change, job, _ in fixes[:1]]
     return tuple(advice)
 

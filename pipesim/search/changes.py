@@ -76,8 +76,16 @@ def memory_savers(scenario: Scenario, result: Result) -> Iterator[Change]:
     for level in range(work.zero + 1, 4):
         yield Change("zero", f"use ZeRO level {level}", {"parallel.zero": level})
     yield from _balanced(scenario, result)
-    for factor in (2, 4, 8):
-        yield from _resized(result, work, factor)
+    yield from _resized(result, work, factor=2)
+
+
+def last_resorts(result: Result) -> Iterator[Change]:
+    """Larger steps, for a schedule that none of the memory savers makes fit."""
+    assert result.workload
+    for factor in (4, 8):
+        yield from _resized(result, result.workload, factor)
+    if result.job.schedule != "1f1b":
+        yield Change("schedule", "use 1f1b in its place", {"schedules": [{"name": "1f1b"}]})
 
 
 def _balanced(scenario: Scenario, result: Result) -> Iterator[Change]:
