@@ -64,6 +64,10 @@ class Result:
     def mfu(self) -> float | None:
         return self.costs.ideal_s and self.costs.ideal_s / self.step_time_s
 
+    @property
+    def layers_per_stage(self) -> list[int] | None:
+        return list(self.workload.layers_per_stage) if self.workload else None
+
     @cached_property
     def memory(self) -> tuple[RankMemory, ...]:
         return rank_memories(self.schedule, self.costs)
@@ -129,7 +133,7 @@ class Result:
             "mfu": self.mfu,
             "fits": self.fits,
             "marginal": self.marginal,
-            "layers_per_stage": list(work.layers_per_stage) if work else None,
+            "layers_per_stage": self.layers_per_stage,
             "recompute": list(recompute) if isinstance(recompute, tuple) else recompute,
             "ranks": [self._rank_dict(rank) for rank in range(len(self.memory))],
             "warnings": list(self.warnings),
