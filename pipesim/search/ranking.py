@@ -137,7 +137,7 @@ class Ranking:
         """In turns that grow longer and include fewer, so that the best gets the most."""
         stop = self.effort + effort
         for rounds, places in ((3, 3 * self._top), (6, self._top), (ROUNDS, 1)):
-            limit_s = self._cutoff_s() * SPLIT_DOUBT
+            limit_s = self._cutoff_s() * SPLIT_DOUBT**2
             close = [c for c in self.leaders()[:places] if c.time_s <= limit_s]
             for contender in close:
                 contender.search.improve(rounds, min(effort / 3 / len(close), stop - self.effort))
