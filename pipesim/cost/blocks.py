@@ -110,5 +110,7 @@ def _pass_time(
     # The host queues kernels ahead of the device, so its time shows only where it is the longer.
     device_s = compute_s + recompute_s + sum(exposed.values())
     host_s = launches * setup.framework.launch_us * 1e-6
-    starved_s = (device_s**HOST_CORNER + host_s**HOST_CORNER) ** (1 / HOST_CORNER) - device_s
+    shorter_s, longer_s = sorted((device_s, host_s))
+    corner = (1 + (shorter_s / longer_s) ** HOST_CORNER) ** (1 / HOST_CORNER) if longer_s else 1
+    starved_s = longer_s * corner - device_s
     return PassTime(compute_s + max(0.0, starved_s), recompute_s, *exposed.values())
