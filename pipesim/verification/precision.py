@@ -69,7 +69,7 @@ def precision_report(
     layers = (twin.work.model.layers,)
     twin = replace(twin, work=replace(twin.work, tp=1, layers_per_stage=layers, recompute="none"))
     share = 1 / np.count_nonzero(labels != PADDING)
-    (exact,) = _gradients(twin, tokens, labels, share, parts=1)
+    (exact,) = _gradients(replace(twin, dtype=np.float64), tokens, labels, share, parts=1)
     peak = max(np.abs(gradient).max() for gradient in exact.values())
     scale = 2.0 ** np.floor(np.log2(_FLOAT16_PEAK / peak))
     # A key's bias has no gradient but for rounding, so it has no relative error either.

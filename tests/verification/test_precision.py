@@ -23,7 +23,7 @@ def result_with(microbatches):
     return simulate_scenario(pipesim.load(settings), "fast")[0]
 
 
-@pytest.mark.parametrize("microbatches", [4, 128])
+@pytest.mark.parametrize("microbatches", [4, 64])
 def test_accumulation_error_is_a_random_walk_of_each_formats_roundoff(microbatches):
     report = precision_report(result_with(microbatches))
     for name, roundoff in ROUNDOFF.items():

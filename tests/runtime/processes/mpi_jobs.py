@@ -38,7 +38,7 @@ def exchange(transport):
 
 
 def fail(how, transport):
-    """Process 1 fails in its task, or while it waits, and process 0 waits for it."""
+    """Process 1 fails in its task, and process 0 waits for it."""
     (me,) = transport.local_devices(Grid(pp=2))
     with transport.running(me, Task(Kind.BACKWARD, me.rank, 3, me.rank)):
         if me.rank == 1 and how == "raise":
@@ -47,7 +47,4 @@ def fail(how, transport):
             os.kill(os.getpid(), signal.SIGKILL)
         if me.rank == 1 and how == "sleep":
             time.sleep(100)
-        if me.rank == 1 and how == "freeze":
-            signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGSTOP))
-            signal.setitimer(signal.ITIMER_REAL, 0.1)
         transport.receive(me._replace(rank=1 - me.rank), me, Tag("gradient", 0, 3))

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from pipesim.runtime.processes import mpiexec
-from pipesim.runtime.processes.launch import ProcessFailure, run_processes
+from pipesim.runtime.processes.board import Board, State
+from pipesim.runtime.processes.launch import ProcessFailure, _hang, run_processes
 from pipesim.runtime.transport import InProcessTransport
 
 pytestmark = pytest.mark.skipif(not mpiexec.find_mpiexec(), reason="needs mpi4py and mpiexec")
@@ -38,14 +39,23 @@ def test_messages_and_collectives_equal_those_of_one_process(jobs):
         ("raise", f"^{SECOND} failed in task 1B3: ZeroDivisionError: no luck"),
         ("kill", f"^{SECOND} died in task 1B3: it was killed"),
         ("sleep", f"^{SECOND} hangs in task 1B3: nothing"),
-        ("freeze", f"^{SECOND} hangs while waiting for the gradient of micro-batch 3"),
-        ("deadlock", f"^all processes .* {SECOND} waits for the gradient .* from process 0"),
     ],
 )
 def test_the_process_that_fails_is_named(jobs, how, message):
     timeout_s = 60 if how in ("raise", "kill") else 1
     with pytest.raises(ProcessFailure, match=message):
         run_processes(partial(jobs.fail, how), 2, timeout_s)
+
+
+def test_of_waiting_processes_only_one_that_stopped_polling_is_blamed(tmp_path):
+    board = Board(tmp_path, 2)
+    for process in range(2):
+        board.post(process, state=State.WAITING, awaited=f"process {1 - process}")
+    before = board.read()
+    board.poll(0)
+    assert _hang(before, board.read(), 5).startswith("process 1 hangs while waiting for process 0:")
+    board.poll(1)
+    assert _hang(before, board.read(), 5).startswith("all processes have waited for 5 s: process 0")
 
 
 @pytest.mark.parametrize("user", [0, 1000])

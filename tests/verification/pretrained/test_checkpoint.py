@@ -96,3 +96,10 @@ def test_truncated_pickled_and_absent_weights_are_refused(cli, folder):
     file.rename(folder / "pytorch_model.bin")
     assert "holds no .safetensors" in cli("verify", "run.yaml", "--weights", "tiny").err
     assert "no such folder" in cli("verify", "run.yaml", "--weights", "elsewhere").err
+
+
+def test_rounding_on_float32_weights_is_measured_against_float64(cli, folder):
+    report = cli("verify", "run.yaml", "--weights", "tiny", "--precision", "--json").json[
+        "precision"
+    ]
+    assert 1e-8 < report["computation"]["float32"]["typical"] < 1e-5

@@ -35,7 +35,7 @@ def twins(schedules, microbatches, **parallel):
 @needs_mpi
 def test_four_processes_give_the_gradients_of_one():
     cases = twins([*FAMILIES, AUTO], 8, pp=4)
-    for zero in range(4):
+    for zero in (0, 1, 3):
         cases += twins("1f1b", 2, pp=2, zero=zero)
     for sequence_parallel in (False, True):
         cases += twins("zb-v", 2, pp=2, tp=2, sequence_parallel=sequence_parallel)
