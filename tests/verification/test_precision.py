@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from pipesim.verification.checks import execute, relative_errors
-from pipesim.verification.twin import twin_of
 
 import pipesim
 from pipesim.resolve import simulate_scenario
+from pipesim.verification.checks import execute, relative_errors
 from pipesim.verification.precision import precision_report
+from pipesim.verification.twin import twin_of
 
 ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 SCENARIO = "{parallel: {pp: 1}, costs: {forward: 1, backward_input: 1, backward_weight: 1}}"

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from pipesim.verification.checks import unsplit_gradients
-from pipesim.verification.twin import twin_of
 from safetensors.numpy import save_file
 
 import pipesim
 from pipesim import nn
 from pipesim.resolve import simulate_scenario
 from pipesim.runtime.transport import InProcessTransport
+from pipesim.verification.checks import unsplit_gradients
 from pipesim.verification.diff.diagnose import diagnose
+from pipesim.verification.twin import twin_of
 
 MICROBATCHES, DP = 4, 2
 SCENARIO = {

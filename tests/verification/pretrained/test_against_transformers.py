@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from pipesim.verification.checks import execute
 from safetensors.numpy import save_file
 
 import pipesim
 from pipesim.resolve import simulate_scenario
+from pipesim.verification.checks import execute
 from pipesim.verification.diff.diagnose import diagnose
 from pipesim.verification.pretrained.twin import RealTwins
 

@@ -1,14 +1,14 @@
 from dataclasses import replace
 
 import pytest
-from pipesim.verification.checks import execute
-from pipesim.verification.twin import twin_of
 
 import pipesim
 from pipesim.resolve import simulate_scenario
 from pipesim.runtime.processes.mpiexec import find_mpiexec
 from pipesim.schedule.catalog import AUTO, FAMILIES
+from pipesim.verification.checks import execute
 from pipesim.verification.real_run import gradients
+from pipesim.verification.twin import twin_of
 
 needs_mpi = pytest.mark.skipif(not find_mpiexec(), reason="needs mpi4py and mpiexec")
 SCENARIO = """
