@@ -103,7 +103,8 @@ class Forecast:
             return np.zeros((len(splits), len(self.limits_bytes)), np.int64)
         if self._uniform:
             return np.repeat(splits.max(axis=1)[:, None], len(self.limits_bytes), axis=1)
-        return (splits @ self._on_rank).astype(np.int64)
+        on_ranks: Ints = (splits @ self._on_rank).astype(np.int64)
+        return on_ranks
 
     def levels(self, splits: Ints, form: Form) -> Ints:
         """The least that fits, by bisection; the most there is where nothing does."""
@@ -121,7 +122,7 @@ class Forecast:
 
     def raised(self, too_full: np.ndarray) -> np.ndarray:
         """Whose level has to rise, given which ranks do not fit."""
-        return too_full.any(axis=1, keepdims=True) if self._uniform else too_full
+        return np.asarray(too_full.any(axis=1, keepdims=True)) if self._uniform else too_full
 
     def recomputed(self, splits: Ints, levels: Ints) -> Ints:
         if isinstance(self._recompute, tuple):

@@ -24,7 +24,7 @@ def first_guesses(rates: Rates, placement: tuple[int, ...]) -> list[Ints]:
     fixed, layer = seconds[:, FIXED], seconds[:, LAYERS : LAYERS + len(kinds)] @ kinds
     rank_of = np.array(placement)
     totals = level_out(
-        np.bincount(rank_of, fixed),
+        np.bincount(rank_of, fixed).astype(np.float64),
         np.bincount(rank_of, layer) / np.bincount(rank_of),
         rates.layers,
     )

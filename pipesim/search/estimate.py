@@ -169,8 +169,8 @@ class Estimator:
         count = np.arange(self.layers + 1)
 
         def held(part: Part) -> Floats:
-            sizes: Floats = habits.peaks @ (part.held_bytes, part.kept_bytes)
-            return sizes.max(axis=1)[:, None]
+            sizes = habits.peaks @ (part.held_bytes, part.kept_bytes)
+            return np.asarray(sizes.max(axis=1, keepdims=True))
 
         rank_bytes, end_bytes, layer_bytes = state.static_bytes
         rank_bytes += self._buffers(layout, chunks)
