@@ -9,7 +9,6 @@ from typing import Any
 from pipesim.errors import InputError
 from pipesim.nn.context import ParallelContext
 from pipesim.nn.stack import Stack, read_stack
-from pipesim.search.planner import plan
 from pipesim.spec.settings import Settings
 from pipesim.spec.workload import divisors
 
@@ -31,6 +30,8 @@ def unplanned_stack(network: Any, context: ParallelContext) -> Stack:
 
 def fastest_depth(settings: Settings, stack: Stack, context: ParallelContext) -> Settings:
     """The scenario of the fastest depth up to `pipeline_stages` that fits in memory."""
+    from pipesim.search.planner import plan
+
     if "devices" not in settings["cluster"]:
         raise InputError("needs the number of devices; set device_num", key="auto_pipeline")
     plans = [

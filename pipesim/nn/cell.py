@@ -115,17 +115,16 @@ class Cell:
 
     def __setattr__(self, name: str, value: object) -> None:
         if isinstance(value, Parameter):
-            self._adopt(value, name if value.name == UNNAMED else value.name)
+            self._adopt({value: name if value.name == UNNAMED else value.name})
         elif isinstance(value, Cell) and self.auto_prefix:
-            for path, parameter in value.parameters_and_names(name):
-                self._adopt(parameter, path)
+            self._adopt(_walk(value, name)[1])
         super().__setattr__(name, value)
 
-    def _adopt(self, parameter: Parameter, name: str) -> None:
+    def _adopt(self, names: Mapping[Parameter, str]) -> None:
         adopted = vars(self).setdefault("_adopted", set())
-        if parameter not in adopted:  # a tied weight keeps its first name
-            adopted.add(parameter)
-            parameter.name = name
+        for parameter in names.keys() - adopted:  # a tied weight keeps its first name
+            parameter.name = names[parameter]
+        adopted.update(names)
 
     def name_cells(self) -> dict[str, Cell]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Cell)}
@@ -135,22 +134,10 @@ class Cell:
 
     def cells_and_names(self, *, name_prefix: str = "") -> Iterator[tuple[str, Cell]]:
         """This cell and all below it, each once, with its dotted path."""
-        seen: set[int] = set()
-        unseen: list[tuple[str, Cell]] = [(name_prefix, self)]
-        while unseen:
-            path, cell = unseen.pop()
-            if id(cell) not in seen:
-                seen.add(id(cell))
-                yield path, cell
-                unseen += reversed([(_join(path, n), c) for n, c in cell.name_cells().items()])
+        return iter(_walk(self, name_prefix)[0].values())
 
     def parameters_and_names(self, name_prefix: str = "") -> Iterator[tuple[str, Parameter]]:
-        seen: set[Parameter] = set()
-        for path, cell in self.cells_and_names(name_prefix=name_prefix):
-            for name, value in vars(cell).items():
-                if isinstance(value, Parameter) and value not in seen:
-                    seen.add(value)
-                    yield _join(path, name), value
+        return ((path, parameter) for parameter, path in _walk(self, name_prefix)[1].items())
 
     def get_parameters(self) -> Iterator[Parameter]:
         return (parameter for _, parameter in self.parameters_and_names())
@@ -160,6 +147,25 @@ class Cell:
 
     def trainable_params(self) -> list[Parameter]:
         return [parameter for parameter in self.get_parameters() if parameter.requires_grad]
+
+
+def _walk(root: Cell, prefix: str) -> tuple[dict[int, tuple[str, Cell]], dict[Parameter, str]]:
+    """The first path of each cell and parameter, in one pass: a mixture has 10⁵ of them."""
+    cells: dict[int, tuple[str, Cell]] = {}
+    parameters: dict[Parameter, str] = {}
+    unseen = [(prefix, root)]
+    while unseen:
+        path, cell = unseen.pop()
+        if id(cell) in cells:
+            continue
+        cells[id(cell)], stem, below = (path, cell), path and f"{path}.", len(unseen)
+        for name, value in vars(cell).items():
+            if isinstance(value, (Cell, Parameter)):
+                if isinstance(value, Cell):
+                    unseen.insert(below, (stem + name, value))
+                else:
+                    parameters.setdefault(value, stem + name)
+    return cells, parameters
 
 
 def loss_of(network: Cell) -> Cell | None:

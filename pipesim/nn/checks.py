@@ -17,7 +17,7 @@ def flag(value: object, name: str) -> bool:
 
 
 def whole(value: object, name: str, low: int = 1, high: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)):
         raise TypeError(f"{name}: expected an int such as {max(low, 1)}, not {shown(value)}")
     if not low <= int(value) <= high:
         allowed = f"at least {low}" if high == math.inf else f"{low} to {high}"

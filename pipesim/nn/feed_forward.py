@@ -17,7 +17,7 @@ from pipesim.spec.model import Model
 
 class MLP(Cell):
     def __init__(self, model: Model, width: int, activation: Activation, dense: MakeDense) -> None:
-        super().__init__()
+        super().__init__(auto_prefix=False)
         sizes = (model.hidden, width, model.mlp_bias)
         self.gate = dense(*sizes).split_columns() if model.gated_mlp else None
         self.up = dense(*sizes).split_columns()
@@ -41,7 +41,7 @@ class MixtureOfExperts(Cell):
     """
 
     def __init__(self, model: Model, activation: Activation, dense: MakeDense) -> None:
-        super().__init__()
+        super().__init__(auto_prefix=False)
 
         def experts(count: int) -> SequentialCell:
             width = model.expert_ffn_hidden

@@ -21,13 +21,6 @@ def rows(array: Array) -> Array:
     return array.reshape(-1, array.shape[-1])
 
 
-def _times(x: Array, matrix: Array) -> Array:
-    """numpy multiplies one matrix far faster than a stack of them."""
-    if x.ndim < 3 or len(x) == 1:
-        return matmul(x, matrix)
-    return matmul(rows(x), matrix).reshape(*x.shape[:-1], matrix.shape[1])
-
-
 def _parameter(
     init: Init | Parameter, shape: tuple[int, ...], dtype: DTypeLike | None
 ) -> Parameter:
@@ -87,7 +80,7 @@ class Dense(Cell):
     def forward(self, x: Array, /, *_: Any) -> tuple[Array, Any]:
         if x.shape[-1:] != self.weight.shape[1:]:
             raise ValueError(f"{self.weight.name} takes {self.in_channels} features, not {x.shape}")
-        y = _times(x, self.weight.data.T)
+        y = matmul(x, self.weight.data.T)
         if self.bias and self._adds_bias:
             y = y + self.bias.data
         return (self.activation.forward(y)[0], (x, y)) if self.activation else (y, x)
@@ -95,7 +88,7 @@ class Dense(Cell):
     def backward_input(self, x: Any, dy: Array, /) -> tuple[Array, Any]:
         if self.activation:
             x, dy = x[0], self.activation.backward_input(x[1], dy)[0]
-        return _times(dy, self.weight.data), (x, dy)
+        return matmul(dy, self.weight.data), (x, dy)
 
     def backward_weight(self, pending: Any, /) -> dict[str, Array]:
         x, dy = rows(pending[0]), rows(pending[1])

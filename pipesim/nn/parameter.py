@@ -6,6 +6,7 @@ import math
 import re
 import zlib
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -19,10 +20,12 @@ Init = ArrayLike | Initializer | str
 UNNAMED = "Parameter"
 
 
-def normal(deviation: float, mean: float = 0.0) -> Initializer:
-    return lambda random, shape: random.normal(mean, deviation, shape)
+@cache
+def normal(deviation: float) -> Initializer:
+    return lambda random, shape: random.normal(0.0, deviation, shape)
 
 
+@cache
 def uniform(bound: float) -> Initializer:
     return lambda random, shape: random.uniform(-bound, bound, shape)
 
@@ -68,10 +71,10 @@ class Parameter:
         self.accu_grad: Parameter | None = None  # a reducer's buffer, which backwards add into
         self.version = 0  # rises with each change, so that devices notice one made elsewhere
         self._value: Array | None = None
-        self._read: Callable[[], ArrayLike]
+        self._source: Callable[[], ArrayLike] | None = None
         if shape is not None and (initializer := _initializer(default_input)):
             self.shape, self.dtype = tuple(shape), float_dtype(dtype or np.float32)
-            self._read = lambda: initializer(self._generator(), self.shape)
+            self._initializer = initializer
             return
         if isinstance(default_input, str) or callable(default_input):
             raise ValueError("a parameter made by an initializer needs a shape")
@@ -81,8 +84,11 @@ class Parameter:
         self.dtype = float_dtype(dtype or own_dtype)
         self.set_data(given)
 
-    def _generator(self) -> np.random.Generator:
-        return np.random.default_rng([self.seed, zlib.crc32(self.name.encode())])
+    def _read(self) -> ArrayLike:
+        if self._source:
+            return self._source()
+        random = np.random.default_rng([self.seed, zlib.crc32(self.name.encode())])
+        return self._initializer(random, self.shape)
 
     @property
     def size(self) -> int:
@@ -122,7 +128,7 @@ class Parameter:
 
     def read_from(self, source: Callable[[], ArrayLike]) -> None:
         """From now on the value is what `source` returns, when it is first needed."""
-        self._read, self._value = source, None
+        self._source, self._value = source, None
         self.version += 1
 
     def _fitting(self, value: Array) -> Array:

@@ -105,7 +105,7 @@ class Runner:
         )
         self._unbroadcast = []
         grid = self.stack.grid
-        viewer = grid.devices[self.stack.context.global_rank]._replace(rank=self.plan.placement[-1])
+        viewer = grid.devices[self.stack.context.global_rank].on_rank(self.plan.placement[-1])
         names = tuple(parameter.name for parameter in self.trained) if rule else ()
         return Execution(grid, order, names, viewer, reports)
 

@@ -59,7 +59,7 @@ class DecoderLayer(Cell):
     """With one norm, attention and MLP run side by side; a third and fourth follow them (Gemma)."""
 
     def __init__(self, parts: _Parts, layer: int, frequencies: tuple[float, ...]) -> None:
-        super().__init__()
+        super().__init__(auto_prefix=False)  # the transformer names all parameters, once
         norms = parts.model.norms_per_layer
         if norms > 4:
             raise InputError(f"a layer has places for 4, not {norms}", key="norms_per_layer")
@@ -140,10 +140,10 @@ class Transformer(Cell):
         head = self.embedding.weight if model.tied_embeddings else table
         self.head = OutputHead(model.hidden, model.vocab, head, has_bias=False, dtype=parts.dtype)
         self.embedding.weight.split_axis = self.head.weight.split_axis = 0
-        for _, cell in self.cells_and_names():
-            cell.tp, cell.sequence_parallel = tp, sequence_parallel and tp > 1
-            cell.regather_inputs = regather_inputs and cell.sequence_parallel
-        for parameter in self.get_parameters():
+        for _, cell in self.cells_and_names() if tp > 1 else ():
+            cell.tp, cell.sequence_parallel = tp, sequence_parallel
+            cell.regather_inputs = regather_inputs and sequence_parallel
+        for parameter in self.get_parameters() if seed or weights is not None else ():
             parameter.seed = seed
             if weights is not None:
                 parameter.read_from(_reader(weights, parameter))

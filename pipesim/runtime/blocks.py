@@ -38,22 +38,22 @@ class Leaf:
 
     def __init__(self, layer: Layer, weights: Mapping[str, Weight], is_loss: bool) -> None:
         self.layer, self.weights, self.is_loss = layer, weights, is_loss
-        self._trains = any(weight.spec.trainable for weight in weights.values())
+        self._trained = [
+            (name, weight) for name, weight in weights.items() if weight.spec.trainable
+        ]
 
     async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
         return self.layer.forward(x, *labels) if self.is_loss else self.layer.forward(x)
 
     async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
         dx, arrays = self.layer.backward_input(saved, dy)
-        if self._trains:
+        if self._trained:
             pending.append((self, arrays))
         return dx
 
     def add_weight_gradients(self, arrays: Any) -> None:
         gradients = self.layer.backward_weight(arrays)
-        for name, weight in self.weights.items():
-            if not weight.spec.trainable:
-                continue
+        for name, weight in self._trained:
             if name not in gradients or gradients[name].shape != weight.shape:
                 raise ValueError(
                     f"{type(self.layer).__name__}.backward_weight must return a gradient of "

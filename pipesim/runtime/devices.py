@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from itertools import product
 from typing import NamedTuple
@@ -19,6 +20,9 @@ class Device(NamedTuple):
     rank: int = 0
     replica: int = 0
     tensor: int = 0
+
+    def on_rank(self, rank: int) -> Device:
+        return Device(rank, self.replica, self.tensor)
 
     def __str__(self) -> str:
         return f"rank {self.rank}, replica {self.replica}, tensor shard {self.tensor}"
@@ -64,7 +68,7 @@ def assemble(name: str, pieces: Iterable[Piece]) -> Array:
     for piece in pieces:
         distinct.setdefault(tuple(part.start for part in piece.region), piece)
     found = list(distinct.values())
-    if not found or sum(piece.array.size for piece in found) != np.prod(found[0].shape):
+    if not found or sum(piece.array.size for piece in found) != math.prod(found[0].shape):
         raise RuntimeError(f"part of {name} is held by another process; collect its shards first")
     tensor = np.empty(found[0].shape, found[0].array.dtype)
     for piece in found:

@@ -78,7 +78,7 @@ class Holding:
         for name in self.plan.tied:
             if (weight := self.weights.get(name)) and weight.spec.trainable:
                 ranks = self.plan.holders(name)
-                group = self._join([self.device._replace(rank=rank) for rank in ranks])
+                group = self._join([self.device.on_rank(rank) for rank in ranks])
                 self._keep(await fusion.all_reduce(group, _gradients([weight]), "tied"))
 
     async def _sum_replicas(self, group: Group, weights: list[Weight]) -> None:

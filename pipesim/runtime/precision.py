@@ -47,7 +47,11 @@ def like(result: Array, source: Array) -> Array:
 
 
 def matmul(left: Array, right: Array) -> Array:
-    if left.itemsize > 2 and right.itemsize > 2:
+    """Over the last axis of `left`. numpy multiplies one matrix far faster than a stack of them."""
+    if left.itemsize == 2 or right.itemsize == 2:
+        product = matmul(wide(left), wide(right))
+        return like(product, left) if left.dtype == right.dtype else product
+    if left.ndim < 3 or len(left) == 1:
         return left @ right
-    product: Array = wide(left) @ wide(right)
-    return like(product, left) if left.dtype == right.dtype else product
+    product = left.reshape(-1, left.shape[-1]) @ right
+    return product.reshape(*left.shape[:-1], right.shape[1])

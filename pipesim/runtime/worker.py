@@ -47,6 +47,7 @@ class Worker:
             for index, bucket in enumerate(self.plan.buckets[stage])
         }
         self.tied_exchanged = False
+        self.sharded = {stage: holding.sharded_weights(stage) for stage in holding.stages}
         holding.task = None
         for weight in holding.weights.values():
             weight.clear_gradients()
@@ -125,7 +126,7 @@ class Worker:
 
     async def report_result(self, to_all_ranks: bool) -> None:
         """The last rank adds up the outputs. It must be called before the others."""
-        source, tag = self.device._replace(rank=self.plan.placement[-1]), Tag("result")
+        source, tag = self.device.on_rank(self.plan.placement[-1]), Tag("result")
         if self.device != source:
             if to_all_ranks:
                 self.report.loss = self.transport.receive(source, self.device, tag)
@@ -163,20 +164,19 @@ class Worker:
             leaf.add_weight_gradients(arrays)
         self.weight_passes[stage] += 1
         if self.plan.sharding.level >= 2:
-            await self.holding.scatter_gradients(self.holding.sharded_weights(stage))
+            await self.holding.scatter_gradients(self.sharded[stage])
 
     async def _reduce_bucket(self, stage: int, index: int) -> None:
         names = self.unreduced.pop((stage, index))
         await self.holding.reduce([self.holding.weights[name] for name in names])
 
     async def _fetch_weights(self, stage: int) -> None:
-        if self.plan.sharding.level:
-            weights = self.holding.sharded_weights(stage)
-            await self.holding.gather([weight for weight in weights if weight.working is None])
+        if missing := [weight for weight in self.sharded[stage] if weight.working is None]:
+            await self.holding.gather(missing)
 
     def _drop_weights(self, stage: int) -> None:
         if self.plan.sharding.level == 3:
-            for weight in self.holding.sharded_weights(stage):
+            for weight in self.sharded[stage]:
                 weight.working = None
 
     async def _measure_norm(self) -> None:
@@ -221,13 +221,13 @@ class Worker:
             self._transmit(rank, tag, array)
 
     def _transmit(self, rank: int, tag: Tag, array: Array) -> None:
-        self.transport.send(self.device, self.device._replace(rank=rank), tag, array)
+        self.transport.send(self.device, self.device.on_rank(rank), tag, array)
         moved = Traffic(self.device, self.holding.task, "send", tag.purpose, array.nbytes)
         self.report.traffic.append(moved)
 
     def _receive(self, purpose: Purpose, sender: int, task: Task) -> list[Array]:
         tag = Tag(purpose, task.stage, task.index)
-        source = self.device._replace(rank=self.plan.placement[sender])
+        source = self.device.on_rank(self.plan.placement[sender])
         if source == self.device:
             return self._slices(self.handed_over.pop(tag))
         return self._slices(self.transport.receive(source, self.device, tag))
