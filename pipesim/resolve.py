@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pipesim.cost.price import price
 from pipesim.errors import InputError, ScenarioError
+from pipesim.graph.deadlock import DeadlockError
 from pipesim.schedule.catalog import AUTO
 from pipesim.sim.graphs import graph_of
 from pipesim.sim.result import Result
@@ -24,6 +25,11 @@ def simulate_job(job: Job, engine: Engine = "simpy", effort: float = 1.0) -> Res
     try:
         return _simulate(job, engine, effort)
     except InputError as error:
+        if isinstance(error, DeadlockError) and job.shape.group:  # the user wrote no actions
+            cycle = error.problem[error.problem.index("\n") :]
+            fix = "remove it, or use a group that the micro-batches are a multiple of, from pp up"
+            problem = f"groups of {job.shape.group} deadlock; {fix}. The ranks wait in a cycle:"
+            raise DeadlockError(problem + cycle, key=f"{job.key}.group") from None
         error.key = error.key or job.key
         raise
 

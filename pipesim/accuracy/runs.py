@@ -17,6 +17,7 @@ from pipesim.formats.yaml_text import parse_yaml
 from pipesim.spec.document import Cluster, Document, Parallel, Training
 from pipesim.spec.job import Job, Workload
 from pipesim.spec.section import Section
+from pipesim.spec.settings import with_changes
 from pipesim.spec.values import Flag, number_between, one_of
 from pipesim.units import GIB
 
@@ -86,7 +87,7 @@ def _run(row: Row, path: Path, changes: Changes) -> Run:
         if not {"schedules.0.csv", "schedules.0.rows"} & settings.keys():
             settings.setdefault("schedules.0.name", "1f1b")
         measured = _measured(figures)
-        jobs = Draft({}, path).changed(settings | dict(changes)).build().jobs
+        jobs = Draft(with_changes({}, settings), path).changed(changes).build().jobs
         job, work = _only_job(jobs)
     except InputError as error:
         raise in_table(error, path, row.line) from None

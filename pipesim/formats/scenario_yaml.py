@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,18 +26,23 @@ class Draft:
     settings: Settings
     file: Path | None = None
     text: YamlDocument = field(default_factory=YamlDocument)
+    changed_keys: tuple[str, ...] = ()
 
     def changed(self, changes: Changes) -> Draft:
         """With dotted keys set, and with the files that it then names read in."""
-        folder = self.file.parent if self.file else Path()
-        lines = {
-            key: line
-            for key, line in self.text.lines.items()
-            if not any(f"{key}.".startswith(f"{changed.lower()}.") for changed in changes)
-        }
-        with self.placing_errors():
-            settings = _with_files(with_changes(self.settings, changes), folder)
-        return Draft(settings, self.file, YamlDocument(lines=lines))
+        keys = (*self.changed_keys, *(key.strip().lower() for key in changes))
+        draft = replace(self, changed_keys=keys)
+        with draft.placing_errors():
+            settings = _with_files(with_changes(self.settings, changes), draft._folder_for)
+        return replace(draft, settings=settings)
+
+    def _is_changed(self, key: str | None) -> bool:
+        return any(f"{key}.".startswith(f"{changed}.") for changed in self.changed_keys)
+
+    def _folder_for(self, key: str, path: str | os.PathLike[str]) -> Path:
+        """Paths are relative to the file, but one from --set also to where it is typed."""
+        is_typed_here = self._is_changed(key) and os.path.exists(path)
+        return self.file.parent if self.file and not is_typed_here else Path()
 
     def build(self) -> Scenario:
         with self.placing_errors():
@@ -50,7 +55,7 @@ class Draft:
             yield
         except InputError as cause:
             error = ScenarioError.of(cause, file=self.file)
-            if error.file == self.file and error.line is None:
+            if error.file == self.file and error.line is None and not self._is_changed(error.key):
                 error.line = self.text.line_of(error.key)
             raise error from None
 
@@ -91,31 +96,34 @@ def parse_changes(assignments: Iterable[str]) -> dict[str, Any]:
     return changes
 
 
-def _with_files(settings: Settings, folder: Path) -> Settings:
+def _with_files(settings: Settings, folder_for: Callable[[str, Any], Path]) -> Settings:
     """Settings that mean the same in any folder."""
     settings = dict(settings)
-    with _naming("model"):
-        model = settings.get("model")
-        model = {"preset": model} if isinstance(model, str) else model
-        if isinstance(model, dict) and _names_a_config(model.get("preset"), folder):
+    model = settings.get("model")
+    model = {"preset": model} if isinstance(model, str | os.PathLike) else model
+    if isinstance(model, dict) and isinstance(model.get("preset"), str | os.PathLike):
+        changed = dict(model)
+        reference = os.fspath(changed.pop("preset"))
+        folder = folder_for("model.preset", reference)
+        if _names_a_config(reference, folder):
             from pipesim.formats.hf import model_settings
 
-            changed = {key: value for key, value in model.items() if key != "preset"}
-            settings["model"] = model_settings(model["preset"], folder) | changed
-    with _naming("calibration"):
-        if isinstance(path := settings.get("calibration"), str | os.PathLike):
-            settings["calibration"] = read_yaml(folder / Path(path).expanduser()).value or {}
+            with _naming("model"):
+                settings["model"] = model_settings(reference, folder) | changed
+    if isinstance(path := settings.get("calibration"), str | os.PathLike):
+        with _naming("calibration"):
+            file = folder_for("calibration", path) / os.path.expanduser(path)
+            settings["calibration"] = read_yaml(file).value or {}
     entries = settings.get("schedules")
-    for entry in entries if isinstance(entries, list) else [entries]:
+    for number, entry in enumerate(entries if isinstance(entries, list) else [entries]):
         if isinstance(entry, dict) and isinstance(path := entry.get("csv"), str | os.PathLike):
+            folder = folder_for(f"schedules.{number}.csv", path)
             entry["csv"] = os.path.abspath(folder / os.path.expanduser(path))
     return settings
 
 
-def _names_a_config(model: object, folder: Path) -> bool:
+def _names_a_config(model: str, folder: Path) -> bool:
     """Whether it is a path or a hub id, as against the name of a preset."""
-    if not isinstance(model, str):
-        return False
     is_folder = os.path.exists(folder / model / "config.json")
     return is_folder or "/" in model or "\\" in model or model.lower().endswith(".json")
 

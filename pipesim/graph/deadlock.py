@@ -9,7 +9,7 @@ from pipesim.graph.tasks import Kind, TaskGraph
 
 
 class DeadlockError(ScenarioError):
-    """No order of the tasks satisfies every rank."""
+    """No order satisfies every rank. The first line has the fix, and the rest the cycle."""
 
 
 def deadlock_error(graph: TaskGraph) -> DeadlockError:

@@ -57,18 +57,21 @@ def _idle_parts(timeline: Timeline) -> dict[str, float]:
     no_data = np.where(np.isin(kind, (*_DATA_TRAFFIC, Kind.FILL_BUCKET)), 0.0, timeline.seconds)
     no_traffic = np.where(np.isin(kind, _PIPELINE_TRAFFIC), 0.0, no_data)
     mean_by_kind = np.bincount(kind, no_traffic) / np.maximum(np.bincount(kind), 1)
+    # An order made for unequal stages can be slower on equal ones. Under any order, though, the
+    # mean rank idles for as long as the busiest works more than it.
+    excess_s = float(timeline.busy_s.max() - timeline.busy_s.mean())
+    no_traffic_s = _step_time_s(timeline, no_traffic)
     experiments = (
-        ("pipeline_traffic", timeline.seconds),  # the fast pass shares no ports
-        ("data_traffic", no_data),
-        ("pipeline_traffic", no_traffic),
-        ("imbalance", mean_by_kind[kind]),
+        ("pipeline_traffic", _step_time_s(timeline, timeline.seconds)),  # no port is shared
+        ("data_traffic", _step_time_s(timeline, no_data)),
+        ("pipeline_traffic", no_traffic_s),
+        ("imbalance", min(_step_time_s(timeline, mean_by_kind[kind]), no_traffic_s - excess_s)),
     )
     busy_s = min(float(timeline.busy_s.mean()), timeline.step_time_s)
     parts = dict.fromkeys((part for part, _ in experiments), 0.0)
     step_s = timeline.step_time_s
-    for part, seconds in experiments:
-        # Equal stages can be slower than well-chosen unequal ones; such a cause saves nothing.
-        shorter_s = min(max(_step_time_s(timeline, seconds), busy_s), step_s)
+    for part, without_s in experiments:
+        shorter_s = min(max(without_s, busy_s), step_s)
         parts[part] += step_s - shorter_s
         step_s = shorter_s
     return parts | {"fill_and_drain": step_s - busy_s}

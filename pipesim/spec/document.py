@@ -42,9 +42,20 @@ _DTYPE_ALIASES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "flo
 _RECOMPUTE_ALIASES = {"false": "none", "no": "none", "off": "none", "true": "full", "yes": "full"}
 
 
+def _split_at_commas(value: Any) -> Any:
+    """`a,b` for `[a, b]`, as people type it after --set."""
+    return value.split(",") if isinstance(value, str) and "," in value else value
+
+
+def _version(value: Any) -> int:
+    if (version := values.whole(value)) > FORMAT_VERSION:
+        raise ValueError(f"{version} is from a newer pipesim; upgrade, or write {FORMAT_VERSION}")
+    return version
+
+
 def _name_or_counts(*names: str, aliases: dict[str, str] | None = None) -> PlainValidator:
     def read(value: Any) -> str | tuple[int, ...]:
-        if values.is_list(value):
+        if values.is_list(value := _split_at_commas(value)):
             return values.each(value, lambda count: values.whole(count, low=0))
         try:
             return values.choice(value, names, aliases)
@@ -66,6 +77,7 @@ def _rows(value: Any) -> tuple[str, ...]:
 
 
 def _schedule_list(value: Any) -> object:
+    value = _split_at_commas(value)
     entries = list(value) if values.is_list(value) else [value]
     if not 1 <= len(entries) <= MAX_SCHEDULES:
         raise ValueError(f"list from 1 to {MAX_SCHEDULES} schedules, such as [gpipe, 1f1b]")
@@ -76,6 +88,7 @@ _Split = Annotated[Split, _name_or_counts("even", "balanced")]
 _Recompute = Annotated[
     Recompute, _name_or_counts("none", "selective", "full", "auto", aliases=_RECOMPUTE_ALIASES)
 ]
+_Batch = Annotated[int, whole_between(1, 10**15)]  # its real limit depends on the stages
 _Transfers = Annotated[Literal["async", "blocking"], one_of("async", "blocking")]
 _GradientDtype = Annotated[Dtype, one_of("bf16", "fp16", "fp32", aliases=_DTYPE_ALIASES)]
 _Seconds = Annotated[
@@ -117,11 +130,9 @@ class Parallel(Section):
 class Training(Section):
     framework: Framework = Field(default_factory=lambda: Framework.parse("megatron"))
     seq_len: Count | None = Field(None, description="tokens per sequence")
-    global_batch: Count | None = Field(None, description="sequences per step")
+    global_batch: _Batch | None = Field(None, description="sequences per step")
     micro_batch: Count = Field(1, description="sequences per micro-batch")
-    microbatches: Annotated[int, whole_between(1, 10**15)] | None = Field(
-        None, description="with costs, in place of global_batch"
-    )
+    microbatches: _Batch | None = Field(None, description="with costs, in place of global_batch")
     dtype: Annotated[Dtype, one_of("bf16", "fp16", "fp32", "fp8", aliases=_DTYPE_ALIASES)] = "bf16"
     gradient_dtype: _GradientDtype | None = Field(None, description="of the accumulated gradients")
     reduce_dtype: _GradientDtype | None = Field(None, description="of gradients between replicas")
@@ -169,7 +180,7 @@ class ScheduleEntry(Section):
 
 
 class Document(Section):
-    version: Annotated[int, whole_between(1, FORMAT_VERSION)] = Field(
+    version: Annotated[int, PlainValidator(_version, json_schema_input_type=Literal[1])] = Field(
         FORMAT_VERSION, description="of the scenario format"
     )
     name: Text | None = Field(None, description="default: the file's stem")

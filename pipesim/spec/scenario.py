@@ -19,6 +19,7 @@ from pipesim.spec.document import Document, ScheduleEntry
 from pipesim.spec.job import Job
 from pipesim.spec.model import Model
 from pipesim.spec.settings import Settings, tidy_settings, with_changes
+from pipesim.units import format_count
 
 MAX_STAGE_VISITS = 2_000_000  # stages × micro-batches of one schedule
 
@@ -93,6 +94,9 @@ def build_job(document: Document, entry: ScheduleEntry, key: str) -> Job:
         schedule = _own_schedule(entry, key, shape)
         placement, refusal = schedule.placement, None
         shape = replace(shape, chunks=max(Counter(placement).values()))
+        if entry.chunks not in (None, shape.chunks):
+            problem = f"the schedule has {shape.chunks}; write {shape.chunks} or remove this key"
+            raise ScenarioError(problem, key=f"{key}.chunks")
         obstacle = None if schedule.exchanges else "the schedule lists no sends and receives"
     if transfers == "blocking" and obstacle:
         raise ScenarioError(f"{obstacle}; use async", key=transfers_key)
@@ -127,7 +131,7 @@ def _check_options(entry: ScheduleEntry, key: str) -> None:
     if sum(source is not None for source in (entry.name, entry.csv, entry.rows)) != 1:
         raise ScenarioError("give one of name, csv and rows, such as name: 1f1b", key=key)
     grouped = [name for name, family in FAMILIES.items() if family.grouped]
-    takers = {"group": grouped, "max_in_flight": [AUTO], "chunks": [*FAMILIES, AUTO]}
+    takers = {"group": grouped, "max_in_flight": [AUTO]}
     for option, names in takers.items():
         if getattr(entry, option) is not None and entry.name not in names:
             problem = f"applies only to {', '.join(names)}; remove it"
@@ -166,10 +170,11 @@ def _own_schedule(entry: ScheduleEntry, key: str, shape: Shape) -> Schedule:
     except InputError as error:
         raise ScenarioError(str(error), key=key) from None
     if (schedule.ranks, schedule.microbatches) != (shape.ranks, shape.microbatches):
+        batch = format_count(schedule.microbatches, "micro-batch", "micro-batches")
         raise ScenarioError(
-            f"is written for {schedule.ranks} ranks and {schedule.microbatches} micro-batches, but "
-            f"the scenario has {shape.ranks} and {shape.microbatches}; set parallel.pp to "
-            f"{schedule.ranks} and the batch to {schedule.microbatches} micro-batches",
+            f"is written for {format_count(schedule.ranks, 'rank')} and {batch}, but the scenario "
+            f"has {shape.ranks} and {shape.microbatches}; set parallel.pp to {schedule.ranks} "
+            f"and the batch to {batch}",
             key=key,
         )
     return schedule

@@ -85,7 +85,9 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, variant):
         (CLEAN.replace("[1f1b]", "{name: gpipe, group: 2}"), ["schedules.0.group", "interleaved"]),
         (CLEAN.replace("[1f1b]", "{name: zb-v, transfers: blocking}"), ["transfers", "use async"]),
         (CLEAN.replace("  devices", "\tdevices"), ["line 4", "indent with spaces"]),
-        (CLEAN + "version: 2\n", ["version", "1"]),
+        (CLEAN + "version: 2\n", ["version", "newer pipesim"]),
+        (CLEAN.replace("256", "8000000000"), ["training.global_batch", "at most 2000000"]),
+        (CLEAN.replace("[1f1b]", "{rows: ['0F0,0B0']}"), ["schedules.0.rows", "1 rank and"]),
         (DIRECT.replace("forward: 1", "forward: -1.5"), ["costs.forward", "such as 1.5"]),
         (DIRECT.replace("forward: 1", "forward: .nan"), ["costs.forward", "such as 1"]),
         (DIRECT.replace("forward: 1", "forward: [1, 2]"), ["costs.forward", "list 4"]),
@@ -98,7 +100,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, variant):
         ("model: " + "[" * 5000, ["nested"]),
         ("#" * 100_000, ["limit"]),
     ],
-    ids=range(32),
+    ids=range(34),
 )
 def test_bad_input_exits_2_with_the_key_and_a_fix(cli, tmp_path, text, words):
     (tmp_path / "job.yaml").write_text(text)
@@ -124,6 +126,25 @@ def test_set_reaches_into_presets_and_lists(tmp_path):
     (job,) = pipesim.load(tmp_path / "job.yaml", changes).jobs
     assert (job.work.model.layers, job.work.model.hidden) == (16, 4096)
     assert (job.work.accelerator.memory_gib, job.label) == (40, "mine")
+
+
+def test_set_takes_commas_and_paths_from_the_working_folder(cli, tmp_path):
+    (tmp_path / "mine.csv").write_text("0F0,0B0\n1F0,1B0\n")
+    small = {"cluster.devices": 2, "parallel.pp": 2, "training.global_batch": 1}
+    own = {"schedules": {"csv": "mine.csv", "chunks": 1}, "parallel.layers_per_stage": "20,12"}
+    (job,) = pipesim.load("llama8", small | own).jobs
+    assert (job.label, job.work.layers_per_stage) == ("mine", (20, 12))
+    assert len(pipesim.load("llama8", {"schedules": "gpipe, 1f1b"}).jobs) == 2
+
+
+def test_a_value_from_set_is_not_blamed_on_a_line(cli):
+    assert "llama8.yaml: parallel.zero:" in cli("run", "llama8", "--set", "parallel.zero=4").err
+
+
+def test_a_group_that_deadlocks_is_named():
+    with pytest.raises(pipesim.ScenarioError, match="groups of 3 deadlock") as caught:
+        pipesim.simulate(direct(8, 32, {"name": "interleaved", "group": 3}))
+    assert caught.value.key == "schedules.0.group"
 
 
 def test_loading_leaves_the_callers_mapping_alone():
@@ -191,5 +212,8 @@ def test_examples_copy_out_and_run(cli, tmp_path, name):
     assert cli("examples", "--copy-to", "mine").code == 0
     file = tmp_path / "mine" / f"{name}.yaml"
     assert file.read_bytes() == example_files()[name].read_bytes()
-    if "pp" in parse_yaml(file.read_text()).value.get("parallel", {}):  # else it is for `plan`
+    if name.startswith("plan-"):
+        narrowed = {"schedules": "1f1b", "parallel.pp": 16, "training.micro_batch": 1}
+        assert pipesim.plan(name, narrowed, top=1)[0].result.fits
+    else:
         assert all(result.step_time_s > 0 for result in pipesim.simulate(name).results)

@@ -23,9 +23,10 @@ def test_each_cause_lands_in_its_own_part():
     even = {"compute": 3 * 8, "fill_and_drain": 3 * 3}
     assert parts_of(direct(4, 8, "gpipe")) == even
     assert parts_of(direct(4, 8, "gpipe", transfer=0.5)) == even | {"pipeline_traffic": 6 * 0.5}
-    # Seven of the eight forwards go at the pace of the slowest stage, 1.5 s above the mean.
+    # The eight forwards go at the pace of the slowest stage, 1.5 s above the mean. That stage
+    # fills the pipeline once the others are done, so the fill is 1.5 s shorter.
     uneven = direct(4, 8, "gpipe", forward=[0.5, 0.5, 0.5, 2.5])
-    assert parts_of(uneven) == even | {"imbalance": 7 * 1.5}
+    assert parts_of(uneven) == even | {"imbalance": 8 * 1.5, "fill_and_drain": 3 * 3 - 1.5}
 
 
 def test_a_models_parts_appear_with_their_features():
