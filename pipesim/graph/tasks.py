@@ -117,8 +117,8 @@ class TaskGraph:
 
         Each lane runs until it needs a task that has not run, and is parked on that task.
         """
-        # Measured: flat lists take half the time of a dict of lists, and this loop is the largest
-        # part of lowering. `parked` holds the latest task parked on each, and `also` the one before.
+        # This loop is the largest part of lowering, so it keeps to flat lists: `parked` holds the
+        # latest task parked on each, and `also` the one that was parked there before it.
         needs, ends = self.needs.tolist(), set(self.lane_starts.tolist())
         done = [False] * len(needs) + [True]  # the last entry is the one that NOTHING indexes
         parked, also = [NOTHING] * len(needs), [NOTHING] * len(needs)

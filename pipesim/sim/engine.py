@@ -61,7 +61,7 @@ def run_simpy(graph: TaskGraph, seconds: Floats, ports: Ints) -> Floats:
     end: list[float | None] = [None] * len(graph)
     end.append(0.0)  # the entry that NOTHING indexes
     # A task's event is its timeout once it runs. Before that, an event made on demand collects
-    # those who wait, and hands them over: measured, that is a third faster than triggering it.
+    # those who wait, and hands them over, which saves SimPy a trip through its queue.
     events: list[Any] = [None] * len(graph)
 
     def lane(first: int, stop: int) -> Generator[simpy.Event, None, None]:

@@ -1,7 +1,7 @@
 """The same graph without SimPy, for searches: one pass in topological order.
 
 It gives every transfer its port to itself, so it equals the reference engine to the bit where no
-port is shared, and is never slower than it elsewhere.
+port is shared, and never gives a later end elsewhere.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ def run_fast(graph: TaskGraph, seconds: Floats) -> Floats:
     end = [0.0] * (len(graph) + 1)  # the last entry is the one that NOTHING indexes
     for task in graph.order:
         lane_free, input_ready = end[previous[task]], end[needs[task]]
-        # Measured: a conditional takes half the time of max() here.
+        # Not max(), whose call would cost more than the rest of the loop.
         end[task] = (lane_free if lane_free > input_ready else input_ready) + durations[task]
     return np.array(end[:-1])
 

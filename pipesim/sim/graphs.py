@@ -11,7 +11,7 @@ from pipesim.schedule.actions import Schedule
 from pipesim.schedule.catalog import generate
 from pipesim.spec.job import Job
 
-MAX_CACHED_TASKS = 2_000_000  # about 200 MB
+MAX_CACHED_TASKS = 2_000_000  # at roughly 100 bytes each
 _cache: OrderedDict[object, TaskGraph] = OrderedDict()
 
 
