@@ -73,8 +73,9 @@ def pose(job: Job, costs: Costs) -> Problem:
     seconds = by_microbatch([[time.total_s for time in cost.times] for cost in stages])
     hidden_s = by_microbatch([cost.hidden_in_pair_s for cost in stages])[[0, 1, 1, 1]]
     change, need = (by_microbatch(table.sum(axis=1)) for table in pass_bytes(costs))
-    if job.max_in_flight is not None:  # a budget of activations, which leaves out workspace
-        need = np.maximum(change, 0.0)
+    if job.max_in_flight is not None:
+        change = _counted_once(change)
+        need = np.maximum(change, 0.0)  # a budget of activations leaves out workspace
     overlaps_gather = costs.overlap_gather and any(sync.gather_s for sync in costs.syncs)
     problem = Problem(
         placement=job.placement,
@@ -106,6 +107,16 @@ def one_at_a_time(problem: Problem) -> Schedule:
         row[:, MICROBATCH] = np.arange(len(row)) // len(trip)
         rows.append(row)
     return Schedule.of(rows)
+
+
+def _counted_once(change: Floats) -> Floats:
+    """In a budget of micro-batches none counts as more than one, or ZB-H1 would exceed `pp`.
+
+    Recomputed or gathered inputs can make a pending weight gradient hold more than its forward.
+    """
+    held = change[Pass.FORWARD]
+    kept = np.minimum(-change[Pass.WEIGHT_GRAD], held)
+    return np.stack([held, -held, kept - held, -kept])
 
 
 def _room(job: Job, costs: Costs, held: Floats) -> Floats:

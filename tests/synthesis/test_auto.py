@@ -6,30 +6,37 @@ from hypothesis import strategies as st
 import pipesim
 from benchmarks.exact_solver import optimum, random_case
 from pipesim.resolve import simulate_job
-from pipesim.schedule.actions import KIND, Pass
+from pipesim.schedule.actions import KIND, STAGE, Pass
 from pipesim.schedule.torch_csv import format_schedule
 from tests.builders import direct, model_scenarios, only_result, small_model, uneven_scenarios
 from tests.schedule.random_orders import random_rows
 from tests.schedule.test_named import PAPER, paper_scenario
 
 
+def with_effort(scenario, effort):
+    """A share of the usual search, to be quick. `benchmarks/synthesis.py` runs all of it."""
+    (job,) = pipesim.load(scenario).jobs
+    return simulate_job(job, effort=effort)
+
+
 def quick_auto(scenario, **entry):
-    (job,) = pipesim.load(scenario | {"schedules": [{"name": "auto", **entry}]}).jobs
-    return simulate_job(job, effort=0.01)
+    return with_effort(scenario | {"schedules": [{"name": "auto", **entry}]}, 0.01)
 
 
 def activations(result):
     """The most that any rank holds, in micro-batches of its whole share."""
-    held = [sum(stage.held) for stage in result.costs.stages]
-    shares = np.bincount(result.job.placement, held)
-    return max(rank.after.max() / share for rank, share in zip(result.memory, shares, strict=True))
+    held = np.array([sum(stage.held) for stage in result.costs.stages])
+    kept = np.minimum([sum(stage.kept_for_weight) for stage in result.costs.stages], held)
+    change = np.array([held, -held, kept - held, -kept])
+    peaks = [change[row[:, KIND], row[:, STAGE]].cumsum().max() for row in result.schedule.rows]
+    return max(peaks / np.bincount(result.job.placement, held))
 
 
 @pytest.mark.parametrize("row", PAPER, ids=lambda row: f"{row['model']}-{row['microbatches']}")
 @pytest.mark.parametrize("factor", [1, 2])
 def test_it_beats_the_zero_bubble_paper_unless_the_paper_is_optimal(row, factor):
     budget = factor * int(row["stages"])
-    result = only_result(paper_scenario(row, {"name": "auto", "max_in_flight": budget}), "fast")
+    result = with_effort(paper_scenario(row, {"name": "auto", "max_in_flight": budget}), 0.3)
     rate, papers = round(result.bubble_fraction, 4), float(row[f"rate_zb_{factor}p"])
     assert rate < papers or (rate == papers and result.step_time_s == result.lower_bound_s)
     assert activations(result) <= budget + 1e-9
@@ -41,7 +48,7 @@ def test_it_beats_the_zero_bubble_paper_unless_the_paper_is_optimal(row, factor)
 )
 def test_it_is_within_one_percent_of_an_exact_solver(seed, ranks, microbatches, chunks):
     case = random_case(seed, ranks, microbatches, chunks)
-    result = only_result(case, "fast")
+    result = with_effort(case, 0.05)
     best = optimum(case, at_most=result.step_time_s)
     assert result.lower_bound_s <= best <= result.step_time_s <= 1.01 * best
 
@@ -58,6 +65,13 @@ def test_it_is_never_worse_than_a_named_schedule_with_that_ones_memory(scenario)
     assert activations(result) <= budget * (1 + 1e-9)
     if result.job.placement == named.job.placement:
         assert result.step_time_s <= named.step_time_s
+
+
+@pytest.mark.parametrize("change", [{"parallel.tp": 2}, {"training.recompute": "full"}])
+def test_zb_h1_fits_a_budget_of_pp_even_where_a_pending_weight_gradient_holds_more(change):
+    scenario = small_model(change | {"schedules": ["zb-h1"]})
+    named = only_result(scenario)
+    assert quick_auto(scenario, max_in_flight=4).step_time_s <= named.step_time_s
 
 
 @settings(max_examples=25)
@@ -107,8 +121,7 @@ def test_memory_that_buys_no_time_stays_unused():
 
 def test_it_keeps_backwards_whole_where_splitting_costs_time():
     scenario = small_model({"parallel.tp": 2, "training.global_batch": 32})
-    (job,) = pipesim.load(scenario | {"schedules": ["auto"]}).jobs
-    result = simulate_job(job, effort=0.1)
+    result = with_effort(scenario | {"schedules": ["auto"]}, 0.1)
     _, whole, input_grad, weight_grad = (time.total_s for time in result.costs.stages[-1].times)
     assert whole < input_grad + weight_grad
     assert (result.schedule.rows[-1][:, KIND] == Pass.BACKWARD).any()
