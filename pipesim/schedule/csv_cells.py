@@ -18,6 +18,7 @@ _PAIR_SEPARATOR = re.compile(r"(\([^();,]{0,40});(?=[^();,]{0,40}\))")
 _RANK_LABEL = re.compile(r"(?:RANK ?)?([0-9]{1,9}):?")
 _STARTS_LIKE_ACTION = re.compile(r"(?<![0-9A-Z])[0-9]+(?:[FBIW]|BW|SEND_.|RECV_.)[0-9]")
 _DELIMITERS = ",;\t|"
+_WORD = re.compile(rf"(?:\([^()]{{0,90}}\)|[^\s{_DELIMITERS}])+")  # a pair may hold spaces
 
 
 class Cell(NamedTuple):
@@ -59,14 +60,7 @@ def read_rows(text: str) -> list[Row]:
 
 
 def _cells(row: Row, line: str) -> Iterator[Cell]:
-    line = _PAIR_SEPARATOR.sub(r"\1&", line)  # the semicolon may also be the file's delimiter
-    try:
-        texts = next(
-            csv.reader([line], delimiter=max(_DELIMITERS, key=line.count), skipinitialspace=True)
-        )
-    except csv.Error:
-        raise row.error("is not a line of a CSV file; write cells such as 0F0,0B0") from None
-    for column, text in enumerate(texts, start=1):
+    for column, text in enumerate(_texts(row, line), start=1):
         word = text.strip().upper()
         if step := _STEP.fullmatch(word):
             yield Cell(column, int(step[1]), step[2], int(step[3]))
@@ -78,6 +72,17 @@ def _cells(row: Row, line: str) -> Iterator[Cell]:
                 "(F, B, I or W) and micro-batch, such as 2F0",
                 column,
             )
+
+
+def _texts(row: Row, line: str) -> list[str]:
+    line = _PAIR_SEPARATOR.sub(r"\1&", line)  # the semicolon may also be the file's delimiter
+    delimiter = max(_DELIMITERS, key=line.count)
+    try:
+        first, *others = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:
+        raise row.error("is not a line of a CSV file; write cells such as 0F0,0B0") from None
+    # A row that was pasted into a spreadsheet, or written with spaces, is all in its first cell.
+    return [first, *others] if any(others) else _WORD.findall(first)
 
 
 def _labels(row: Row, column: int, word: str) -> bool:

@@ -34,6 +34,8 @@ def test_a_written_schedule_reads_back(name):
         b'sep=;\n0F0;"(0F1;0B0)OVERLAP_F_B";0I1;0W1;;\n;1F0;1B0;;1F1;1B1',
         CLEAN.replace(",", ";").encode(),
         b'"0F0", "(0F1; 0B0)OVERLAP_F_B", "0I1", "0W1"\n"1F0","1B0","1F1","1B1"',
+        CLEAN.replace(",", "  ").replace(";", "; ").encode(),
+        "".join(f'"{line}",,\r\n' for line in CLEAN.splitlines()).encode(),
         ("My schedule\n\n# as in 0F0\n" + CLEAN).encode(),
         b",0,1,2,3\n0,0F0,(0F1;0B0)OVERLAP_F_B,0I1,0W1\nRank 1,1F0,1B0,1F1,1B1",
         CLEAN.replace("B0", "BW0").replace("1B1", "1BW1").replace("0I1", "0B1").encode(),
