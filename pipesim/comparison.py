@@ -60,7 +60,7 @@ class Comparison:
     @property
     def best(self) -> Result | None:
         """The fastest schedule that fits, or None if none does."""
-        return None if self._findings.best.fits is False else self._findings.best
+        return self._findings.winner
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON of `pipesim run --json --no-verify`."""

@@ -17,6 +17,7 @@ from pipesim.sim.result import Result
 from pipesim.units import format_bytes, format_count, format_seconds
 
 LEAST_SHARE = 1e-4  # of its bar: a smaller segment is too thin to see
+FAR_PAST_LIMIT = 1.7  # times the limit: on a common scale, a longer bar would flatten the others
 
 
 class Segment(NamedTuple):

@@ -28,7 +28,7 @@ class Look(NamedTuple):
 LOOKS = {
     Kind.FORWARD: Look("forward", palette.BLUE, 0),
     Kind.BACKWARD: Look("backward", palette.ORANGE, 0),
-    Kind.INPUT_GRAD: Look("input gradient", palette.ORANGE, 0),
+    Kind.INPUT_GRAD: Look("input gradient", palette.RED, 0),
     Kind.WEIGHT_GRAD: Look("weight gradient", palette.GREEN, 0),
     Kind.UPDATE: Look("optimizer", palette.INDIGO, 0),
     Kind.EXCHANGE_TIED: Look("tied embedding", palette.WINE, 0),

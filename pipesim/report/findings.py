@@ -46,13 +46,18 @@ class Findings:
         return min(candidates or self.results, key=memory_use)
 
     @property
+    def winner(self) -> Result | None:
+        """`best`, unless nothing fits."""
+        return None if self.best.fits is False else self.best
+
+    @property
     def wrong(self) -> list[Result]:
         """The results whose verification failed."""
         pairs = zip(self.results, self.verifications, strict=False)
         return [result for result, verification in pairs if not verification.passed]
 
     def to_dict(self) -> dict[str, Any]:
-        model, best = self.scenario.model, self.best
+        model = self.scenario.model
         entries = [result.to_dict() for result in self.results]
         for entry, verification in zip(entries, self.verifications, strict=False):
             entry["verification"] = verification.to_dict()
@@ -60,7 +65,7 @@ class Findings:
             "version": RESULTS_VERSION,
             "name": self.scenario.name,
             "model": {"parameters": model.parameters if model else None},
-            "best": None if best.fits is False else best.label,
+            "best": self.winner and self.winner.label,
             "results": entries,
         }
 

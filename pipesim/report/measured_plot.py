@@ -30,11 +30,7 @@ def measured_plot(timing: Timing) -> bytes:
             _draw(axes, one, _median_step(one.predicted), _PREDICTED)
             _draw(axes, one, _median_step(one.measured), _MEASURED)
         kinds = {task.task.kind for one in timing.schedules for task in one.predicted[0].tasks}
-        colours = {LOOKS[k].title: LOOKS[k].colour for k in sorted(kinds - {Kind.INPUT_GRAD})}
-        if Kind.INPUT_GRAD in kinds:
-            colours.pop(LOOKS[Kind.BACKWARD].title, None)
-            colours["backward, or its input gradient"] = LOOKS[Kind.INPUT_GRAD].colour
-        style.add_legend(figure, colours)
+        style.add_legend(figure, {LOOKS[kind].title: LOOKS[kind].colour for kind in sorted(kinds)})
         return style.png(figure)
 
 

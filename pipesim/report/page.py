@@ -26,7 +26,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals["palette"] = palette
+    environment.globals |= {"palette": palette, "far_past_limit": bars.FAR_PAST_LIMIT}
     environment.filters |= {
         "seconds": format_seconds,
         "bytes": format_bytes,

@@ -16,7 +16,8 @@ _SPARE = {"Bubble": 6, "Tokens/s": 8, "MFU": 4, "Rank": 9, "Median": 5, "99th pc
 def plan_table(plans: Plans, which: Sequence[Plan] | None = None) -> Table:
     """A column for each choice that differs among the rows; `shared_choices` has the others."""
     shown = plans.plans if which is None else which
-    places = [str(plans.plans.index(p) + 1) if p in plans.plans else "" for p in shown]
+    ranked = [plan.scenario for plan in plans.plans]  # the frontier has its own copy of a plan
+    places = [str(ranked.index(p.scenario) + 1) if p.scenario in ranked else "" for p in shown]
     table = column("#", places, str) if any(places) else []
     for key, values in _choices(shown).items():
         if len(set(values)) > 1 or len(shown) == 1:

@@ -11,13 +11,12 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from pipesim.report import palette, style
-from pipesim.report.bars import Bar, legend, memory_bars, time_bar
+from pipesim.report.bars import FAR_PAST_LIMIT, Bar, legend, memory_bars, time_bar
 from pipesim.report.findings import Findings
 from pipesim.sim.result import Result
 from pipesim.units import GIB, format_bytes
 
 MOST_NUMBERED_RANKS = 16
-OWN_SCALE = 1.7  # times the limit: a schedule above this would flatten the others' bars
 
 
 def bubble_plot(findings: Findings) -> bytes:
@@ -75,7 +74,7 @@ def memory_plot(results: Sequence[Result]) -> bytes:
     panels = [memory_bars(result) for result in results]
     limit = max(bar.limit or 0 for bars in panels for bar in bars)
     peaks = [max(bar.total for bar in bars) for bars in panels]
-    shared_top = max([limit, *(peak for peak in peaks if not limit or peak <= OWN_SCALE * limit)])
+    shared_top = max([limit, *(p for p in peaks if not limit or p <= FAR_PAST_LIMIT * limit)])
     columns = len(panels) if len(panels) <= 4 else min((4, 3), key=lambda n: -len(panels) % n)
     rows = -(-len(panels) // columns)
     title = "Memory of each rank at its peak" if limit else "Activations of each rank at its peak"

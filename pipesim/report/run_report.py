@@ -44,7 +44,7 @@ def run_page(findings: Findings, tradeoff: bytes) -> str:
         title=findings.scenario.name,
         subtitles=[words.setting(best.job), words.layout(best.job)],
         verdict=words.verdict(findings),
-        is_bad=bool(findings.wrong) or best.fits is False,
+        is_bad=bool(findings.wrong) or not findings.winner,
         observations=words.observations(findings),
         warnings=words.warnings(results),
         comparison=run_table(findings),

@@ -11,8 +11,7 @@ from pipesim.units import format_bytes, format_seconds
 
 
 def run_table(findings: Findings) -> Table:
-    results = findings.results
-    best = None if findings.best.fits is False else findings.best
+    results, best = findings.results, findings.winner
     labels = [Cell(result.label, "best" if result is best else "plain") for result in results]
     passed = [verification.passed for verification in findings.verifications]
     return (

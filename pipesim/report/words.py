@@ -147,9 +147,10 @@ def _bounds(findings: Findings) -> Iterator[str]:
 def _gradients(findings: Findings) -> Iterator[str]:
     if findings.verifications and not findings.wrong:
         error = max(verification.max_relative_error for verification in findings.verifications)
+        closeness = f"to a relative error of {error:.0e}" if error else "bit for bit"
         yield (
-            "Every schedule gives the gradients of the unsplit batch, to a relative error of "
-            f"{error:.0e}. This ran on a scaled-down twin, not on the real model."
+            f"Every schedule gives the gradients of the unsplit batch, {closeness}. "
+            "This ran on a scaled-down twin, not on the real model."
         )
     pairs = zip(findings.results, findings.verifications, strict=False)
     if cut := [result for result, verification in pairs if verification.cut]:

@@ -9,6 +9,7 @@ from matplotlib.text import Text
 
 from pipesim.report import palette, style
 from pipesim.report.bars import memory_bars, work_bars
+from pipesim.report.blocks import block_legend, blocks_of
 from pipesim.report.run_plots import bubble_plot, memory_plot
 from pipesim.report.timeline_plot import timeline_plot
 from pipesim.report.tradeoff_plot import Point, tradeoff_plot
@@ -57,6 +58,11 @@ def test_the_memory_plot_has_the_limit_and_the_outcome(findings_of, drawn):
         assert axes.get_title("left").endswith(outcome)
         assert set(axes.patches[0].get_data().values) == {limit_gib}
         assert axes.get_ylim()[1] > limit_gib
+
+
+def test_whole_and_split_backwards_differ_in_colour(findings_of):
+    colours = block_legend(blocks_of(findings_of(["dualpipe-v"]).best.timeline))
+    assert len(set(colours.values())) == len(colours) == 4
 
 
 def test_bars_add_up_to_the_json(findings_of):

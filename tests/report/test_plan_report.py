@@ -9,6 +9,7 @@ import pytest
 import pipesim
 from pipesim.formats.yaml_text import parse_yaml
 from pipesim.report import style
+from pipesim.report.plan_table import plan_table
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +33,14 @@ def test_the_scenario_on_the_page_is_the_best_plan(cli):
         json.loads(Path("out/plans.json").read_text())["plans"]
     )
     assert pipesim.simulate(shown)[0].step_time_s == float(rows[0]["step_time_s"])
+
+
+def test_a_plan_on_the_frontier_keeps_its_number():
+    plans = pipesim.plan("llama8", {"schedules": "1f1b", "parallel.pp": [2, 4]})
+    places, *_ = plan_table(plans, plans.frontier)
+    numbers = {plan.result.step_time_s: str(place) for place, plan in enumerate(plans.plans, 1)}
+    expected = [numbers.get(plan.result.step_time_s, "") for plan in plans.frontier]
+    assert [cell.text for cell in places.cells] == expected and "2" in expected
 
 
 def test_a_plan_that_does_not_fit_shows_its_closest_miss(cli):
