@@ -3,7 +3,7 @@
 from pipesim.nn.activations import GELU, Activation, ReLU, Sigmoid, SiLU, Tanh
 from pipesim.nn.assembly import from_scenario
 from pipesim.nn.auto_parallel import AutoParallel
-from pipesim.nn.cell import Cell, CellList, Residual, SequentialCell
+from pipesim.nn.cell import Cell
 from pipesim.nn.checkpoint.copies import parameter_broadcast, sync_pipeline_shared_parameters
 from pipesim.nn.checkpoint.placement import save_strategy
 from pipesim.nn.checkpoint.strategy import merge_pipeline_strategys
@@ -18,13 +18,14 @@ from pipesim.nn.checkpoint.transform import (
     transform_checkpoints,
 )
 from pipesim.nn.clipping import clip_by_global_norm
+from pipesim.nn.containers import CellList, Residual, SequentialCell
 from pipesim.nn.context import (
     get_auto_parallel_context,
     reset_auto_parallel_context,
     set_auto_parallel_context,
 )
 from pipesim.nn.description import describe
-from pipesim.nn.layers import Dense, Embedding, LayerNorm, RMSNorm, TensorParallel
+from pipesim.nn.layers import Dense, Embedding, Flatten, LayerNorm, RMSNorm, TensorParallel
 from pipesim.nn.layout import Layout
 from pipesim.nn.loss_scale import (
     DynamicLossScaleManager,
@@ -32,8 +33,8 @@ from pipesim.nn.loss_scale import (
     FixedLossScaleManager,
     FixedLossScaleUpdateCell,
 )
-from pipesim.nn.losses import CrossEntropyLoss, Loss, MSELoss
-from pipesim.nn.optimizers import SGD, Adam, AdamWeightDecay, Momentum, Optimizer
+from pipesim.nn.losses import CrossEntropyLoss, MSELoss
+from pipesim.nn.optimizers import SGD, Adam, AdamWeightDecay, Momentum
 from pipesim.nn.parameter import Parameter
 from pipesim.nn.reducers import DistributedGradReducer, PipelineGradReducer
 from pipesim.nn.steps import (
@@ -70,16 +71,15 @@ __all__ = [
     "Embedding",
     "FixedLossScaleManager",
     "FixedLossScaleUpdateCell",
+    "Flatten",
     "GradAccumulation",
     "GradAccumulationCell",
     "LayerNorm",
     "Layout",
-    "Loss",
     "MSELoss",
     "MicroBatchInterleaved",
     "Momentum",
     "MpiTransport",
-    "Optimizer",
     "Parameter",
     "Pipeline",
     "PipelineCell",

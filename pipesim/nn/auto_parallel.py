@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Self
 
 from pipesim.errors import InputError
 from pipesim.nn import checks
 from pipesim.nn.context import ParallelContext, current_context, using
 from pipesim.nn.context_keys import SCHEDULERS, read_key
+from pipesim.nn.parameter import Parameter
+from pipesim.nn.tracing import Trace
 
 _MODES = {
     "semi_auto": "semi_auto_parallel",
@@ -30,8 +32,25 @@ class AutoParallel:
         self._settings: dict[str, Any] = {"parallel_mode": mode}
 
     def __call__(self, *inputs: Any) -> Any:
+        if inputs and isinstance(inputs[0], Trace):
+            return inputs[0].through(self, inputs[1:])
         with using(self.context):
             return self.network(*inputs)
+
+    def set_train(self, mode: bool = True) -> Self:
+        self.network.set_train(mode)
+        return self
+
+    def trainable_params(self, recurse: bool = True) -> list[Parameter]:
+        return list(self.network.trainable_params(recurse))
+
+    @property
+    def full_batch(self) -> bool:
+        return self.context.full_batch
+
+    @full_batch.setter
+    def full_batch(self, value: bool) -> None:
+        self._record(full_batch=value)
 
     @property
     def context(self) -> ParallelContext:

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from pipesim.nn.parameter import UNNAMED, Parameter
-from pipesim.nn.tracing import Trace, cells_called_by
-from pipesim.runtime.blocks import Block, Cast, Chain, Leaf, Recompute, Skip
+from pipesim.nn.tracing import HOW_TO_ADD_A_LAYER, Trace, cells_called_by
+from pipesim.runtime.blocks import Block, Cast, Chain, Leaf, Recompute
 from pipesim.runtime.devices import Device
 from pipesim.runtime.lockstep import Group, run_alone
 from pipesim.runtime.precision import Array, Dtype, float_dtype
 from pipesim.runtime.weights import Sharding, Weight, WeightSpec
-
-_HOW_TO_ADD_A_LAYER = "a new layer defines forward, backward_input and backward_weight"
 
 
 class Cell:
@@ -37,6 +35,7 @@ class Cell:
     compute_dtype: Dtype | None = None
     training = False
     _pipeline_stage: int | None = None
+    _path = ""  # in the outermost cell that has named its parameters
 
     def __init__(self, auto_prefix: bool = True) -> None:
         self.auto_prefix = auto_prefix
@@ -59,7 +58,7 @@ class Cell:
         raise self._incomplete("backward_weight")
 
     def _incomplete(self, method: str) -> NotImplementedError:
-        return NotImplementedError(f"{type(self).__name__} has no {method}; {_HOW_TO_ADD_A_LAYER}")
+        return NotImplementedError(f"{type(self).__name__} has no {method}; {HOW_TO_ADD_A_LAYER}")
 
     def construct(self, *inputs: Any) -> Any:
         """The output on one device."""
@@ -67,10 +66,10 @@ class Cell:
         x, *labels = (np.asarray(given) for given in inputs)
         return run_alone(Builder().block(self).forward(x, tuple(labels)))[0]
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
         if inputs and isinstance(inputs[0], Trace):
-            return inputs[0].through(self, inputs[1:])
-        return self.construct(*inputs)
+            return inputs[0].through(self, (*inputs[1:], *named.values()))
+        return self.construct(*inputs, **named)
 
     def chain(self) -> Sequence[Cell] | None:
         """The cells that this one merely runs in turn, between which a pipeline may be cut."""
@@ -113,11 +112,18 @@ class Cell:
             cell.training = mode
         return self
 
+    def set_grad(self, requires_grad: bool = True) -> Self:
+        """Changes nothing: any cell can be differentiated."""
+        return self
+
     def __setattr__(self, name: str, value: object) -> None:
         if isinstance(value, Parameter):
-            self._adopt({value: name if value.name == UNNAMED else value.name})
-        elif isinstance(value, Cell) and self.auto_prefix:
-            self._adopt(_walk(value, name)[1])
+            self._adopt({value: _join(self._path, name) if value.name == UNNAMED else value.name})
+        elif isinstance(value, Cell) and (self.auto_prefix or self._path):
+            cells, names = _walk(value, _join(self._path, name))
+            self._adopt(names)
+            for path, cell in cells.values():
+                vars(cell)["_path"] = path
         super().__setattr__(name, value)
 
     def _adopt(self, names: Mapping[Parameter, str]) -> None:
@@ -139,14 +145,17 @@ class Cell:
     def parameters_and_names(self, name_prefix: str = "") -> Iterator[tuple[str, Parameter]]:
         return ((path, parameter) for parameter, path in _walk(self, name_prefix)[1].items())
 
-    def get_parameters(self) -> Iterator[Parameter]:
-        return (parameter for _, parameter in self.parameters_and_names())
+    def get_parameters(self, expand: bool = True) -> Iterator[Parameter]:
+        """Without `expand`, only this cell's own."""
+        if expand:
+            return iter(_walk(self, "")[1])
+        return (value for value in vars(self).values() if isinstance(value, Parameter))
 
     def parameters_dict(self) -> dict[str, Parameter]:
         return {parameter.name: parameter for parameter in self.get_parameters()}
 
-    def trainable_params(self) -> list[Parameter]:
-        return [parameter for parameter in self.get_parameters() if parameter.requires_grad]
+    def trainable_params(self, recurse: bool = True) -> list[Parameter]:
+        return [parameter for parameter in self.get_parameters(recurse) if parameter.requires_grad]
 
 
 def _walk(root: Cell, prefix: str) -> tuple[dict[int, tuple[str, Cell]], dict[Parameter, str]]:
@@ -182,13 +191,7 @@ def check_inputs(network: Cell, count: int) -> None:
 
 
 def _calls_of_construct(self: Cell) -> Sequence[Cell]:
-    try:
-        return cells_called_by(self.construct)
-    except (TypeError, AttributeError) as error:
-        raise NotImplementedError(
-            f"{type(self).__name__}.construct does more than pass one input through cells in turn, "
-            f"and pipesim has no automatic differentiation; {_HOW_TO_ADD_A_LAYER}"
-        ) from error
+    return cells_called_by(self.construct)
 
 
 def _join(path: str, name: str) -> str:
@@ -242,52 +245,3 @@ class Builder:
             elif isinstance(value, Cell):
                 vars(bound)[name] = self._bound(value, _join(path, name), weights)
         return bound
-
-
-class SequentialCell(Cell):
-    """Runs cells in turn. Takes them one by one, as a list, or as a mapping from their names."""
-
-    def __init__(self, *args: Cell | Iterable[Cell] | Mapping[str, Cell]) -> None:
-        super().__init__()
-        self._names: list[str] = []
-        given: Any = args[0] if len(args) == 1 and not isinstance(args[0], Cell) else args
-        for name, cell in given.items() if isinstance(given, Mapping) else enumerate(given):
-            self._add(str(name), cell)
-
-    def _add(self, name: str, cell: Cell) -> None:
-        if not isinstance(cell, Cell):
-            raise TypeError(f"{type(self).__name__} holds cells, but {name} is {cell!r}")
-        if not name or "." in name or hasattr(self, name):
-            raise KeyError(f"{name!r} cannot name a cell: it is empty, dotted or already in use")
-        setattr(self, name, cell)
-        self._names.append(name)
-
-    def append(self, cell: Cell) -> None:
-        self._add(str(len(self)), cell)
-
-    def __iter__(self) -> Iterator[Cell]:
-        return (getattr(self, name) for name in self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __getitem__(self, index: int) -> Cell:
-        cell: Cell = getattr(self, self._names[index])
-        return cell
-
-    def chain(self) -> Sequence[Cell] | None:
-        return list(self)
-
-
-class Residual(SequentialCell):
-    """Adds its input to what its cells make of it."""
-
-    def chain(self) -> None:
-        return None
-
-    def build(self, builder: Builder) -> Block:
-        return Skip(builder.chain(*self))
-
-
-class CellList(SequentialCell):
-    """A list whose cells belong to the cell that holds it, for a `construct` to loop over."""

@@ -44,6 +44,13 @@ def choice(value: object, name: str, choices: Collection[str]) -> str:
     return value
 
 
+def only(default: object, **arguments: object) -> None:
+    """For MindSpore's arguments of which pipesim supports only the default."""
+    for name, value in arguments.items():
+        if value != default:
+            raise InputError(f"{shown(value)} is not supported; leave it at {default!r}", key=name)
+
+
 def mapping(
     value: object, name: str, keys: Collection[str], unknown: type[Exception] = ValueError
 ) -> Mapping[str, Any]:

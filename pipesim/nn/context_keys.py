@@ -49,8 +49,7 @@ def read_key(key: str, value: Any) -> Fields:
     default = UNSUPPORTED[key]
     if type(value) is not type(default):
         raise TypeError(f"{key}: expected a value such as {default!r}, not {shown(value)}")
-    if value != default:
-        raise InputError(f"{shown(value)} is not supported; leave it at {default!r}", key=key)
+    checks.only(default, **{key: value})
     return {}
 
 
@@ -124,7 +123,7 @@ def _full_batch(value: object, key: str) -> Fields:
     return {"dataset_strategy": strategy, "full_batch_is_set": True}
 
 
-def dataset_strategy(value: object, key: str) -> str | tuple[tuple[int, ...], ...]:
+def _dataset_strategy(value: object, key: str) -> str | tuple[tuple[int, ...], ...]:
     if isinstance(value, str):
         return checks.choice(value, key, ("data_parallel", "full_batch"))
     if not isinstance(value, tuple) or not all(isinstance(row, tuple) for row in value):
@@ -151,7 +150,7 @@ _PLAIN: dict[str, Callable[[object, str], object]] = {
     "gradients_mean": checks.flag,
     "gradient_fp32_sync": checks.flag,
     "force_fp32_communication": checks.flag,
-    "dataset_strategy": dataset_strategy,
+    "dataset_strategy": _dataset_strategy,
     "parameter_broadcast": checks.flag,
 }
 _NESTED: dict[str, Callable[[object, str], Fields]] = {

@@ -71,7 +71,7 @@ def describe(
 
 
 def _context(step: GradientCell | None, network: Any, outer: ParallelContext) -> ParallelContext:
-    if step and "runner" in vars(step):
+    if step and step.is_set_up:
         return step.stack.context
     inner = network.context if isinstance(network, AutoParallel) else outer
     return (step and step.context) or inner

@@ -10,8 +10,9 @@ from numpy.typing import DTypeLike
 
 from pipesim.nn import checks
 from pipesim.nn.activations import Activation, activation_of
-from pipesim.nn.cell import Builder, Cell, SequentialCell
-from pipesim.nn.parameter import Init, Parameter, normal, uniform
+from pipesim.nn.cell import Builder, Cell
+from pipesim.nn.containers import SequentialCell
+from pipesim.nn.parameter import Init, Parameter, uniform
 from pipesim.runtime.blocks import Block, Chain
 from pipesim.runtime.precision import Array, like, matmul, wide
 from pipesim.runtime.tensor_parallel import Enter, Leave
@@ -43,7 +44,6 @@ class Dense(Cell):
         bias_init: Init | Parameter | None = None,
         has_bias: bool = True,
         activation: str | Activation | None = None,
-        *,
         dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__()
@@ -98,6 +98,16 @@ class Dense(Cell):
         return gradients
 
 
+class Flatten(Cell):
+    """Joins all axes but the first."""
+
+    def forward(self, x: Array, /, *_: Any) -> tuple[Array, Any]:
+        return x.reshape(len(x), -1), x.shape
+
+    def backward_input(self, shape: Any, dy: Array, /) -> tuple[Array, None]:
+        return dy.reshape(shape), None
+
+
 class TensorParallel(SequentialCell):
     """A Dense split by column, elementwise cells, and a Dense split by row, on `tp` devices."""
 
@@ -115,6 +125,8 @@ class TensorParallel(SequentialCell):
             raise ValueError(f"tp = {tp} is more than the {width} columns; use at most {width}")
         first.split_columns()
         last.split_rows()
+
+    construct = Cell.construct
 
     def chain(self) -> None:
         return None
@@ -184,12 +196,14 @@ class LayerNorm(RMSNorm):
     def __init__(
         self,
         normalized_shape: int | tuple[int] | list[int],
-        *,
+        begin_norm_axis: int = -1,
+        begin_params_axis: int = -1,
         gamma_init: Init = "ones",
         beta_init: Init = "zeros",
         epsilon: float = 1e-7,
         dtype: DTypeLike | None = None,
     ) -> None:
+        checks.only(-1, begin_norm_axis=begin_norm_axis, begin_params_axis=begin_params_axis)
         super().__init__(normalized_shape, gamma_init=gamma_init, epsilon=epsilon, dtype=dtype)
         self.beta = Parameter(beta_init, shape=self.gamma.shape, dtype=dtype or self.gamma.dtype)
 
@@ -206,20 +220,23 @@ class Embedding(Cell):
         self,
         vocab_size: int,
         embedding_size: int,
-        *,
-        embedding_table: Init | Parameter | None = None,
-        max_positions: int = 0,
+        use_one_hot: bool = False,  # the same values either way
+        embedding_table: Init | Parameter = "normal",
         dtype: DTypeLike | None = None,
+        padding_idx: None = None,
+        *,
+        max_positions: int = 0,
     ) -> None:
         super().__init__()
+        checks.flag(use_one_hot, "use_one_hot")
+        checks.only(None, padding_idx=padding_idx)
         self.vocab_size = checks.whole(vocab_size, "vocab_size")
         shape = (vocab_size, checks.whole(embedding_size, "embedding_size"))
-        init = normal(0.01) if embedding_table is None else embedding_table
-        self.weight = _parameter(init, shape, dtype)
+        self.weight = _parameter(embedding_table, shape, dtype)
         self.positions: Parameter | None = None
         if max_positions:
             shape = (max_positions, embedding_size)
-            self.positions = Parameter(normal(0.01), shape=shape, dtype=self.weight.dtype)
+            self.positions = Parameter("normal", shape=shape, dtype=self.weight.dtype)
 
     @property
     def embedding_table(self) -> Parameter:

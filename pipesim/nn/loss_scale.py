@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from pipesim.errors import InputError
 from pipesim.nn import checks
+from pipesim.nn.parameter import Parameter
+from pipesim.runtime.precision import Array
 
 
 class LossScaleUpdateCell:
@@ -22,14 +21,11 @@ class LossScaleUpdateCell:
         return self.loss_scale_value
 
     def next_scale(self, scale: float, overflow: bool) -> float:
-        """The scale after one more step. Each device advances a copy of the cell."""
+        """The scale after one more step."""
         return scale
 
-    def __call__(self, loss_scale: NDArray[Any], overflow: bool) -> bool:
-        """Change `loss_scale` in place, and return the flag."""
-        if not isinstance(loss_scale, np.ndarray):
-            raise TypeError("loss_scale: is changed in place, so pass an array: np.array(1024.0)")
-        loss_scale[...] = self.next_scale(loss_scale.item(), bool(overflow))
+    def __call__(self, loss_scale: Array | Parameter, overflow: bool) -> bool:
+        """Return the flag."""
         return bool(overflow)
 
 
@@ -46,6 +42,17 @@ class DynamicLossScaleUpdateCell(LossScaleUpdateCell):
         self.scale_window = scale_window
         self.cur_iter = 1
         self.last_overflow_iter = 0  # also moves when the scale grows
+
+    def __call__(self, loss_scale: Array | Parameter, overflow: bool) -> bool:
+        """Change `loss_scale` in place, and return the flag."""
+        if not isinstance(loss_scale, (np.ndarray, Parameter)):
+            raise TypeError("loss_scale: is changed in place, so pass an array: np.array(1024.0)")
+        scale = self.next_scale(np.asarray(loss_scale).item(), bool(overflow))
+        if isinstance(loss_scale, Parameter):
+            loss_scale.set_data(np.full(loss_scale.shape, scale))
+        else:
+            loss_scale[...] = scale
+        return bool(overflow)
 
     def next_scale(self, scale: float, overflow: bool) -> float:
         grows = self.cur_iter - self.last_overflow_iter >= self.scale_window

@@ -12,7 +12,7 @@ from pipesim.nn.cell import Cell
 from pipesim.runtime.blocks import Labels, Pending
 from pipesim.runtime.devices import cut, whole
 from pipesim.runtime.lockstep import Group, run_alone
-from pipesim.runtime.precision import Array, like, wide
+from pipesim.runtime.precision import Array, is_float, like, wide, wide_dtype
 
 REDUCTIONS = ("mean", "sum", "none", "token_mean")
 
@@ -42,7 +42,8 @@ class MSELoss(Loss):
     def forward(self, x: Array, /, *labels: Array) -> tuple[Array, Any]:
         if len(labels) != 1:
             raise TypeError(f"MSELoss takes one array of labels, not {len(labels)}")
-        error = wide(x) - wide(labels[0])
+        target = labels[0] if is_float(labels[0].dtype) else labels[0].astype(wide_dtype(x.dtype))
+        error = wide(x) - wide(target)
         if error.shape != x.shape:
             raise ValueError(f"labels of shape {labels[0].shape} do not fit outputs of {x.shape}")
         loss, share = self._reduce(error * error, (error,))
@@ -61,9 +62,14 @@ class CrossEntropyLoss(Loss):
     """
 
     def __init__(
-        self, weight: ArrayLike | None = None, ignore_index: int = -100, reduction: str = "mean"
+        self,
+        weight: ArrayLike | None = None,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
     ) -> None:
         super().__init__(reduction)
+        checks.only(0.0, label_smoothing=label_smoothing)
         self.class_weights = None if weight is None else np.array(weight, np.float64)
         self.ignore_index = ignore_index
 

@@ -10,27 +10,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pipesim.errors import InputError, shown
 from pipesim.nn import checks
+from pipesim.nn.parameter import Parameter
+from pipesim.runtime.precision import Array, wide_dtype
 
-Array = NDArray[Any]
 State = dict[str, Array]
 LearningRate = float | Iterable[float] | Callable[[int], float]
-
-
-class Trainable(Protocol):
-    @property
-    def name(self) -> str: ...
-    def asnumpy(self) -> Array: ...
-    def set_data(self, data: Array, /) -> object: ...
-
-
-Parameters = Iterable[Trainable] | Iterable[Mapping[str, Any]]
+Parameters = Iterable[Parameter] | Iterable[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -55,25 +46,30 @@ class Optimizer(ABC):
         loss_scale: float = 1.0,
     ) -> None:
         common = _Group(_schedule(learning_rate), checks.number(weight_decay, "weight_decay"))
-        members = list(_members(params, common))
+        members = _members(params, common)
         if not members:
             raise InputError("is empty; pass net.trainable_params()", key="params")
         if len({id(parameter) for parameter, _ in members}) < len(members):
             raise InputError("lists a parameter twice; keep one", key="params")
-        self.parameters: tuple[Any, ...] = tuple(parameter for parameter, _ in members)
+        self.parameters = tuple(parameter for parameter, _ in members)
         self.loss_scale = checks.number(loss_scale, "loss_scale", positive=True)
         self.global_step = 0
         self.state: MutableMapping[str, State] = {}  # whole arrays, by the parameter's name
-        self._groups = {parameter.name: group for parameter, group in members}
-        if len(self._groups) < len(members):
-            problem = "two parameters share a name; take them from one cell's trainable_params()"
-            raise InputError(problem, key="params")
+        self._groups = _by_name(members)
+
+    def follow_names(self) -> None:
+        """An outer cell renames the parameters that it takes in, also after they came here."""
+        renamed = {old: p.name for old, p in zip(self._groups, self.parameters, strict=True)}
+        if any(old != new for old, new in renamed.items()):
+            self._groups = _by_name(list(zip(self.parameters, self._groups.values(), strict=True)))
+            self.state = {renamed.get(name, name): state for name, state in self.state.items()}
 
     def __call__(self, gradients: Sequence[Array]) -> None:
         """Update the whole parameters, given their gradients in the order of `parameters`."""
         if len(gradients) != len(self.parameters):
             problem = f"got {len(gradients)} for {len(self.parameters)} parameters; pass one each"
             raise InputError(problem, key="gradients")
+        self.follow_names()
         updates = []
         for parameter, gradient in zip(self.parameters, map(np.asarray, gradients), strict=True):
             name, weight = parameter.name, parameter.asnumpy()
@@ -88,13 +84,13 @@ class Optimizer(ABC):
         self.global_step += 1
 
     def initial_state(self, weight: Array) -> State:
-        return {name: np.zeros(weight.shape, _precision(weight)) for name in self.state_names}
+        return {name: np.zeros(weight.shape, wide_dtype(weight.dtype)) for name in self.state_names}
 
     def update(
         self, name: str, weight: Array, gradient: Array, state: State, step: int
     ) -> tuple[Array, State]:
         """New values for any part of the named parameter and its state. `step` counts from 1."""
-        group, dtype = self._groups[name], _precision(weight)
+        group, dtype = self._groups[name], wide_dtype(weight.dtype)
         master = weight.astype(dtype, copy=False)
         gradient = gradient.astype(dtype, copy=False)
         if self.loss_scale != 1:
@@ -188,10 +184,14 @@ class Adam(_Adaptive):
         beta1: float = 0.9,
         beta2: float = 0.999,
         eps: float = 1e-8,
-        *,
+        use_locking: bool = False,  # nothing here runs at the same time
+        use_nesterov: bool = False,
         weight_decay: float = 0.0,
         loss_scale: float = 1.0,
+        use_amsgrad: bool = False,
     ) -> None:
+        checks.flag(use_locking, "use_locking")
+        checks.only(False, use_nesterov=use_nesterov, use_amsgrad=use_amsgrad)
         super().__init__(learning_rate, params, weight_decay, loss_scale)
         self._set_constants(beta1, beta2, eps)
 
@@ -222,8 +222,12 @@ class AdamWeightDecay(_Adaptive):
         return direction + decay * weight if decay else direction, state
 
 
-def _precision(weight: Array) -> np.dtype[Any]:
-    return weight.dtype if weight.itemsize >= 4 else np.dtype(np.float32)
+def _by_name(members: Sequence[tuple[Parameter, _Group]]) -> dict[str, _Group]:
+    groups = {parameter.name: group for parameter, group in members}
+    if len(groups) < len(members):
+        problem = "two parameters share a name; take them from one cell's trainable_params()"
+        raise InputError(problem, key="params")
+    return groups
 
 
 def _schedule(rate: Any) -> Callable[[int], float]:
@@ -244,22 +248,28 @@ def _schedule(rate: Any) -> Callable[[int], float]:
     return listed
 
 
-def _members(params: Iterable[Any], common: _Group) -> Iterable[tuple[Trainable, _Group]]:
+def _members(params: Iterable[Any], common: _Group) -> list[tuple[Parameter, _Group]]:
+    members: list[tuple[Parameter, _Group]] = []
+    order: dict[Parameter, int] = {}
     for entry in params:
-        if isinstance(entry, Mapping):
-            checks.mapping(entry, "params", ("params", "lr", "weight_decay"), KeyError)
-            group = _Group(
-                _schedule(entry["lr"]) if "lr" in entry else common.rate,
-                checks.number(entry.get("weight_decay", common.weight_decay), "weight_decay"),
-            )
-            yield from ((_trainable(parameter), group) for parameter in entry["params"])
-        else:  # without groups, MindSpore does not decay what looks like a norm's parameter
+        if not isinstance(entry, Mapping):  # MindSpore then does not decay a norm's parameters
             is_norm = any(word in _trainable(entry).name for word in ("gamma", "beta"))
-            yield entry, _Group(common.rate, 0.0) if is_norm else common
+            members.append((entry, _Group(common.rate, 0.0) if is_norm else common))
+            continue
+        checks.mapping(entry, "params", ("params", "lr", "weight_decay", "order_params"), KeyError)
+        order |= {parameter: n for n, parameter in enumerate(entry.get("order_params", ()))}
+        group = _Group(
+            _schedule(entry["lr"]) if "lr" in entry else common.rate,
+            checks.number(entry.get("weight_decay", common.weight_decay), "weight_decay"),
+        )
+        if list(entry) != ["order_params"]:
+            members += ((_trainable(parameter), group) for parameter in entry["params"])
+    if order and order.keys() != {parameter for parameter, _ in members}:
+        raise InputError("must list the parameters of all groups, and no other", key="order_params")
+    return sorted(members, key=lambda member: order.get(member[0], 0))
 
 
-def _trainable(value: Any) -> Trainable:
-    if not hasattr(value, "set_data"):
+def _trainable(value: Any) -> Parameter:
+    if not isinstance(value, Parameter):
         raise TypeError(f"params: expected net.trainable_params(), which has no {shown(value)}")
-    parameter: Trainable = value
-    return parameter
+    return value

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import zlib
 from collections.abc import Callable
 from functools import cache
@@ -40,6 +39,7 @@ _NAMED: dict[str, Initializer] = {
     "he_normal": lambda random, shape: normal((2 / shape[-1]) ** 0.5)(random, shape),
     "he_uniform": lambda random, shape: uniform((6 / shape[-1]) ** 0.5)(random, shape),
 }
+_SPELLINGS = {name.replace("_", ""): name for name in _NAMED} | {"zero": "zeros", "one": "ones"}
 
 
 class Parameter:
@@ -48,6 +48,8 @@ class Parameter:
     An initializer draws the whole tensor from a generator seeded by `seed` and the name, so the
     values do not depend on how the model is partitioned.
     """
+
+    _drawn_as = ""
 
     def __init__(
         self,
@@ -87,7 +89,9 @@ class Parameter:
     def _read(self) -> ArrayLike:
         if self._source:
             return self._source()
-        random = np.random.default_rng([self.seed, zlib.crc32(self.name.encode())])
+        # Once read, the value must outlast a new name from an outer cell.
+        self._drawn_as = self._drawn_as or self.name
+        random = np.random.default_rng([self.seed, zlib.crc32(self._drawn_as.encode())])
         return self._initializer(random, self.shape)
 
     @property
@@ -148,7 +152,7 @@ class Parameter:
 
 def _initializer(init: Init) -> Initializer | None:
     if isinstance(init, str):
-        name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", init).lower()  # HeUniform is he_uniform
+        name = _SPELLINGS.get(init.lower(), init.lower())
         return _NAMED[checks.choice(name, "initializer", _NAMED)]
     if isinstance(init, (int, float, np.number)):
         return lambda random, shape: np.full(shape, init)

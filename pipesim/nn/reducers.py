@@ -68,7 +68,7 @@ class DistributedGradReducer:
 
         A plain list of gradients is that of a lone replica, and a plain tuple comes back.
         """
-        if not isinstance(grads[0], (list, tuple)):
+        if len(grads) == 0 or not isinstance(grads[0], (list, tuple)):
             return self([grads])[0]
         if any(len(own) != len(self.parameters) for own in grads):
             raise InputError(f"each replica must give {len(self.parameters)} arrays", key="grads")
@@ -80,16 +80,13 @@ class DistributedGradReducer:
         return [tuple(own) for own in results]
 
     async def _reduce(self, own: list[Array], group: Group, context: ParallelContext) -> None:
-        position = {p.name: n for n, p in enumerate(self.parameters) if not p.layerwise_parallel}
         sent = {
-            name: wide(own[n]) if context.reduces_in_fp32 else own[n]
-            for name, n in position.items()
+            str(n): wide(own[n]) if context.reduces_in_fp32 else own[n]
+            for n, parameter in enumerate(self.parameters)
+            if not parameter.layerwise_parallel
         }
-        for bucket in self.buckets({name: array.nbytes for name, array in sent.items()}, context):
-            sums = await fusion.all_reduce(group, {name: sent[name] for name in bucket}, "reduce")
-            for name, total in sums.items():
-                scaled = total * self.factor(len(group), context)
-                own[position[name]] = like(scaled, own[position[name]])
+        for n, total in (await fusion.all_reduce(group, sent, "reduce")).items():
+            own[int(n)] = like(total * self.factor(len(group), context), own[int(n)])
 
 
 def _fill_from_the_end(sizes_bytes: list[int], limit_bytes: float) -> list[int]:
@@ -103,10 +100,10 @@ def _fill_from_the_end(sizes_bytes: list[int], limit_bytes: float) -> list[int]:
     return numbers[::-1]
 
 
-class Accumulators(tuple[Parameter, ...]):
+class _Accumulators(tuple[Parameter, ...]):
     """A zeroed `accu_grads.<name>` for each parameter, which takes no memory while it is empty."""
 
-    def __new__(cls, parameters: Iterable[Parameter]) -> Accumulators:
+    def __new__(cls, parameters: Iterable[Parameter]) -> _Accumulators:
         buffers = (
             Parameter(0, f"accu_grads.{p.name}", False, shape=p.shape, dtype=wide_dtype(p.dtype))
             for p in parameters
@@ -135,7 +132,7 @@ class PipelineGradReducer:
         self.scale_sense = checks.number(scale_sense, "scale_sense", positive=True)
         follows = current_context().enable_parallel_optimizer
         self.opt_shard = follows if opt_shard is None else checks.flag(opt_shard, "opt_shard")
-        self.accu_grads = Accumulators(self.parameters)
+        self.accu_grads = _Accumulators(self.parameters)
         for parameter, buffer in zip(self.parameters, self.accu_grads, strict=True):
             parameter.accu_grad = buffer
 

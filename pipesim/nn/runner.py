@@ -48,7 +48,7 @@ class Runner:
         transport: Transport | None = None,
     ) -> None:
         survey = Survey(stack, gradients)
-        self.stack, self.optimizer = stack, optimizer
+        self.stack, self.optimizer, self._specs = stack, optimizer, survey.specs
         self.plan = make_plan(stack, survey, gradients)
         self.transport = transport or InProcessTransport()
         self.trained = tuple(gradients.parameters)
@@ -69,6 +69,11 @@ class Runner:
         self._versions: dict[Parameter, int] = {}
         self._state: ChainMap[str, State] | None = None
         self._unbroadcast: list[str] = []
+
+    @property
+    def knows_names(self) -> bool:
+        """False once an outer cell has renamed a parameter."""
+        return all(parameter.name == spec.name for parameter, spec in self._specs.items())
 
     @cached_property
     def order(self) -> tuple[Task, ...]:
@@ -125,6 +130,7 @@ class Runner:
             self._refresh_state(self.optimizer)
 
     def _refresh_state(self, optimizer: Optimizer) -> None:
+        optimizer.follow_names()
         known = self._state if optimizer.state is self._state else None
         if known is not None and not known.maps[0]:
             return

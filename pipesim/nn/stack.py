@@ -13,6 +13,7 @@ from pipesim.errors import InputError, shown
 from pipesim.nn import checks
 from pipesim.nn.auto_parallel import AutoParallel
 from pipesim.nn.cell import Cell, loss_of
+from pipesim.nn.containers import Run
 from pipesim.nn.context import ParallelContext, current_context
 from pipesim.runtime.devices import Grid
 from pipesim.schedule.actions import Schedule
@@ -122,19 +123,6 @@ def read_stack(network: Any, context: ParallelContext | None = None) -> Stack:
     )
 
 
-class _Recomputed(Cell):
-    """One stage's part of a recomputed container."""
-
-    recomputed = True
-
-    def __init__(self, cells: Sequence[Cell]) -> None:
-        super().__init__(auto_prefix=False)
-        vars(self).update({str(number): cell for number, cell in enumerate(cells)})
-
-    def chain(self) -> Sequence[Cell]:
-        return self.cells()
-
-
 def _labelled(cell: Cell, label: int, staged: bool) -> Iterator[tuple[int, Cell]]:
     """The cells that cannot be cut, in order, each with its `pipeline_stage` or the last seen."""
     if staged and cell.pipeline_stage is not None:
@@ -157,7 +145,7 @@ def _labelled(cell: Cell, label: int, staged: bool) -> Iterator[tuple[int, Cell]
         yield from parts
         return
     for part_label, run in groupby(parts, key=lambda part: part[0]):
-        yield part_label, _Recomputed([inner for _, inner in run])
+        yield part_label, Run(inner for _, inner in run).recompute()
 
 
 def _check_size(stages: int, microbatches: int) -> None:

@@ -6,9 +6,8 @@ They differ in one thing, which is what the summed gradient is multiplied by.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property
 from numbers import Real
 from typing import Any, TypedDict, Unpack
 
@@ -20,6 +19,7 @@ from pipesim.nn import checks
 from pipesim.nn.auto_parallel import AutoParallel
 from pipesim.nn.cell import Cell
 from pipesim.nn.clipping import clip_factor
+from pipesim.nn.containers import Run
 from pipesim.nn.context import ParallelContext
 from pipesim.nn.loss_scale import LossScaleUpdateCell
 from pipesim.nn.optimizers import Optimizer
@@ -28,6 +28,7 @@ from pipesim.nn.planning import Gradients
 from pipesim.nn.reducers import DistributedGradReducer, PipelineGradReducer
 from pipesim.nn.runner import Runner
 from pipesim.nn.stack import Stack, read_stack, require_cell
+from pipesim.nn.tracing import cells_called_by
 from pipesim.runtime.devices import Device, Piece, assemble
 from pipesim.runtime.execution import Execution
 from pipesim.runtime.plan import StepRule
@@ -51,6 +52,7 @@ class GradientCell(Cell):
 
     optimizer: Optimizer | None = None
     execution: Execution | None = None  # what the latest call did
+    _runner: Runner | None = None
 
     def __init__(
         self, network: Cell | AutoParallel, parameters: Iterable[Parameter], options: StepKeywords
@@ -60,9 +62,9 @@ class GradientCell(Cell):
         if not isinstance(network, AutoParallel):
             require_cell(network, "network")
         self.network = network
-        self.parameters = tuple(parameters)
+        self.weights = tuple(parameters)
         self.grad_reducer: DistributedGradReducer | PipelineGradReducer
-        self.grad_reducer = DistributedGradReducer(self.parameters)
+        self.grad_reducer = DistributedGradReducer(self.weights)
         self.clip_norm = options.get("clip_norm")
         if self.clip_norm not in (None, math.inf):
             checks.number(self.clip_norm, "clip_norm", positive=True)
@@ -75,21 +77,25 @@ class GradientCell(Cell):
     @property
     def stack(self) -> Stack:
         """The stages and devices: as they were set up, or else as they would be now."""
-        if "runner" in vars(self):
-            return self.runner.stack
-        return read_stack(self.network, self.context)
+        return self._runner.stack if self._runner else read_stack(self.network, self.context)
 
-    @cached_property
+    @property
+    def is_set_up(self) -> bool:
+        return self._runner is not None
+
+    @property
     def runner(self) -> Runner:
-        reducer = self._replica_reducer
-        gradients = Gradients(self.parameters, reducer, self.gradient_dtype, self.reduce_dtype)
-        return Runner(self.stack, gradients, self.optimizer, self.transport)
+        if self._runner is None or not self._runner.knows_names:
+            reducer = self._replica_reducer
+            gradients = Gradients(self.weights, reducer, self.gradient_dtype, self.reduce_dtype)
+            self._runner = Runner(self.stack, gradients, self.optimizer, self.transport)
+        return self._runner
 
     @property
     def _replica_reducer(self) -> DistributedGradReducer:
         if isinstance(self.grad_reducer, DistributedGradReducer):
             return self.grad_reducer
-        return DistributedGradReducer(self.parameters)
+        return DistributedGradReducer(self.weights)
 
     @property
     def _is_per_token(self) -> bool:
@@ -118,19 +124,27 @@ class _ValueAndGrad(GradientCell):
     def construct(self, *inputs: Any) -> tuple[Array | None, tuple[Array, ...]]:
         execution = self._train(inputs, StepRule())
         gradients = tuple(execution.gradients.values())
-        for parameter, gradient in zip(self.parameters, gradients, strict=True):
+        for parameter, gradient in zip(self.weights, gradients, strict=True):
             if buffer := parameter.accu_grad:
                 buffer.set_data(buffer.data + gradient)
         return execution.loss, gradients
 
 
 def value_and_grad(
-    fn: Cell | AutoParallel,
+    fn: Cell | AutoParallel | Callable[..., Any],
     grad_position: None = None,
     weights: Iterable[Parameter] | None = None,
+    has_aux: bool = False,
     **options: Unpack[StepKeywords],
 ) -> GradientCell:
-    """A cell that returns (loss, the gradients of `weights`), and updates nothing."""
+    """A cell that returns (loss, the gradients of `weights`), and updates nothing.
+
+    A function, like a `construct`, may only pass its input through cells in turn.
+    """
+    checks.only(False, has_aux=has_aux)
+    if callable(fn) and not isinstance(fn, (Cell, AutoParallel)):
+        cells = cells_called_by(fn)
+        fn = cells[0] if len(cells) == 1 else Run(cells)
     if grad_position is not None:
         raise InputError("gradients of inputs are not supported; pass None", key="grad_position")
     if options.get("clip_norm") not in (None, math.inf):
@@ -186,7 +200,7 @@ class TrainOneStepCell(GradientCell):
         weight.store(master)
 
     @property
-    def weights(self) -> dict[Device, dict[str, Weight]]:
+    def device_weights(self) -> dict[Device, dict[str, Weight]]:
         """What each device of this process holds."""
         self.runner.refresh()
         return {device: holding.weights for device, holding in self.runner.holdings.items()}
@@ -200,7 +214,7 @@ class TrainOneStepCell(GradientCell):
                 for name, weight in weights.items()
                 for key, array in weight.state.items()
             }
-            for device, weights in self.weights.items()
+            for device, weights in self.device_weights.items()
         }
 
     def state_dict(self) -> dict[str, Array]:
@@ -215,15 +229,14 @@ class TrainOneStepCell(GradientCell):
         """Takes what `state_dict` gave, from any layout. Nothing changes if an array is amiss."""
         parameters, keys = list(self.runner.copies), self.optimizer.state_names
         shapes = {parameter.name: parameter.shape for parameter in parameters}
-        shapes |= {f"{key}.{p.name}": p.shape for p in self.parameters for key in keys}
+        shapes |= {f"{key}.{p.name}": p.shape for p in self.weights for key in keys}
         for name, shape in shapes.items():
             if name not in arrays or np.shape(arrays[name]) != shape:
                 raise InputError(f"needs an array of shape {shape}", key=name)
         for parameter in parameters:
             parameter.set_data(arrays[parameter.name])
         self.optimizer.state = {
-            p.name: {key: np.array(arrays[f"{key}.{p.name}"]) for key in keys}
-            for p in self.parameters
+            p.name: {key: np.array(arrays[f"{key}.{p.name}"]) for key in keys} for p in self.weights
         }
 
 

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+HOW_TO_ADD_A_LAYER = "a new layer defines forward, backward_input and backward_weight"
+
 
 @dataclass(frozen=True, eq=False)
 class Trace:
@@ -23,9 +25,20 @@ class Trace:
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("it computes on arrays")
 
+    def __bool__(self) -> NoReturn:
+        raise TypeError("it depends on its input's value")
 
-def cells_called_by(construct: Callable[..., Any]) -> Sequence[Any]:
-    others = list(inspect.signature(construct).parameters.values())[1:]
-    labels = tuple(object() for other in others if other.default is other.empty)
-    cells: Sequence[Any] = construct(Trace(labels), *labels).cells
+
+def cells_called_by(function: Callable[..., Any]) -> Sequence[Any]:
+    first, *others = inspect.signature(function).parameters.values()
+    required = [p for p in others if p.default is p.empty and p.kind != p.VAR_KEYWORD]
+    labels = tuple(object() for _ in range(len(required) + (first.kind == first.VAR_POSITIONAL)))
+    try:
+        cells: Sequence[Any] = function(Trace(labels), *labels).cells
+    except (TypeError, AttributeError, IndexError) as error:
+        name = getattr(function, "__qualname__", "the function").rpartition("<locals>.")[2]
+        raise NotImplementedError(
+            f"{name} does more than pass one input through cells in turn, "
+            f"and pipesim has no automatic differentiation; {HOW_TO_ADD_A_LAYER}"
+        ) from error
     return cells

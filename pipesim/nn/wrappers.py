@@ -26,6 +26,9 @@ class WithLossCell(Cell):
     def backbone_network(self) -> Cell:
         return self._backbone
 
+    def construct(self, data: Any, label: Any, *others: Any) -> Any:
+        return self._loss_fn(self._backbone(data), label, *others)
+
     def chain(self) -> Sequence[Cell]:
         return [self._backbone, self._loss_fn]
 

@@ -9,6 +9,8 @@ from pipesim.runtime.precision import Array
 
 
 def check_batch(inputs: Sequence[Array], plan: Plan) -> None:
+    if inputs[0].size == 0:
+        raise ValueError(f"input 0 of shape {inputs[0].shape} is empty; pass at least one row")
     cuts = {"replicas": plan.grid.dp, "micro-batches": plan.microbatches, "slices": plan.slices}
     blocks = plan.grid.dp * plan.microbatches * plan.slices
     for position, array in enumerate(inputs if blocks > 1 else ()):

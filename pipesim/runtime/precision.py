@@ -55,3 +55,8 @@ def matmul(left: Array, right: Array) -> Array:
         return left @ right
     product = left.reshape(-1, left.shape[-1]) @ right
     return product.reshape(*left.shape[:-1], right.shape[1])
+
+
+def squared_norm(array: Array) -> float:
+    """Summed in float64, since the squares of half-precision gradients overflow."""
+    return float(np.square(array, dtype=np.float64).sum())

@@ -21,7 +21,7 @@ from pipesim.runtime.execution import DeviceReport, Traffic
 from pipesim.runtime.holding import Holding
 from pipesim.runtime.ledger import Ledger
 from pipesim.runtime.plan import StepRule
-from pipesim.runtime.precision import Array, wide
+from pipesim.runtime.precision import Array, squared_norm, wide
 from pipesim.runtime.transport import Purpose, Tag, Transport
 
 
@@ -184,7 +184,7 @@ class Worker:
         squares = np.zeros(self.plan.grid.pp)
         for name, piece in self.report.gradients.items():
             if self.holding.counts_in_norm(self.holding.weights[name]):
-                squares[self.device.rank] += np.square(piece.array, dtype=np.float64).sum()
+                squares[self.device.rank] += squared_norm(piece.array)
         squares = await self.holding.groups.world.all_reduce(squares, "norm")
         self.report.local_norms = tuple(np.sqrt(squares).tolist())
         self.report.norm = math.sqrt(squares.sum())

@@ -77,7 +77,7 @@ def test_an_8b_model_is_simulated_without_being_allocated():
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert pipesim.simulate(settings, "fast").to_dict()["model"]["parameters"] == 8_030_261_248
-    assert sum(parameter.size for parameter in step.parameters) == 8_030_261_248
+    assert sum(parameter.size for parameter in step.weights) == 8_030_261_248
     assert peak_bytes < 2**22
 
 
@@ -98,9 +98,9 @@ def test_smaller_buckets_hide_more_of_the_reduction():
 
 def test_the_reducers_own_fusion_overrules_the_contexts():
     step = stack()
-    step.grad_reducer = nn.DistributedGradReducer(step.parameters, fusion_type=2)
+    step.grad_reducer = nn.DistributedGradReducer(step.weights, fusion_type=2)
     assert [len(stage) for stage in buckets(simulated(step))] == [1, 1]
-    for first in (step.parameters[0], step.stack.backbone.layers[2].attention_norm.gamma):
+    for first in (step.weights[0], step.stack.backbone.layers[2].attention_norm.gamma):
         first.comm_fusion = 1
     assert simulated(step).workload.bucket_ends == (0,)
 

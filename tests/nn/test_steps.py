@@ -45,7 +45,7 @@ def test_each_level_shards_more_and_moves_more():
     for zero in range(4):
         step = step_of(transformer(changes=SMALL), nn.Adam, context=context(4, zero))
         step(*BATCH)
-        moved[zero], weights[zero] = bytes_moved(step.execution), step.weights[Device()]
+        moved[zero], weights[zero] = bytes_moved(step.execution), step.device_weights[Device()]
     size = sum(weight.master.nbytes for weight in weights[0].values())
     scatter, gather = ("reduce", "reduce_scatter"), ("gather", "all_gather")
     assert moved[0]["reduce", "all_reduce"] == size
@@ -58,7 +58,7 @@ def test_each_level_shards_more_and_moves_more():
 def test_threshold_and_shard_group():
     net = transformer(changes=SMALL)
     step = step_of(net, context=context(8, zero=1, group=2, threshold=1))
-    weights = step.weights
+    weights = step.device_weights
     sharded = {name for name, weight in weights[Device()].items() if weight.sharded}
     assert sharded == {n for n in weights[Device()] if net.parameters_dict()[n].size * 8 >= 1024}
     starts = [
@@ -226,7 +226,10 @@ def test_a_layerwise_parameter_is_neither_summed_nor_scaled():
     keys = context(2, gradients_mean=True)
     step = nn.TrainOneStepCell(layer, nn.SGD(layer.trainable_params(), 1.0), context=keys)
     step(x)
-    assert [weights["weight"].master.item() for weights in step.weights.values()] == [1 - 3, 1 - 12]
+    assert [weights["weight"].master.item() for weights in step.device_weights.values()] == [
+        1 - 3,
+        1 - 12,
+    ]
 
 
 @pytest.mark.parametrize(("broadcast", "second_loss"), [(False, 5 * 12), (True, 12)])
@@ -234,7 +237,7 @@ def test_parameter_broadcast_starts_all_replicas_from_the_first(broadcast, secon
     layer, x = rows_net()
     keys = context(2, parameter_broadcast=broadcast, global_rank=1)
     step = nn.TrainOneStepCell(layer, nn.SGD(layer.trainable_params()), context=keys)
-    step.weights[Device(0, 1)]["weight"].store(np.array([[5.0]]))
+    step.device_weights[Device(0, 1)]["weight"].store(np.array([[5.0]]))
     assert step(x).sum() == second_loss
 
 
@@ -269,7 +272,7 @@ def test_what_the_user_changes_between_steps_reaches_the_devices():
     for cell, network in ((step, net), (alone, plain)):
         cell(*BATCH)
         network.head.weight.set_data(2 * network.head.weight.asnumpy())
-        cell.optimizer([np.ones(p.shape) for p in cell.parameters])
+        cell.optimizer([np.ones(p.shape) for p in cell.weights])
     other = step_of(net, lambda _: step.optimizer, context=context(4, zero=3))
     for cell in (step, other, step):
         assert cell(*BATCH) == pytest.approx(alone(*BATCH), rel=1e-10)

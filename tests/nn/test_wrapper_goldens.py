@@ -79,7 +79,7 @@ def test_outputs_without_a_loss_are_summed(case):
 def test_micro_batches_are_contiguous_blocks(case):
     seen = []
 
-    class Watch(nn.Loss):
+    class Watch(nn.Cell):
         def forward(self, x, labels):
             seen.append([x.tolist(), labels.tolist()])
             return x.sum(), None
@@ -111,7 +111,7 @@ def test_accumulating_step(case):
     step = nn.TrainGradAccuStepCell(cell, nn.SGD(net.trainable_params(), 0.1), given["sens"])
     assert_close(step(X, Y), case["expected"]["loss"])
     assert_weights(net, case["expected"]["weights_after"])
-    (weights,) = step.weights.values()
+    (weights,) = step.device_weights.values()
     assert not any(weight.has_sum or weight.gradient is not None for weight in weights.values())
 
 

@@ -62,7 +62,7 @@ def test_no_two_devices_share_an_array():
     arrays = [
         [array for w in weights.values() for array in (w.master, w.data, *w.state.values())]
         + [piece.array for piece in step.execution.reports[device].gradients.values()]
-        for device, weights in step.weights.items()
+        for device, weights in step.device_weights.items()
     ]
     for one, other in combinations(arrays, 2):
         assert not any(np.may_share_memory(a, b) for a in one for b in other)

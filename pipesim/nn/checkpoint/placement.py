@@ -38,7 +38,7 @@ def stack_of(net: Network) -> Stack:
 
 def strategy_of(net: Network) -> Strategy:
     cell, stack = unwrap(net)[0], stack_of(net)
-    gradients = Gradients(cell.parameters if isinstance(cell, GradientCell) else ())
+    gradients = Gradients(cell.weights if isinstance(cell, GradientCell) else ())
     survey = Survey(stack, gradients)
     plan = make_plan(stack, survey, gradients)
     places = (

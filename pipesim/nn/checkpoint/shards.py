@@ -7,19 +7,17 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes  # noqa: F401  # teaches numpy, and so safetensors, the name bfloat16
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from pipesim.errors import InputError
 from pipesim.nn.checkpoint.strategy import VERSION, Strategy, refuse_newer
+from pipesim.runtime.precision import Array
 
-Array = NDArray[Any]
 SUFFIX = ".safetensors"
 RESTORE = "restore it, or use an earlier checkpoint"
 

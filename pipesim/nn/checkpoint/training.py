@@ -11,17 +11,20 @@ from pipesim.errors import InputError
 from pipesim.nn.checkpoint.folder import write_checkpoint
 from pipesim.nn.checkpoint.placement import Network, stack_of, strategy_of, unwrap
 from pipesim.nn.checkpoint.segments import read_ranks, read_segments
-from pipesim.nn.checkpoint.shards import Array, checksum
+from pipesim.nn.checkpoint.shards import checksum
 from pipesim.nn.checkpoint.strategy import AnyPath
 from pipesim.nn.context import using
 from pipesim.nn.loss_scale import DynamicLossScaleUpdateCell
 from pipesim.nn.steps import TrainOneStepCell, TrainOneStepWithLossScaleCell
+from pipesim.runtime.precision import Array
 
 _COUNTERS = ("global_step", "scale_sense", "cur_iter", "last_overflow_iter")
 
 
-def save_checkpoint(save_obj: Network, folder: AnyPath, prefix: str = "checkpoint_") -> None:
-    """Write each device's shards and the strategy. Given a step cell, all that resuming needs."""
+def save_checkpoint(
+    save_obj: Network, ckpt_file_name: AnyPath, *, prefix: str = "checkpoint_"
+) -> None:
+    """Write a folder of each device's shards. Given a step cell, all that resuming needs."""
     cell, context = unwrap(save_obj)
     strategy, stack = strategy_of(save_obj), stack_of(save_obj)
     for parameter in stack.core.get_parameters():
@@ -42,7 +45,7 @@ def save_checkpoint(save_obj: Network, folder: AnyPath, prefix: str = "checkpoin
         return held
 
     contents = repr({name: checksum(tensor) for name, tensor in tensors.items()})
-    write_checkpoint(Path(folder), strategy.stamped(contents, prefix), share)
+    write_checkpoint(Path(ckpt_file_name), strategy.stamped(contents, prefix), share)
 
 
 def load_checkpoint(ckpt_file_name: AnyPath, net: Network | None = None) -> dict[str, Array]:
@@ -93,7 +96,7 @@ def _loaded(tensors: dict[str, Array], net: Network | None, file: AnyPath) -> di
 def _resume(step: TrainOneStepCell, tensors: Mapping[str, Array], file: AnyPath) -> None:
     """A run without loss scaling can go on with it, from the step cell's own first scale."""
     keys = step.optimizer.state_names
-    shapes = {f"{key}.{p.name}": p.shape for p in step.parameters for key in keys}
+    shapes = {f"{key}.{p.name}": p.shape for p in step.weights for key in keys}
     fix = "use the optimizer that was saved, or load into the network for the weights alone"
     counters = [name for name in _counters(step) if name in tensors or name == "global_step"]
     _require(tensors, shapes | dict.fromkeys(counters, ()), fix, file)

@@ -63,7 +63,7 @@ def test_the_weights_alone_do_not_give_those_losses(saved):
 def test_each_file_holds_what_its_device_holds(tmp_path):
     step = stack(pp=2, tp=2, dp=2, **SHARDED)
     train(step, BATCHES[:1])
-    nn.save_checkpoint(step, tmp_path, "m")
+    nn.save_checkpoint(step, tmp_path, prefix="m")
     for rank, pieces in enumerate(step.shards().values()):
         stored = load_file(tmp_path / f"rank_{rank}/m{rank}.safetensors")
         assert {name for name in stored if stored[name].ndim} == pieces.keys()
@@ -75,7 +75,7 @@ def test_a_vocabulary_that_tp_does_not_divide_is_saved_too(tmp_path):
     step = stack(tp=2, model=MODEL | {"vocab": 17, "layers": 1})
     nn.save_checkpoint(step, tmp_path)
     table = nn.load_checkpoint(tmp_path)["embedding.weight"]
-    np.testing.assert_array_equal(table, step.parameters[0].asnumpy())
+    np.testing.assert_array_equal(table, step.weights[0].asnumpy())
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_another_model_or_optimizer_is_refused_and_left_unchanged(saved, options
     step = stack(**options)
     with pytest.raises(InputError, match=message):
         nn.load_checkpoint(saved[0], step)
-    assert (step.optimizer.global_step, step.parameters[0].allocated) == (0, False)
+    assert (step.optimizer.global_step, step.weights[0].allocated) == (0, False)
 
 
 def test_a_full_disk_leaves_the_earlier_checkpoint(tmp_path, monkeypatch):
@@ -115,7 +115,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(tmp_path, monkeypatch):
 
 
 def spoil(step, device, name):
-    weight = step.weights[device][name]
+    weight = step.device_weights[device][name]
     original = weight.master.copy()
     weight.store(original + 1)
     return weight, original

@@ -1,0 +1,154 @@
+"""Programs written as MindSpore's documentation writes them."""
+
+import numpy as np
+import pytest
+
+from pipesim import nn
+
+X, Y = np.random.default_rng(0).normal(size=(2, 8, 3)).astype(np.float32)
+
+
+def mlp():
+    return nn.SequentialCell({"fc1": nn.Dense(3, 4), "act": nn.Tanh(), "fc2": nn.Dense(4, 3)})
+
+
+def with_loss(net):
+    return nn.WithLossCell(net, nn.MSELoss())
+
+
+class Holder(nn.Cell):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def construct(self, x):
+        return self.net(x)
+
+
+def test_the_pipeline_tutorial():
+    class Network(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.flatten = nn.Flatten()
+            self.layer1 = nn.Dense(6, 4, "HeUniform", "zero", True, "relu", np.float64)
+            self.layer2 = nn.Dense(4, 3, weight_init="xavieruniform", dtype=np.float64)
+
+        def construct(self, x):
+            return self.layer2(self.layer1(self.flatten(x)))
+
+    data, label = np.stack([X, Y], axis=1), np.arange(8) % 3
+    net, loss_fn = Network(), nn.CrossEntropyLoss()
+    weights = net.set_train().set_grad().trainable_params(recurse=True)
+    whole = nn.value_and_grad(lambda x, y: loss_fn(net(x), y), None, weights, has_aux=False)
+    expected = whole(data, label)[1]
+
+    piped = nn.AutoParallel(nn.Pipeline(nn.WithLossCell(net, loss_fn), 4, {"_backbone.layer2": 1}))
+    piped.pipeline(stages=2)
+    piped.full_batch = True
+    reducer = nn.PipelineGradReducer(piped.set_train().trainable_params(), scale_sense=4)
+    grad_fn = nn.value_and_grad(lambda *inputs: piped(*inputs), None, weights)
+    for gradient, reference in zip(reducer(grad_fn(data, label)[1]), expected, strict=True):
+        np.testing.assert_allclose(gradient, reference, atol=1e-14)
+    assert (grad_fn.stack.grid.pp, grad_fn.stack.context.full_batch) == (2, True)
+
+
+def test_cells_added_later_are_named_by_their_whole_path():
+    outer = Holder(nn.CellList())
+    outer.other = nn.SequentialCell()
+    outer.net.append(nn.Dense(3, 3, has_bias=False))
+    outer.other.extend([nn.Dense(3, 3, has_bias=False)])
+    assert list(outer.parameters_dict()) == ["net.0.weight", "other.0.weight"]
+    model = nn.Transformer({"layers": 2, "hidden": 8, "heads": 2, "vocab": 8})
+    model.layers[1].mlp = nn.Dense(8, 8)
+    assert model.layers[1].mlp.weight.name == "layers.1.mlp.weight"
+
+
+@pytest.mark.parametrize("renamed_at", [0, 1])
+def test_an_outer_cell_may_rename_parameters_that_are_in_training(renamed_at):
+    nets = [mlp(), mlp()]
+    steps = [nn.TrainOneStepCell(with_loss(n), nn.Adam(n.trainable_params(), 0.1)) for n in nets]
+    assert steps[0].evaluate(X, Y) == steps[1].evaluate(X, Y)
+    for number in range(3):
+        if number == renamed_at:
+            Holder(nets[0])
+        assert steps[0](X, Y) == steps[1](X, Y)
+    assert "moment1.net.fc1.weight" in steps[0].state_dict()
+
+
+def test_a_slice_shares_its_cells_and_their_names():
+    net = mlp()
+    assert np.array_equal(net[2](net[:2](X)), net(X))
+    assert [p.name for p in net[1:].trainable_params()] == ["fc2.weight", "fc2.bias"]
+
+
+def test_arithmetic_in_construct_can_be_evaluated_inside_other_cells():
+    class Doubling(nn.Cell):
+        def construct(self, x):
+            return x + x
+
+    loss = with_loss(nn.SequentialCell(Doubling()))(data=X, label=Y)
+    assert loss == pytest.approx(np.mean((2 * X - Y) ** 2))
+
+
+def test_a_branch_on_the_input_is_not_trained_as_if_it_were_always_taken():
+    class Branching(Holder):
+        def construct(self, x):
+            return self.net(x) if x else x
+
+    with pytest.raises(NotImplementedError, match=r"Branching\.construct"):
+        nn.value_and_grad(with_loss(Branching(nn.Dense(1, 1))))(X[:1, :1], Y[:1, :1])
+
+
+def test_arguments_have_mindspores_positions():
+    weight = nn.Parameter(np.ones(1), "w")
+    nn.Adam([weight], 0.5, 0.9, 0.999, 1e-8, False, False, 0.1)([np.zeros(1)])
+    assert float(weight) == pytest.approx(0.5, abs=1e-4)  # only the decay has moved it
+    assert nn.LayerNorm([2], -1, -1, "zeros", "ones")(X[:, :2]).tolist() == [[1, 1]] * 8
+    assert nn.Embedding(4, 2, False, "ones")(np.array([3])).tolist() == [[1, 1]]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: nn.Adam(mlp().trainable_params(), use_amsgrad=True),
+        lambda: nn.LayerNorm([2], begin_norm_axis=1),
+        lambda: nn.Embedding(4, 2, padding_idx=0),
+        lambda: nn.CrossEntropyLoss(label_smoothing=0.1),
+        lambda: nn.value_and_grad(mlp(), has_aux=True),
+    ],
+)
+def test_an_argument_that_would_be_ignored_is_refused(call):
+    with pytest.raises(ValueError, match="not supported"):
+        call()
+
+
+def test_order_params_orders_the_gradients():
+    weights = mlp().trainable_params()
+    groups = [{"params": weights[2:], "lr": 0.5}, {"params": weights[:2]}]
+    assert list(nn.SGD([*groups, {"order_params": weights}]).parameters) == weights
+    with pytest.raises(ValueError, match="order_params"):
+        nn.SGD([*groups, {"order_params": weights[1:]}])
+
+
+def test_a_reducer_takes_parameters_without_names():
+    reducer = nn.DistributedGradReducer([nn.Parameter(np.ones(1)) for _ in range(2)], mean=True)
+    replicas = [[np.array([1.0]), np.array([2.0])], [np.array([3.0]), np.array([6.0])]]
+    assert np.array(reducer(replicas)).tolist() == [[[2], [4]]] * 2
+
+
+def test_update_cells_take_a_parameter():
+    scale = nn.Parameter(np.float32(8), "scale")
+    assert nn.DynamicLossScaleUpdateCell(8, 2, 100)(scale, np.True_) is True
+    assert float(scale) == 4
+    assert nn.FixedLossScaleUpdateCell(8)(np.float32(8), np.False_) is False
+
+
+def test_integer_labels_do_not_widen_the_loss():
+    assert nn.MSELoss()(X, Y.astype(int)).dtype == np.float32
+
+
+def test_slips_that_would_give_a_wrong_result_are_refused():
+    with pytest.raises(TypeError, match="tuple or list"):
+        nn.clip_by_global_norm(X)
+    with pytest.raises(ValueError, match="empty"):
+        nn.value_and_grad(with_loss(mlp()))(X[:0], Y[:0])
