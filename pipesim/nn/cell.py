@@ -43,7 +43,7 @@ class Cell:
     def __init_subclass__(cls) -> None:
         """A class that brings only a `construct` is trained as that says, not as its base is."""
         if "construct" in vars(cls) and not {"forward", "build", "chain"} & set(vars(cls)):
-            cls.chain, cls.build = _calls_of_construct, Cell.build  # type: ignore[method-assign,assignment]
+            cls.chain, cls.build = _calls_of_construct, Cell.build  # type: ignore[method-assign]
 
     def forward(self, x: Any, /, *labels: Any) -> tuple[Any, Any]:
         """The output, and the arrays to save for `backward_input`."""

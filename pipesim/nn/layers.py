@@ -75,7 +75,7 @@ class Dense(Cell):
 
     @property
     def _adds_bias(self) -> bool:
-        return self.weight.region[1].start == 0  # of a sum's terms, only the first
+        return not self.weight.region[1].start  # of a sum's terms, only the first
 
     def forward(self, x: Array, /, *_: Any) -> tuple[Array, Any]:
         if x.shape[-1:] != self.weight.shape[1:]:

@@ -135,7 +135,9 @@ def _equal_stages_timeline(stack: Stack, plan: Plan) -> Timeline:
         gather="after_update" if has_replicas and plan.sharding.level in (1, 2) else "none",
         tied_embeddings=any(ends <= set(plan.holders(name)) for name in plan.users),
     )
-    given = DirectCosts(forward=1, backward_input=1, backward_weight=1)
+    given = DirectCosts(
+        forward=1, backward_input=1, backward_weight=1, transfer=0, kept_for_weight=1
+    )
     syncs = tuple(StageSync((BucketCost(0.0),) * count) for count in options.buckets)
     costs = replace(price_direct(given, plan.placement), syncs=syncs)
     return time_graph(lower(stack.schedule, options), costs, "fast")

@@ -101,7 +101,7 @@ class Lockstep:
             try:
                 request = self._queues[device][0].send(answer)
             except StopIteration:
-                self._queues[device].popleft()
+                self._queues[device].popleft().close()
                 if self._queues[device]:
                     runnable.append((device, None))
             else:

@@ -213,7 +213,7 @@ class Worker:
         if not isinstance(slices[0], (np.ndarray, np.generic)):
             kind = type(slices[0]).__name__
             raise TypeError(f"stage {task.stage} must hand on one array, not a {kind}")
-        array = np.concatenate(slices) if len(slices) > 1 else slices[0]
+        array = np.concatenate(slices) if len(slices) > 1 else np.asarray(slices[0])
         tag, rank = Tag(purpose, stage, task.index), self.plan.placement[stage]
         if rank == self.device.rank:
             self.handed_over[tag] = array.copy()

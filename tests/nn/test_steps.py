@@ -102,7 +102,7 @@ def test_half_precision_keeps_float32_masters_and_halves_the_transfers(dtype, to
     half.network.to_float(dtype)
     full(*BATCH), half(*BATCH)
     assert 1e-5 < largest_error(half.execution.gradients, full.execution.gradients) < tolerance
-    weight = half.weights[Device()]["embedding.weight"]
+    weight = half.device_weights[Device()]["embedding.weight"]
     assert (weight.master.dtype, weight.data.itemsize) == (np.float32, 2)
     for device, purpose in (((0, 0, 0), "activation"), ((1, 0, 0), "gradient")):
         sizes = [bytes_moved(step.execution, device)[purpose, "send"] for step in (half, full)]

@@ -80,6 +80,8 @@ def test_micro_batches_are_contiguous_blocks(case):
     seen = []
 
     class Watch(nn.Cell):
+        is_loss = True
+
         def forward(self, x, labels):
             seen.append([x.tolist(), labels.tolist()])
             return x.sum(), None

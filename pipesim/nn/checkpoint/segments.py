@@ -6,7 +6,8 @@ from pathlib import Path
 
 from pipesim.errors import InputError
 from pipesim.nn.checkpoint.reader import open_folder
-from pipesim.nn.checkpoint.shards import SUFFIX, Array, checksum, open_shard
+from pipesim.nn.checkpoint.shards import SUFFIX, checksum, open_shard
+from pipesim.runtime.precision import Array
 
 
 def read_ranks(path: Path) -> dict[str, Array]:
