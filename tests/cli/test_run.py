@@ -83,6 +83,11 @@ def test_wrong_gradients_are_the_verdict_and_exit_1(cli, scenario, monkeypatch):
     assert outcome.out.count("WRONG") == 2 and "Every schedule gives" not in outcome.out
 
 
+def test_gradients_without_any_error_are_called_equal(cli, scenario):
+    outcome = cli("run", scenario, "--no-report", "--set", "training.microbatches=1")
+    assert "unsplit batch, bit for bit." in outcome.out
+
+
 def test_warnings_go_to_standard_error(cli, scenario):
     too_few = ("--set", "training.framework=torch", "--set", "training.microbatches=1")
     outcome = cli("run", scenario, "--json", *too_few, *QUICK)

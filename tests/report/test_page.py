@@ -90,6 +90,13 @@ def test_hover_zoom_drag_and_switch(findings_of, show):
     expect(tooltip).to_contain_text("rank holds 3 micro-batches")
 
 
+def test_a_warning_stands_above_the_comparison(findings_of, picture):
+    findings = findings_of(["dualpipe-v"], {"training.microbatches": 2})
+    vars(findings)["advice"] = ()
+    page = run_page(findings, picture)
+    assert page.index("needs at least 8 micro-batches") < page.index('id="comparison"')
+
+
 def test_a_models_page_fits_a_phone_and_shows_its_peak(findings_of, show):
     findings = findings_of(["gpipe", {"name": "1f1b", "label": "x" * 200}], source="llama8")
     page = show(findings, width=360)
