@@ -1,14 +1,16 @@
 """The planner's best against the layouts that NVIDIA tuned and published, both as predicted.
 
-    python benchmarks/plans_against_published.py [--every N] [--wider]
+    python benchmarks/plans_against_published.py [--every N]
 
 Each job keeps its model, cluster, batch, precision and overlaps, and leaves all else open. A loss
-would be a fault of the search, and a large gain is more likely one of the cost model. `--wider`
-also searches for 20 plans in place of 1, to show what the quick search leaves behind.
+would be a fault of the search, and a large gain is more likely one of the cost model. A published
+layout did run, so where it is predicted not to fit, the job is also planned with the memory that
+this layout is predicted to need. That tells the memory model's error from the planner's.
 """
 
 import argparse
 import csv
+import math
 import statistics
 from collections import defaultdict
 
@@ -18,9 +20,9 @@ from pipesim.resolve import simulate_job
 from pipesim.search.plans import Plan
 from pipesim.search.space import LAYOUT_KEYS, RECOMPUTE, SPLIT
 from pipesim.spec.settings import with_changes
+from pipesim.units import GIB
 
 TUNED = ("dgxc-h100", "dgxc-gb200", "nemo-2407", "megatron-bridge")
-UNFIT = "predicted unfit"  # the published layout ran, so this is a fault of the memory model
 SUSPICIOUS_GAIN = 0.15
 
 
@@ -42,31 +44,50 @@ def published_jobs():
         yield with_changes({}, dict(keys)), min(runs, key=lambda run: run.measured.step_time_s)
 
 
+def comparisons(scenario, published):
+    """The table's rows that this job belongs to, each with the changes to plan it with."""
+    if published.result.fits:
+        return {"predicted to fit": {}}
+    needed = {"cluster.accelerator.memory_gib": published.memory_bytes * 1.0001 / GIB}
+    return {"predicted not to fit": {}, "the same, at equal memory": needed}
+
+
+def doubts(scenario, changes, best, published_s):
+    """What is left of a large gain that rests on ZeRO-2 or 3, whose traffic mostly hides."""
+    if best.choices["zero"] < 2:
+        return
+    exposed = {"training.framework.prefetch_overlap": 0}
+    yield (
+        "none of its traffic hidden",
+        pipesim.simulate(pipesim.load(best.scenario, exposed)).results[0].step_time_s / published_s,
+    )
+    if plain := pipesim.plan(scenario, changes | {"parallel.zero": {"max": 1}}, top=1):
+        yield "best plan up to ZeRO-1", plain[0].result.step_time_s / published_s
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--every", type=int, default=1, help="take only every Nth job")
-    parser.add_argument("--wider", action="store_true")
-    options = parser.parse_args()
     gains = defaultdict(list)
-    for scenario, run in list(published_jobs())[:: -options.every]:
+    for scenario, run in list(published_jobs())[:: parser.parse_args().every]:
         published = Plan({}, simulate_job(run.job))
-        if not (plans := pipesim.plan(scenario, top=1)):
-            print(f"{run.id:22} no plan fits")
-            continue
-        gain = 1 - plans[0].result.step_time_s / published.result.step_time_s
-        gains[run.source if published.result.fits else UNFIT].append(gain)
-        note = "" if published.result.fits else " (predicted not to fit)"
-        if options.wider:
-            wider_s = pipesim.plan(scenario, top=20)[0].result.step_time_s
-            note += f" (wider search: {1 - wider_s / plans[0].result.step_time_s:+.2%})"
+        published_s = published.result.step_time_s
         print(
-            f"{run.id:22}{gain:+7.1%}  {published.summary}{note}\n{'':31}{plans[0].summary}",
-            flush=True,
+            f"{run.id}, {published_s / run.measured.step_time_s - 1:+.1%} off: {published.summary}"
         )
-    print(f"\n{'Source':18}{'Jobs':>5}{'Least':>8}{'Median':>8}{'Most':>8}{'Over 15%':>10}")
-    for source, values in (*gains.items(), ("all", [g for v in gains.values() for g in v])):
+        for row, changes in comparisons(scenario, published).items():
+            plans = pipesim.plan(scenario, changes, top=1)
+            gain = 1 - plans[0].result.step_time_s / published_s if plans else -math.inf
+            gains[row].append(gain)
+            print(f"  {gain:+7.2%} {row}: {plans[0].summary if plans else 'no plan'}", flush=True)
+            if gain > SUSPICIOUS_GAIN:
+                for doubt, share in doubts(scenario, changes, plans[0], published_s):
+                    print(f"    {1 - share:+7.2%} {doubt}")
+    print(f"\n{'Published layout':27}Jobs  Slower   Least  Median    Most  Over 15%")
+    for row, values in gains.items():
         spread = f"{min(values):8.1%}{statistics.median(values):8.1%}{max(values):8.1%}"
-        print(f"{source:18}{len(values):5}{spread}{sum(g > SUSPICIOUS_GAIN for g in values):10}")
+        slower, large = sum(g < -1e-9 for g in values), sum(g > SUSPICIOUS_GAIN for g in values)
+        print(f"{row:27}{len(values):4}{slower:8}{spread}{large:10}")
 
 
 if __name__ == "__main__":
