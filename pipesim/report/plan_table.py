@@ -85,6 +85,11 @@ def observations(plans: Plans) -> list[str]:
         sentences.append(f"It fits by less than the error of the memory prediction.{other}")
     if not plans.plans:
         return sentences
+    if any(time.data_s for cost in first.result.costs.stages for time in cost.times):
+        sentences.append(
+            "It relies on ZeRO traffic in every micro-batch, whose overlap with compute few "
+            "measured runs test; --set 'parallel.zero={max: 1}' leaves such plans out."
+        )
     counted = f"Simulated {plans.simulated:,} of {format_count(plans.considered, 'candidate')}"
     if plans.exact:
         return [
