@@ -168,6 +168,8 @@ class RMSNorm(Cell):
         return x - x.mean(axis=-1, keepdims=True) if self.centred else x
 
     def forward(self, x: Array, /, *_: Any) -> tuple[Array, Any]:
+        if x.shape[-1:] != self.gamma.shape:
+            raise ValueError(f"{self.gamma.name} has shape {self.gamma.shape}, the input {x.shape}")
         centred = self._centre(wide(x))
         scale = (_mean_product(centred, centred) + self.epsilon) ** -0.5
         unit = centred * scale

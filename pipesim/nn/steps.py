@@ -59,9 +59,9 @@ class GradientCell(Cell):
     ) -> None:
         super().__init__(auto_prefix=False)
         checks.mapping(options, type(self).__name__, StepKeywords.__annotations__, TypeError)
-        if not isinstance(network, AutoParallel):
-            require_cell(network, "network")
         self.network = network
+        inner = network.network if isinstance(network, AutoParallel) else network
+        self._cell = require_cell(inner, "network")  # an AutoParallel would hide its parameters
         self.weights = tuple(parameters)
         self.grad_reducer: DistributedGradReducer | PipelineGradReducer
         self.grad_reducer = DistributedGradReducer(self.weights)

@@ -43,7 +43,8 @@ def wide(array: Array) -> Array:
 
 def like(result: Array, source: Array) -> Array:
     """Round a result to the precision of its source, if that is a half."""
-    return result.astype(source.dtype) if source.itemsize == 2 else result
+    is_half = source.itemsize == 2 and is_float(source.dtype)
+    return result.astype(source.dtype) if is_half else result
 
 
 def matmul(left: Array, right: Array) -> Array:

@@ -143,7 +143,8 @@ def test_update_cells_take_a_parameter():
     assert nn.FixedLossScaleUpdateCell(8)(np.float32(8), np.False_) is False
 
 
-def test_integer_labels_do_not_widen_the_loss():
+def test_integers_neither_widen_nor_round_a_result():
+    assert nn.Tanh()(np.int16([1])) == pytest.approx(np.tanh(1))
     assert nn.MSELoss()(X, Y.astype(int)).dtype == np.float32
 
 
@@ -152,3 +153,27 @@ def test_slips_that_would_give_a_wrong_result_are_refused():
         nn.clip_by_global_norm(X)
     with pytest.raises(ValueError, match="empty"):
         nn.value_and_grad(with_loss(mlp()))(X[:0], Y[:0])
+    with pytest.raises(ValueError, match=r"gamma has shape \(1,\)"):
+        nn.RMSNorm(1)(X)
+
+
+def test_a_step_cell_finds_the_parameters_behind_auto_parallel():
+    net = mlp()
+    step = nn.TrainOneStepCell(nn.AutoParallel(with_loss(net)), nn.SGD(net.trainable_params()))
+    assert step.trainable_params() == list(step.weights) == net.trainable_params()
+
+
+def test_the_network_alone_is_saved_and_loaded_under_a_pipelines_context(tmp_path):
+    class Skipping(nn.SequentialCell):
+        def construct(self, x):
+            return x + self.fc2(self.act(self.fc1(x)))
+
+    net, fresh = mlp(), Skipping(mlp().name_cells())
+    net.fc2.bias.set_data(np.arange(3))
+    nn.set_auto_parallel_context(device_num=2, pipeline_stages=2)
+    try:
+        nn.save_checkpoint(net, ckpt_file_name=tmp_path)
+        nn.load_checkpoint(tmp_path, fresh)
+    finally:
+        nn.reset_auto_parallel_context()
+    assert np.array_equal(fresh(X), X + net(X))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from pipesim import files
@@ -14,7 +15,7 @@ from pipesim.nn.checkpoint.strategy import AnyPath, Placement, Strategy, strateg
 from pipesim.nn.context import ParallelContext, current_context, using
 from pipesim.nn.layout import Layout
 from pipesim.nn.planning import Gradients, Survey, make_plan
-from pipesim.nn.stack import Stack, read_stack, require_cell
+from pipesim.nn.stack import BatchCutter, Stack, read_stack, require_cell
 from pipesim.nn.steps import GradientCell
 from pipesim.runtime.devices import Device
 from pipesim.runtime.plan import Plan
@@ -32,6 +33,8 @@ def unwrap(net: Network) -> tuple[Cell, ParallelContext]:
 
 def stack_of(net: Network) -> Stack:
     cell, context = unwrap(net)
+    if not isinstance(cell, (GradientCell, BatchCutter)):  # the network alone is one stage
+        context = replace(context, pipeline_stages=1, pipeline_segments=1, auto_pipeline=False)
     with using(context):
         return cell.stack if isinstance(cell, GradientCell) else read_stack(cell)
 

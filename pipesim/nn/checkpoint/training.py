@@ -15,7 +15,7 @@ from pipesim.nn.checkpoint.shards import checksum
 from pipesim.nn.checkpoint.strategy import AnyPath
 from pipesim.nn.context import using
 from pipesim.nn.loss_scale import DynamicLossScaleUpdateCell
-from pipesim.nn.steps import TrainOneStepCell, TrainOneStepWithLossScaleCell
+from pipesim.nn.steps import GradientCell, TrainOneStepCell, TrainOneStepWithLossScaleCell
 from pipesim.runtime.precision import Array
 
 _COUNTERS = ("global_step", "scale_sense", "cur_iter", "last_overflow_iter")
@@ -77,7 +77,7 @@ def _loaded(tensors: dict[str, Array], net: Network | None, file: AnyPath) -> di
     if net is None:
         return tensors
     cell, context = unwrap(net)
-    parameters = stack_of(net).core.parameters_dict()
+    parameters = (stack_of(net).core if isinstance(cell, GradientCell) else cell).parameters_dict()
     shapes = {name: parameter.shape for name, parameter in parameters.items()}
     _require(tensors, shapes, "use the model that was saved", file)
     for name in tensors.keys() - shapes.keys() - set(_COUNTERS):
