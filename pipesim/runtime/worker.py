@@ -79,12 +79,14 @@ class Worker:
             self._send("activation", stage + 1, task, ys)
 
     async def backward(self, task: Task) -> None:
-        await self._add_weight_gradients(task.stage, await self._input_gradient(task))
-        self._drop_weights(task.stage)
+        dxs, pending = await self._input_gradient(task)
+        await self._add_weight_gradients(task.stage, pending)
+        self._hand_back(task, dxs)  # only now, as in the task graph and in the frameworks
 
     async def input_gradient(self, task: Task) -> None:
-        self.ledger.hold(task.stage, task.index, await self._input_gradient(task))
-        self._drop_weights(task.stage)
+        dxs, pending = await self._input_gradient(task)
+        self.ledger.hold(task.stage, task.index, pending)
+        self._hand_back(task, dxs)
 
     async def weight_gradient(self, task: Task) -> None:
         await self._add_weight_gradients(task.stage, self.ledger.release(task.stage, task.index))
@@ -143,7 +145,7 @@ class Worker:
             if rank != source.rank:
                 self._transmit(rank, tag, total)
 
-    async def _input_gradient(self, task: Task) -> list[Pending]:
+    async def _input_gradient(self, task: Task) -> tuple[list[Any], list[Pending]]:
         stage, microbatch = task.stage, task.index
         if stage == self.last_stage:
             seed = self.rule.seed
@@ -154,10 +156,13 @@ class Worker:
         block, saved = self.holding.stages[stage], self.ledger.release(stage, microbatch)
         pending: list[Pending] = []
         dxs = [await block.backward(kept, dy, pending) for kept, dy in zip(saved, dys, strict=True)]
-        if stage:  # a stage that takes token ids has no gradient for them
+        return dxs, pending
+
+    def _hand_back(self, task: Task, dxs: list[Any]) -> None:
+        self._drop_weights(task.stage)
+        if task.stage:  # a stage that takes token ids has no gradient for them
             dxs = [np.empty(0) if dx is None else dx for dx in dxs]
-            self._send("gradient", stage - 1, task, dxs)
-        return pending
+            self._send("gradient", task.stage - 1, task, dxs)
 
     async def _add_weight_gradients(self, stage: int, pending: list[Pending]) -> None:
         for leaf, arrays in pending:

@@ -13,6 +13,7 @@ from pipesim.runtime.devices import Grid
 from pipesim.runtime.ledger import buffer_bytes
 from pipesim.runtime.lockstep import Group, Lockstep
 from pipesim.runtime.transport import InProcessTransport
+from pipesim.runtime.worker import Worker
 from pipesim.schedule.catalog import FAMILIES
 from tests.nn.stacks import context, per_token, ragged_batch, transformer
 
@@ -87,3 +88,21 @@ def test_with_megatrons_sequence_parallelism_two_devices_each_keep_half():
 
     assert 2 * held(tp=2, sequence_parallel=True, regather_inputs=True) == held()
     assert held() < 2 * held(tp=2, sequence_parallel=True) < 2 * held(tp=2)
+
+
+def test_a_whole_backward_sends_its_gradient_only_at_its_end(monkeypatch):
+    """Sent earlier, the step would run faster than the schedule that was simulated."""
+    sent_after = []
+    send = Worker._send
+
+    def record(worker, purpose, stage, task, slices):
+        if purpose == "gradient":
+            sent_after.append(worker.weight_passes[task.stage])
+        send(worker, purpose, stage, task, slices)
+
+    monkeypatch.setattr(Worker, "_send", record)
+    net = nn.SequentialCell({"a": nn.Dense(2, 2), "b": nn.Dense(2, 2)})
+    stages = {"_backbone.a": 0, "_backbone.b": 1}
+    piped = nn.PipelineCell(nn.WithLossCell(net, nn.MSELoss()), 3, stage_config=stages)
+    nn.TrainOneStepCell(piped, nn.SGD(net.trainable_params()))(*np.ones((2, 3, 2), np.float32))
+    assert sent_after == [1, 2, 3]
