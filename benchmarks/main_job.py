@@ -2,7 +2,8 @@
 
     python benchmarks/main_job.py [--repeats N]
 
-Each command is a new process. Times are medians of interleaved repeats.
+Each command is a new process. Times are medians of interleaved repeats. Memory is that of the
+largest process; a run that writes a report has two.
 """
 
 import argparse

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from pipesim.report import words
 from pipesim.report.assumptions import schedule_assumptions, settings
 from pipesim.report.bars import memory_bars, time_bar
@@ -10,30 +12,38 @@ from pipesim.report.explorer import exploration
 from pipesim.report.findings import Findings
 from pipesim.report.folder import Files, distinct_stems, json_text
 from pipesim.report.page import render
-from pipesim.report.run_plots import bubble_plot, memory_plot
 from pipesim.report.run_table import run_table
-from pipesim.report.timeline_plot import timeline_plot
-from pipesim.report.tradeoff_plot import schedules_tradeoff
 
 
-def run_files(findings: Findings) -> Files:
+def run_pictures(findings: Findings) -> dict[str, bytes]:
+    """They need neither verification nor advice, so another process can draw them meanwhile."""
+    from pipesim.report.run_plots import bubble_plot, memory_plot
+    from pipesim.report.timeline_plot import timeline_plot
+    from pipesim.report.tradeoff_plot import schedules_tradeoff
+
     results = findings.results
     span_s = max(float(result.timeline.end.max()) for result in results)
     stems = distinct_stems(result.label for result in results)
-    tradeoff = schedules_tradeoff(results)
     return {
-        "report.html": run_page(findings, tradeoff),
-        "results.csv": csv_text(findings.to_rows()),
-        "results.json": json_text(findings.to_dict()),
-        "explanation.json": json_text(findings.explanation()),
         "bubble.png": bubble_plot(findings),
         "memory.png": memory_plot(results),
-        "time-memory.png": tradeoff,
+        "time-memory.png": schedules_tradeoff(results),
         **{
             f"timeline-{stem}.png": timeline_plot(result, span_s)
             for stem, result in zip(stems, results, strict=True)
         },
     }
+
+
+def run_files(findings: Findings, draw: Callable[[], dict[str, bytes]] | None = None) -> Files:
+    """`draw` waits for pictures that are under way already."""
+    figures = {
+        "results.csv": csv_text(findings.to_rows()),
+        "results.json": json_text(findings.to_dict()),
+        "explanation.json": json_text(findings.explanation()),
+    }
+    pictures = draw() if draw else run_pictures(findings)
+    return {"report.html": run_page(findings, pictures["time-memory.png"]), **figures, **pictures}
 
 
 def run_page(findings: Findings, tradeoff: bytes) -> str:

@@ -8,7 +8,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
 from pipesim.errors import InputError, shown
@@ -30,6 +30,27 @@ def as_finished(
         keys = {executor.submit(function, value): key for key, value in inputs.items()}
         for future in as_completed(keys):
             yield keys[future], future.result()
+
+
+@contextmanager
+def meanwhile(function: Callable[[In], Out], value: In) -> Iterator[Callable[[], Out]]:
+    """Start the call on another core, and yield a function that waits for its result.
+
+    Where there is no other core, or no process can be had, that function makes the call itself.
+    """
+    with ExitStack() as stack:
+        future = None
+        if local_cores() > 1:
+            with suppress(OSError, NotImplementedError):
+                future = stack.enter_context(_process_executor(1)).submit(function, value)
+
+        def result() -> Out:
+            with suppress(BrokenExecutor):
+                if future:
+                    return future.result()
+            return function(value)
+
+        yield result
 
 
 def local_cores() -> int:

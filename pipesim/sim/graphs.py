@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import OrderedDict
 from dataclasses import replace
 
@@ -13,17 +14,17 @@ from pipesim.spec.job import Job
 
 MAX_CACHED_TASKS = 2_000_000  # at roughly 100 bytes each
 _cache: OrderedDict[object, TaskGraph] = OrderedDict()
+_lock = threading.Lock()  # a Dask worker simulates on several threads
 
 
 def graph_of(job: Job, options: StepOptions) -> TaskGraph:
     """For a named schedule or the user's own; `auto` has to be synthesised first."""
     key = (job.schedule, job.shape, job.blocking, options)
-    if key not in _cache:
-        _cache[key] = lower(schedule_of(job), options)
-    _cache.move_to_end(key)
-    graph = _cache[key]
-    while sum(map(len, _cache.values())) > MAX_CACHED_TASKS:
-        _cache.popitem(last=False)
+    with _lock:
+        graph = _cache.pop(key, None) or lower(schedule_of(job), options)
+        _cache[key] = graph
+        while sum(map(len, _cache.values())) > MAX_CACHED_TASKS:
+            _cache.popitem(last=False)
     return graph
 
 
@@ -34,4 +35,5 @@ def schedule_of(job: Job) -> Schedule:
 
 
 def clear_cache() -> None:
-    _cache.clear()
+    with _lock:
+        _cache.clear()

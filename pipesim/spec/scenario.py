@@ -22,6 +22,7 @@ from pipesim.spec.settings import Settings, tidy_settings, with_changes
 from pipesim.units import format_count
 
 MAX_STAGE_VISITS = 2_000_000  # stages × micro-batches of one schedule
+MAX_AUTO_VISITS = 500_000  # its search then needs about 1 GB
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +86,7 @@ def build_job(document: Document, entry: ScheduleEntry, key: str) -> Job:
     schedule: str | Schedule
     if entry.name:
         schedule, shape = entry.name, replace(shape, chunks=_chunks(entry, key))
-        _check_size(document, shape)
+        _check_size(document, shape, MAX_AUTO_VISITS if schedule == AUTO else MAX_STAGE_VISITS)
         family = FAMILIES.get(entry.name)
         placement = (family.placement if family else v_placement)(shape.ranks, shape.chunks)
         obstacle = blocking_obstacle(entry.name, shape)
@@ -149,13 +150,13 @@ def _chunks(entry: ScheduleEntry, key: str) -> int:
     return chunks
 
 
-def _check_size(document: Document, shape: Shape) -> None:
-    most = MAX_STAGE_VISITS // shape.stages
+def _check_size(document: Document, shape: Shape, most_visits: int) -> None:
+    most = most_visits // shape.stages
     if shape.microbatches > most:
         batch = document.training.global_batch
         raise ScenarioError(
             f"{shape.microbatches:,} micro-batches on {shape.stages} stages exceed the limit of "
-            f"{MAX_STAGE_VISITS:,} stages × micro-batches; "
+            f"{most_visits:,} stages × micro-batches; "
             f"use at most {most * (batch // shape.microbatches if batch else 1)}",
             key="training.global_batch" if batch else "training.microbatches",
         )

@@ -13,7 +13,6 @@ from math import inf, isclose
 import numpy as np
 
 from pipesim.cost.table import Costs
-from pipesim.errors import ScenarioError
 from pipesim.graph.lower import lower
 from pipesim.graph.tasks import NOTHING
 from pipesim.schedule.actions import Schedule
@@ -25,7 +24,6 @@ from pipesim.synthesis.bound import lower_bound_s
 from pipesim.synthesis.problem import Problem, one_at_a_time, pose
 from pipesim.synthesis.search import CLOSE_ENOUGH, search
 
-MAX_STAGE_VISITS = 500_000  # stages × micro-batches; the search then needs about 1 GB
 _ROUNDING = 1e-9
 _NOTABLE_SHARING = 0.005  # of the step time
 _SHARED_SLOWDOWN = 2.0  # of a message that meets another at its port
@@ -35,11 +33,6 @@ def best_timeline(
     job: Job, costs: Costs, engine: Engine = "simpy", effort: float = 1.0
 ) -> tuple[Timeline, float]:
     """The timed schedule and the lower bound in seconds. `effort` 0 tries only two policies."""
-    if job.shape.stages * job.shape.microbatches > MAX_STAGE_VISITS:
-        raise ScenarioError(
-            f"auto is built for at most {MAX_STAGE_VISITS:,} stages × micro-batches; use at most "
-            f"{MAX_STAGE_VISITS // job.shape.stages:,} micro-batches, or zb-h1 or zb-v"
-        )
     problem = pose(job, costs)
     bound_s = lower_bound_s(problem, shares_ports=engine != "fast")
     named = [schedule for schedule in _named(job) if problem.fits(schedule)]

@@ -5,13 +5,15 @@ from __future__ import annotations
 from pipesim.schedule.actions import KIND, Pass, Schedule
 from pipesim.sim.result import Result
 from pipesim.spec.job import Workload
+from pipesim.units import format_count
 
 
 def executed(work: Workload, schedule: Schedule) -> tuple[str, ...]:
     """`work` is the twin's."""
     model, shards = work.model, work.zero and min(work.dp, work.zero_group or work.dp) > 1
     features = {
-        f"pp {schedule.ranks}, {schedule.stages} stages, {schedule.microbatches} micro-batches": 1,
+        f"pp {schedule.ranks}, {format_count(schedule.stages, 'stage')}, "
+        + format_count(schedule.microbatches, "micro-batch", "micro-batches"): 1,
         "split backward": any((row[:, KIND] == Pass.WEIGHT_GRAD).any() for row in schedule.rows),
         f"dp {work.dp}": work.dp > 1,
         f"ZeRO-{work.zero}": shards,

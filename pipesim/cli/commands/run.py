@@ -1,5 +1,8 @@
+"""`pipesim run`: simulate, verify, compare and report."""
+
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -27,9 +30,11 @@ OutOption = Annotated[
     typer.Option("--out", metavar="DIR", help="The report's folder; by default reports/NAME."),
 ]
 NoVerifyOption = Annotated[bool, typer.Option("--no-verify", help="Do not check the gradients.")]
-NoReportOption = Annotated[bool, typer.Option("--no-report", help="Write no files.")]
+NoReportOption = Annotated[
+    bool, typer.Option("--no-report", help="Write no files, and skip the advice.")
+]
 ExplainOption = Annotated[
-    bool, typer.Option("--explain", help="Add the time breakdown and the advice to --json.")
+    bool, typer.Option("--explain", help="Give the advice with --no-report or --json.")
 ]
 
 
@@ -48,23 +53,31 @@ def command(
     for warning in words.warnings(results):
         warn(warning)
     findings = Findings(loaded, results)
-    if not no_verify:
-        from pipesim.verification.verify import verify_results
-
-        findings = Findings(loaded, results, verify_results(results).schedules)
     folder = None if no_report else out or default_folder(loaded.name)
     if folder:
-        from pipesim.report.run_report import run_files
+        from pipesim.report.run_report import run_files, run_pictures
+        from pipesim.search.workers import meanwhile
 
-        write_folder(folder, run_files(findings))
+        with meanwhile(run_pictures, findings) as draw:
+            findings = findings if no_verify else _verified(findings)
+            write_folder(folder, run_files(findings, draw))
+    elif not no_verify:
+        findings = _verified(findings)
     if as_json:
         print_json(
             findings.to_dict() | ({"explanation": findings.explanation()} if explain else {})
         )
     else:
         _print_findings(findings, folder)
+        _print_advice(findings, wanted=explain or not no_report)
     if findings.wrong:
         raise typer.Exit(CHECK_FAILED)
+
+
+def _verified(findings: Findings) -> Findings:
+    from pipesim.verification.verify import verify_results
+
+    return replace(findings, verifications=verify_results(findings.results).schedules)
 
 
 def _print_findings(findings: Findings, folder: Path | None) -> None:
@@ -79,6 +92,14 @@ def _print_findings(findings: Findings, folder: Path | None) -> None:
         print_item(screen, sentence, marker="- ")
     if folder:
         screen.print(f"\nReport: {folder / 'report.html'}", soft_wrap=True)
+
+
+def _print_advice(findings: Findings, wanted: bool) -> None:
+    """Advice takes some twenty more simulations, which a quick look should not wait for."""
+    screen = console()
+    if not wanted:
+        screen.print("\nAdd --explain for the changes that would help most, each with its --set.")
+        return
     screen.print("\nWhat would help", style="bold")
     for sentence, options in words.suggestions(findings):
         print_item(screen, sentence, marker="- ")
