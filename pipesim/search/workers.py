@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar, cast
 
 from pipesim.errors import InputError, shown
 
@@ -42,15 +44,21 @@ def meanwhile(function: Callable[[In], Out], value: In) -> Iterator[Callable[[],
         future = None
         if local_cores() > 1:
             with suppress(OSError, NotImplementedError):
-                future = stack.enter_context(_process_executor(1)).submit(function, value)
+                # Pickled here, since the executor's thread would race with the caller's use of it.
+                call = pickle.dumps(partial(function, value))
+                future = stack.enter_context(_process_executor(1)).submit(_call_pickled, call)
 
         def result() -> Out:
             with suppress(BrokenExecutor):
                 if future:
-                    return future.result()
+                    return cast("Out", future.result())
             return function(value)
 
         yield result
+
+
+def _call_pickled(call: bytes) -> Any:
+    return pickle.loads(call)()
 
 
 def local_cores() -> int:
