@@ -147,5 +147,5 @@ def test_a_budget_below_one_microbatch_is_refused():
 
 
 def test_a_size_past_the_limit_is_refused():
-    with pytest.raises(pipesim.ScenarioError, match="at most 125,000 micro-batches"):
+    with pytest.raises(pipesim.ScenarioError, match=r"training\.microbatches.*use at most 125000"):
         only_result(direct(4, 125_001, "auto"))
