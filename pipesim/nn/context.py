@@ -84,10 +84,14 @@ class ParallelContext:
         return size if size > 0 and replicas % size == 0 else replicas
 
     @property
+    def is_compiled(self) -> bool:
+        """Whether MindSpore's compiler, and not a reducer, would reduce the gradients."""
+        return self.parallel_mode in COMPILED_MODES
+
+    @property
     def reduces_in_fp32(self) -> bool:
         """Outside the compiled modes, MindSpore's reducer always casts to float32."""
-        is_compiled = self.parallel_mode in COMPILED_MODES
-        return self.force_fp32_communication or self.gradient_fp32_sync or not is_compiled
+        return self.force_fp32_communication or self.gradient_fp32_sync or not self.is_compiled
 
     @property
     def bucket_ends(self) -> tuple[int, ...] | None:

@@ -61,7 +61,7 @@ class Dense(Cell):
 
     def split_columns(self) -> Dense:
         """Under tensor parallelism, each device makes a part of the outputs."""
-        self.weight.split_axis = 0
+        self._split_weight(0)
         if self.bias:
             self.bias.split_axis = 0
         return self
@@ -70,8 +70,13 @@ class Dense(Cell):
         """Each device takes a part of the inputs, and makes one term of the outputs' sum."""
         if self.activation:
             raise ValueError("an activation needs the whole sum; put it after the TensorParallel")
-        self.weight.split_axis = 1
+        self._split_weight(1)
         return self
+
+    def _split_weight(self, axis: int) -> None:
+        if self.weight.split_axis not in (None, axis):
+            raise ValueError(f"{self.weight.name} cannot be split by both column and row; untie it")
+        self.weight.split_axis = axis
 
     @property
     def _adds_bias(self) -> bool:

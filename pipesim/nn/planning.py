@@ -54,11 +54,14 @@ class Survey(Builder):
             raise InputError(f"{problem} trainable_params()", key="params")
 
     def weight(self, parameter: Parameter, layer: Cell) -> Weight:
-        if parameter not in self.specs:
-            if parameter.name in self.users:
-                problem = "names two parameters; put the cells in one container, or rename one"
-                raise InputError(problem, key=parameter.name)
-            self.specs[parameter] = self._spec(parameter, layer)
+        if parameter not in self.specs and parameter.name in self.users:
+            problem = "names two parameters; put the cells in one container, such as a CellList"
+            raise InputError(problem, key=parameter.name)
+        spec = self._spec(parameter, layer)
+        first = self.specs.setdefault(parameter, spec)
+        if (first.split_axis, first.partial) != (spec.split_axis, spec.partial):
+            problem = "is used both inside and outside tensor parallelism; untie it, or use tp=1"
+            raise InputError(problem, key=parameter.name)
         self.users[parameter.name] = (*self.users.get(parameter.name, ()), self._stage)
         return Weight(self.specs[parameter], Device(), 1, Sharding())
 

@@ -66,27 +66,36 @@ class DistributedGradReducer:
     def __call__(self, grads: Sequence[Any]) -> Any:
         """Takes one list of gradients for each replica, and returns each replica's result.
 
-        A plain list of gradients is that of a lone replica, and a plain tuple comes back.
+        A plain list is the sum over the context's replicas, as `value_and_grad` returns it, so it
+        is only divided.
         """
-        if len(grads) == 0 or not isinstance(grads[0], (list, tuple)):
-            return self([grads])[0]
+        context = current_context()
+        if len(grads) and isinstance(grads[0], (list, tuple)):
+            return self._reduced(grads, self.factor(len(grads), context))
+        if context.is_compiled and self.mean is None:  # `gradients_mean` has acted already
+            return self._reduced([grads], 1.0)[0]
+        replicas = max(1, context.device_num // context.pipeline_stages)
+        return self._reduced([grads], self.factor(replicas, context))[0]
+
+    def _reduced(self, grads: Sequence[Sequence[ArrayLike]], factor: float) -> list[Any]:
         if any(len(own) != len(self.parameters) for own in grads):
             raise InputError(f"each replica must give {len(self.parameters)} arrays", key="grads")
         devices, context = Grid(dp=len(grads)).devices, current_context()
         results = [[np.array(gradient) for gradient in own] for own in grads]
         with Lockstep(InProcessTransport(), devices) as lockstep:
             for device, own in zip(devices, results, strict=True):
-                lockstep.submit(device, self._reduce(own, Group(devices, device.replica), context))
+                group = Group(devices, device.replica)
+                lockstep.submit(device, self._reduce(own, group, factor, context.reduces_in_fp32))
         return [tuple(own) for own in results]
 
-    async def _reduce(self, own: list[Array], group: Group, context: ParallelContext) -> None:
+    async def _reduce(self, own: list[Array], group: Group, factor: float, in_fp32: bool) -> None:
         sent = {
-            str(n): wide(own[n]) if context.reduces_in_fp32 else own[n]
+            str(n): wide(own[n]) if in_fp32 else own[n]
             for n, parameter in enumerate(self.parameters)
             if not parameter.layerwise_parallel
         }
         for n, total in (await fusion.all_reduce(group, sent, "reduce")).items():
-            own[int(n)] = like(total * self.factor(len(group), context), own[int(n)])
+            own[int(n)] = like(total * factor, own[int(n)])
 
 
 def _fill_from_the_end(sizes_bytes: list[int], limit_bytes: float) -> list[int]:
@@ -98,22 +107,6 @@ def _fill_from_the_end(sizes_bytes: list[int], limit_bytes: float) -> list[int]:
         numbers.append(number)
         filled += size_bytes
     return numbers[::-1]
-
-
-class _Accumulators(tuple[Parameter, ...]):
-    """A zeroed `accu_grads.<name>` for each parameter, which takes no memory while it is empty."""
-
-    def __new__(cls, parameters: Iterable[Parameter]) -> _Accumulators:
-        buffers = (
-            Parameter(0, f"accu_grads.{p.name}", False, shape=p.shape, dtype=wide_dtype(p.dtype))
-            for p in parameters
-        )
-        return super().__new__(cls, buffers)
-
-    def clear(self) -> None:
-        """Replaces the contents, since multiplying by 0 would turn an inf into a lasting NaN."""
-        for buffer in self:
-            buffer.read_from(partial(np.zeros, buffer.shape, buffer.dtype))
 
 
 class PipelineGradReducer:
@@ -132,14 +125,26 @@ class PipelineGradReducer:
         self.scale_sense = checks.number(scale_sense, "scale_sense", positive=True)
         follows = current_context().enable_parallel_optimizer
         self.opt_shard = follows if opt_shard is None else checks.flag(opt_shard, "opt_shard")
-        self.accu_grads = _Accumulators(self.parameters)
-        for parameter, buffer in zip(self.parameters, self.accu_grads, strict=True):
-            parameter.accu_grad = buffer
+        self.accu_grads = tuple(map(_accumulator, self.parameters))
+        self._clear()
+
+    def _clear(self) -> None:
+        """Replaces the contents, since multiplying by 0 would turn an inf into a lasting NaN."""
+        for buffer in self.accu_grads:
+            buffer.read_from(partial(np.zeros, buffer.shape, buffer.dtype))
 
     def __call__(self, grads: Sequence[ArrayLike]) -> tuple[Array, ...]:
         if len(grads) != len(self.parameters):
             raise InputError(f"got {len(grads)}; pass {len(self.parameters)} arrays", key="grads")
         sums: Sequence[ArrayLike] = grads if self.opt_shard else self.accu_grads
         scaled = tuple(np.asarray(total) / self.scale_sense for total in sums)
-        self.accu_grads.clear()
+        self._clear()
         return scaled
+
+
+def _accumulator(parameter: Parameter) -> Parameter:
+    """A parameter has one buffer, whichever reducer reads it. It takes no memory while empty."""
+    if parameter.accu_grad is None:
+        name, dtype = f"accu_grads.{parameter.name}", wide_dtype(parameter.dtype)
+        parameter.accu_grad = Parameter(0, name, False, shape=parameter.shape, dtype=dtype)
+    return parameter.accu_grad

@@ -110,6 +110,8 @@ def read_stack(network: Any, context: ParallelContext | None = None) -> Stack:
     stages: list[list[Cell]] = [[] for _ in schedule.placement]
     for stage, (_, cell) in zip(_stage_numbers(labels, schedule.placement), labelled, strict=False):
         stages[stage].append(cell)
+    if not stages[-1] and loss_of(core):
+        raise _early_loss(labels, schedule.placement)
     return Stack(
         core,
         tuple(wrappers),
@@ -226,6 +228,15 @@ def _stage_numbers(labels: list[int], placement: tuple[int, ...]) -> list[int]:
         stage = placement.index(label, stage)
         numbers.append(stage)
     return numbers
+
+
+def _early_loss(labels: list[int], placement: tuple[int, ...]) -> InputError:
+    """Only the last stage is given the labels."""
+    visits = [label for label, _ in groupby(labels)]
+    last = placement[-1] if _falls(labels) else len(placement) - 1
+    problem = f"the cells go through the stages {visits}, and the loss must be on stage {last}"
+    hint = " (a cell that is called twice takes its stage along)" if _falls(labels) else ""
+    return InputError(f"{problem}{hint}; put it there", key="stage_config")
 
 
 def _grid(core: Cell, pp: int, context: ParallelContext) -> Grid:

@@ -107,13 +107,14 @@ class GradientCell(Cell):
         self.execution = self.runner.evaluate(inputs)
         return self.execution.loss
 
+    def _replica_factor(self, stack: Stack) -> float:
+        return self._replica_reducer.factor(stack.grid.dp, stack.context)
+
     def _train(self, inputs: tuple[Any, ...], rule: StepRule) -> Execution:
-        stack = self.runner.stack
         if isinstance(self.grad_reducer, PipelineGradReducer):
             rule = replace(rule, factor=rule.factor / self.grad_reducer.scale_sense)
         if not self._is_per_token:
-            mean = self._replica_reducer.factor(stack.grid.dp, stack.context)
-            rule = replace(rule, replica_factor=mean)
+            rule = replace(rule, replica_factor=self._replica_factor(self.runner.stack))
         rule = replace(rule, measures_norm=rule.skips_overflow or self.clip_norm is not None)
         self.execution = None  # so that the last step's gradients are freed first
         self.execution = self.runner.train(inputs, rule)
@@ -121,6 +122,10 @@ class GradientCell(Cell):
 
 
 class _ValueAndGrad(GradientCell):
+    def _replica_factor(self, stack: Stack) -> float:
+        """Outside the compiled modes, MindSpore leaves the mean to the loop's own reducer."""
+        return super()._replica_factor(stack) if stack.context.is_compiled else 1.0
+
     def construct(self, *inputs: Any) -> tuple[Array | None, tuple[Array, ...]]:
         execution = self._train(inputs, StepRule())
         gradients = tuple(execution.gradients.values())

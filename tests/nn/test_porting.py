@@ -177,3 +177,52 @@ def test_the_network_alone_is_saved_and_loaded_under_a_pipelines_context(tmp_pat
     finally:
         nn.reset_auto_parallel_context()
     assert np.array_equal(fresh(X), X + net(X))
+
+
+@pytest.fixture
+def set_context():
+    yield nn.set_auto_parallel_context
+    nn.reset_auto_parallel_context()
+
+
+@pytest.mark.parametrize(
+    ("mode", "gradients_mean", "reducer_arguments", "factor"),
+    [
+        ("data_parallel", True, (), 1),
+        ("data_parallel", True, (True, 2), 1),
+        ("data_parallel", False, (True,), 1),
+        ("data_parallel", False, (), 2),
+        ("semi_auto_parallel", True, None, 1),
+        ("semi_auto_parallel", True, (), 1),
+    ],
+)
+def test_a_data_parallel_loop_divides_once(
+    set_context, mode, gradients_mean, reducer_arguments, factor
+):
+    net = mlp()
+    expected = nn.value_and_grad(with_loss(net))(X, Y)[1]
+    set_context(parallel_mode=mode, device_num=2, gradients_mean=gradients_mean)
+    gradients = nn.value_and_grad(with_loss(net))(X, Y)[1]
+    if reducer_arguments is not None:
+        gradients = nn.DistributedGradReducer(net.trainable_params(), *reducer_arguments)(gradients)
+    for gradient, reference in zip(gradients, expected, strict=True):
+        np.testing.assert_allclose(gradient, factor * reference, atol=1e-6)
+
+
+def test_a_second_pipeline_reducer_does_not_starve_the_first():
+    net = mlp()
+    first, _ = (nn.PipelineGradReducer(net.trainable_params()) for _ in range(2))
+    gradients = nn.value_and_grad(with_loss(net))(X, Y)[1]
+    np.testing.assert_equal(first(gradients), gradients)
+
+
+def test_a_layer_that_is_not_used_is_saved_and_resumed_too(tmp_path):
+    def step_with_spare(value):
+        holder = Holder(mlp())
+        holder.spare = nn.Dense(1, 1, value)
+        return holder, nn.TrainOneStepCell(with_loss(holder), nn.SGD(holder.net.trainable_params()))
+
+    nn.save_checkpoint(step_with_spare(3)[1], tmp_path)
+    holder, step = step_with_spare(0)
+    nn.load_checkpoint(tmp_path, step)
+    assert float(holder.spare.weight) == 3

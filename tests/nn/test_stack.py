@@ -143,3 +143,22 @@ def test_a_construct_that_ends_in_a_loss_is_pipelined():
 def test_labels_without_a_loss_are_refused():
     with pytest.raises(TypeError, match="labels if it ends in a loss; got 2"):
         nn.value_and_grad(staged([0, 1]))(X, X)
+
+
+def test_a_weight_that_tensor_parallelism_would_cut_two_ways_is_refused():
+    inner = nn.Dense(4, 4)
+    split = nn.TensorParallel(nn.Dense(4, 4), inner, tp=2)
+    for outer in (nn.Dense(4, 4, inner.weight), nn.Dense(4, 4, bias_init=inner.bias)):
+        with pytest.raises(ValueError, match="inside and outside tensor parallelism"):
+            nn.value_and_grad(nn.SequentialCell(split, outer))(np.ones((2, 4)))
+    with pytest.raises(ValueError, match="both column and row"):
+        nn.TensorParallel(nn.Dense(4, 4, inner.weight), nn.Dense(4, 4), tp=2)
+
+
+def test_a_loss_before_the_last_stage_is_refused():
+    act = nn.ReLU()
+    net = nn.SequentialCell(nn.Dense(2, 2), act, nn.Dense(2, 2), act)
+    stages = {"_backbone.1": 0, "_backbone.2": 1}
+    piped = nn.PipelineCell(nn.WithLossCell(net, nn.MSELoss()), 2, stages)
+    with pytest.raises(ValueError, match=r"\[0, 1, 0\], and the loss must be on stage 1"):
+        piped(np.ones((2, 2)), np.ones((2, 2)))

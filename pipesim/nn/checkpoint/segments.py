@@ -14,6 +14,8 @@ def read_ranks(path: Path) -> dict[str, Array]:
     """From a folder of `rank_N` shards, or from one file."""
     if path.is_file():
         return _joined([path])
+    if not path.exists():
+        raise InputError("no such file or folder; check the path", file=path)
     reader = open_folder(path)
     return {name: reader.whole(name) for name in reader.shapes}
 

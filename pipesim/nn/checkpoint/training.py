@@ -31,11 +31,11 @@ def save_checkpoint(
         if parameter.layerwise_parallel and stack.grid.dp > 1:
             problem = "is layerwise_parallel, which checkpoints do not support; use step.shards()"
             raise InputError(problem, key=parameter.name)
+    tensors: dict[str, Array] = {}
     if isinstance(cell, TrainOneStepCell):
         with using(context):
             tensors = cell.state_dict() | _counters(cell)
-    else:
-        tensors = {parameter.name: parameter.peek() for parameter in stack.core.get_parameters()}
+    tensors |= {p.name: p.peek() for p in stack.core.get_parameters() if p.name not in tensors}
 
     def share(rank: int) -> dict[str, Array]:
         held = {name: array for name, array in tensors.items() if not strategy.placements_of(name)}
@@ -87,9 +87,9 @@ def _loaded(tensors: dict[str, Array], net: Network | None, file: AnyPath) -> di
     if isinstance(cell, TrainOneStepCell):
         with using(context):
             _resume(cell, tensors, file)
-    else:
-        for name, parameter in parameters.items():
-            parameter.set_data(tensors[name])
+        parameters = {name: p for name, p in parameters.items() if p not in cell.runner.copies}
+    for name, parameter in parameters.items():
+        parameter.set_data(tensors[name])
     return tensors
 
 
