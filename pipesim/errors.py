@@ -43,9 +43,21 @@ class ScenarioError(InputError):
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The fix for an unknown name: the nearest known one, if any is near, and the full list."""
     known = list(choices)
-    nearest = difflib.get_close_matches(word.lower(), known, n=1)
+    nearest = " or ".join(_nearest(word.lower(), known))
     listing = f"choose from {', '.join(known)}"
-    return f"did you mean {nearest[0]}? Or {listing}" if nearest else listing
+    return f"did you mean {nearest}? Or {listing}" if nearest else listing
+
+
+def _nearest(word: str, known: list[str]) -> list[str]:
+    """A shared beginning beats a loose likeness: a100 is nearer to a100-80g than to h100."""
+    completions = [name for name in known if name.startswith(word)]
+    beginnings = sorted((name for name in known if word.startswith(name)), key=len)
+    return (
+        (completions if len(word) > 2 and len(completions) <= 3 else [])
+        or difflib.get_close_matches(word, known, n=1, cutoff=0.85)
+        or beginnings[-1:]
+        or difflib.get_close_matches(word, known, n=1)
+    )
 
 
 def shown(value: object, limit: int = 60) -> str:

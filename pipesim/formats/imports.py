@@ -32,6 +32,7 @@ _MINDFORMERS = re.compile(
     _BEGINNING + r"[\"']?(\w*parallel_config|model_config|parallelism|runner_config)[\"']? *:"
 )
 _MEGATRON = re.compile(r"(?i)[-–—](num.layers|hidden.size|\w+.model.parallel.size|seq.length)\b")
+_SCENARIO = re.compile(r"(?im)^(cluster|costs) *:")
 _SCHEDULE = re.compile(r"[\s,]*+\(?\d++(?:[FBIW]\d|UNSHARD|RECV_)")
 
 
@@ -70,6 +71,8 @@ def _import_file(path: Path, changes: Changes, variables: Mapping[str, str]) -> 
     text = untitled if _AFTER_TITLE.match(untitled) else text
     if _JSON.match(text) and not _MINDFORMERS.search(text):
         return import_config(path, text, changes)
+    if _SCENARIO.search(text) and not _MINDFORMERS.search(text):
+        raise InputError("is a scenario already; give it to `pipesim run` or `pipesim plan`")
     if _TORCHTITAN.search(text):
         return import_torchtitan(path, text, changes)
     if _MINDFORMERS.search(text):

@@ -12,11 +12,13 @@ from typing import Any
 from pipesim.errors import InputError, ScenarioError, shown
 from pipesim.formats.examples import find_example
 from pipesim.formats.yaml_text import YamlDocument, parse_yaml, read_yaml
+from pipesim.spec.document import NOT_A_SCENARIO
 from pipesim.spec.scenario import Scenario, build_scenario
 from pipesim.spec.settings import Settings, tidy_settings, with_changes
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Scenario
 Changes = Mapping[str, Any]
+_IMPORTED_SUFFIXES = (".sh", ".slurm", ".sbatch", ".log", ".out", ".toml", ".csv")
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,8 @@ def read_draft(source: Source, changes: Changes | None = None) -> Draft:
     file = Path(source)
     with Draft({}, file).placing_errors():
         file = find_example(file)
+        if file.suffix.lower() in _IMPORTED_SUFFIXES and os.path.isfile(file):
+            raise InputError(NOT_A_SCENARIO)
         text = read_yaml(file)
         if text.value is None:
             raise InputError("is empty; `pipesim init` writes one that starts `model: llama3-8b`")
@@ -84,11 +88,12 @@ def read_draft(source: Source, changes: Changes | None = None) -> Draft:
 
 def parse_changes(assignments: Iterable[str]) -> dict[str, Any]:
     """The changes that `--set KEY=VALUE` options stand for. A value is read as YAML."""
-    changes = {}
+    changes: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not equals or not key.strip():
             raise InputError(f"--set {shown(assignment)} is not KEY=VALUE, such as parallel.pp=4")
+        changes.pop(key.strip(), None)  # so that they apply in the order typed
         try:
             changes[key.strip()] = parse_yaml(value).value
         except InputError as error:

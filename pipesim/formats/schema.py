@@ -7,15 +7,14 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from pipesim.spec.document import Document
+from pipesim.spec.document import SEARCHED_SIZES, Document
 from pipesim.spec.model import Model
 from pipesim.spec.profiles import Accelerator, Framework
 from pipesim.spec.section import preset_names
 
 Schema = dict[str, Any]
 _SEARCHED_SIZES = {
-    "Parallel": ("pp", "tp", "cp", "ep", "zero"),
-    "Training": ("micro_batch",),
+    **{section.title(): keys for section, keys in SEARCHED_SIZES.items()},
     "ScheduleEntry": ("chunks",),
 }
 _ONE_OR_MANY = {

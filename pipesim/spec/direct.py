@@ -13,6 +13,9 @@ _NEEDS_MODEL = "has no effect when costs are given; remove it, or remove costs a
 def refuse_unused_keys(document: Document) -> None:
     """Refuse the keys that describe what the costs already include, unless at their defaults."""
     _refuse(document, "", ("model", "cluster", "calibration"))
+    if batch := document.training.global_batch:
+        problem = f"with costs, the batch is a count of micro-batches; write microbatches: {batch}"
+        raise ScenarioError(problem, key="training.global_batch")
     _refuse(document.parallel, "parallel.", _all_but(document.parallel, "pp", "transfers"))
     used = ("framework", "microbatches", "sync_optimizer")
     _refuse(document.training, "training.", _all_but(document.training, *used))

@@ -34,6 +34,9 @@ FORMAT_VERSION = 1
 MAX_RANKS = 1024
 MAX_CHUNKS = 256
 MAX_SCHEDULES = 64
+SEARCHED_SIZES = {"parallel": ("pp", "tp", "cp", "ep", "zero"), "training": ("micro_batch",)}
+_MOST_STRAY_KEYS = 4  # a file with more is another program's
+NOT_A_SCENARIO = "is not a scenario; `pipesim import` makes one from a framework's file"
 
 Split = Literal["even", "balanced"] | tuple[int, ...]
 Recompute = Literal["none", "selective", "full", "auto"] | tuple[int, ...]
@@ -104,6 +107,15 @@ class Cluster(Section):
 
 
 class Parallel(Section):
+    hints = {  # noqa: RUF012
+        "pp": "add it, for example 8, or let `pipesim plan` choose it",
+        "dp": "remove it, since dp is cluster.devices / (pp × tp × cp)",
+        **dict.fromkeys(
+            ("vpp", "chunks"),
+            "it goes with a schedule: schedules: [{name: interleaved, chunks: 2}]",
+        ),
+    }
+
     pp: Annotated[int, whole_between(1, MAX_RANKS)] = Field(examples=[8], description="ranks")
     tp: Count = Field(1, description="tensor-parallel size")
     cp: Count = Field(1, description="context-parallel size")
@@ -148,6 +160,8 @@ class Training(Section):
 
 class DirectCosts(Section):
     """Seconds: a number is a rank's whole share of one micro-batch, a list is per stage."""
+
+    hints = {"backward": "share it between backward_input and backward_weight"}  # noqa: RUF012
 
     forward: _Seconds = Field(examples=[1])
     backward_input: _Seconds = Field(examples=[1])
@@ -197,10 +211,14 @@ class Document(Section):
     def expand(cls, settings: object) -> object:
         if not isinstance(settings, Mapping):
             return settings
+        keys = {key for section in (cls, *_SECTIONS.values()) for key in section.model_fields}
+        if len(settings.keys() - keys) > _MOST_STRAY_KEYS:
+            raise InputError(NOT_A_SCENARIO)
         _refuse_misplaced(settings, cls, "")
         for name, section in _SECTIONS.items():
             if isinstance(settings.get(name), Mapping):
                 _refuse_misplaced(settings[name], section, f"{name}.")
+                _refuse_candidates(settings[name], name)
         return {"parallel": {}, **settings}  # so that the missing key is named in full
 
 
@@ -216,3 +234,10 @@ def _refuse_misplaced(settings: Mapping[str, object], section: type[Section], pr
         for name, home in _SECTIONS.items():
             if key in home.model_fields:
                 raise InputError(f"unknown key here; move it to {name}.{key}", key=prefix + key)
+
+
+def _refuse_candidates(settings: Mapping[str, object], section: str) -> None:
+    for key in SEARCHED_SIZES.get(section, ()):
+        if isinstance(settings.get(key), list | Mapping):
+            problem = "takes one whole number here; `pipesim plan` chooses among several"
+            raise InputError(problem, key=f"{section}.{key}")

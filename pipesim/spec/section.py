@@ -22,6 +22,7 @@ class Section(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
     preset_folder: ClassVar[str | None] = None
+    hints: ClassVar[Mapping[str, str]] = {}  # the fix for a key that people expect, or leave out
 
     @classmethod
     def parse(cls, settings: object, key: str = "") -> Self:
@@ -53,14 +54,18 @@ class Section(BaseModel):
             raise ValueError(f"expected a mapping with keys from {keys}, not {shown(settings)}")
         tidy = dict(settings)
         if cls.preset_folder and "preset" in tidy:
-            name = choice(tidy.pop("preset"), preset_names(cls.preset_folder))
+            try:
+                name = choice(tidy.pop("preset"), preset_names(cls.preset_folder))
+            except ValueError as error:
+                raise ValueError(f"{error}, or describe your own as a mapping") from None
             tidy = {"name": name} | preset(cls.preset_folder, name) | tidy
         for key in sorted(tidy.keys() - cls.model_fields.keys()):
-            raise InputError(f"unknown key; {suggest(key, cls.model_fields)}", key=key)
+            fix = cls.hints.get(key) or suggest(key, cls.model_fields)
+            raise InputError(f"unknown key; {fix}", key=key)
         for key, field in cls.model_fields.items():
             if field.is_required() and key not in tidy:
                 example = f", for example {field.examples[0]}" if field.examples else ""
-                raise InputError(f"missing; add it{example}", key=key)
+                raise InputError(f"missing; {cls.hints.get(key, f'add it{example}')}", key=key)
         return tidy
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import re
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, TypeVar
 
@@ -14,6 +15,8 @@ from pipesim.errors import shown, suggest
 T = TypeVar("T")
 MAX_COUNT = 10**9
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_WITH_UNIT = re.compile(r"\s*(\d{1,15}(?:\.\d{1,15})?) ?([a-zµ%/]{0,8})\s*")
+_SCALES = {"k": 1024, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "%": 0.01}
 
 
 def number(value: object, low: float = 0, high: float = 1e15, *, above_low: bool = False) -> float:
@@ -21,7 +24,7 @@ def number(value: object, low: float = 0, high: float = 1e15, *, above_low: bool
     if parsed is None or not low <= parsed <= high or (above_low and parsed == low):
         rule = f"above {low:g}" if above_low else f"of at least {low:g}"
         rule += f" and at most {high:g}" if high < 1e15 or (parsed or 0) > high else ""
-        example = min(max(low + above_low, min(abs(parsed or 1), high)), high)
+        example = min(max(low + above_low, min(abs(parsed or _meant(value)), high)), high)
         raise ValueError(f"expected a number {rule}, such as {example:g}, not {shown(value)}")
     return parsed
 
@@ -29,7 +32,7 @@ def number(value: object, low: float = 0, high: float = 1e15, *, above_low: bool
 def whole(value: object, low: int = 1, high: int = MAX_COUNT) -> int:
     parsed = _as_float(value)
     if parsed is None or not parsed.is_integer() or not low <= parsed <= high:
-        example = min(max(low, round(parsed or 1)), high)
+        example = min(max(low, round(parsed or _meant(value))), high)
         rule = f"from {low} to {high:,}"
         raise ValueError(f"expected a whole number {rule}, such as {example}, not {shown(value)}")
     return int(parsed)
@@ -43,6 +46,13 @@ def _as_float(value: object) -> float | None:
     except (ValueError, OverflowError):
         return None
     return parsed if math.isfinite(parsed) else None
+
+
+def _meant(value: object) -> float:
+    """A guess at text such as `8,192`, `8k` or `10 ms`, to suggest but never to use."""
+    written = value.lower() if isinstance(value, str) else ""
+    match = _WITH_UNIT.fullmatch(re.sub(r",(?=\d{3}\b)", "", written).replace(",", "."))
+    return float(match[1]) * _SCALES.get(match[2], 1) if match else 1
 
 
 def flag(value: object) -> bool:
@@ -61,12 +71,13 @@ def text(value: object) -> str:
 
 
 def choice(value: object, names: Iterable[str], aliases: dict[str, str] | None = None) -> str:
-    """The name that `value` spells, in any letter case and with `_` or a space for `-`."""
+    """The name that `value` spells, in any letter case and with or without its hyphens."""
     word = str(value).strip().lower().replace("_", "-").replace(" ", "-")
     word = (aliases or {}).get(word, word)
-    if word not in (known := list(names)):
-        raise ValueError(f"unknown name {shown(value)}; {suggest(word, known)}")
-    return word
+    known = {name.replace("-", ""): name for name in names}
+    if (name := known.get(word.replace("-", ""))) is None:
+        raise ValueError(f"unknown name {shown(value)}; {suggest(word, known.values())}")
+    return name
 
 
 def each(values: Iterable[object], read: Callable[[object], T]) -> tuple[T, ...]:

@@ -6,7 +6,7 @@ import math
 from typing import TypeVar
 
 from pipesim.errors import ScenarioError
-from pipesim.spec.document import Document, Recompute, ScheduleEntry, Split
+from pipesim.spec.document import Document, Recompute, ScheduleEntry
 from pipesim.spec.job import Workload, even_split
 from pipesim.spec.model import Model
 from pipesim.spec.profiles import Accelerator, Framework
@@ -23,6 +23,8 @@ def required(value: T | None, key: str, example: object) -> T:
 def replicas(document: Document) -> int:
     cluster = required(document.cluster, "cluster", "{accelerator: h100, devices: 64}")
     parallel = document.parallel
+    if document.model:  # first, since no number of devices would mend it
+        _check_tp(parallel.tp, document.model)
     one_replica = parallel.pp * parallel.tp * parallel.cp
     rule = f"pp × tp × cp = {parallel.pp} × {parallel.tp} × {parallel.cp}"
     pipelines, spare = divmod(cluster.devices, parallel.tp * parallel.cp)
@@ -61,7 +63,12 @@ def build_workload(
         return f"{section if getattr(entry, name) is None else entry_key}.{name}"
 
     split = _first_given(entry.layers_per_stage, parallel.layers_per_stage)
-    counts = _layer_counts(model, split, stages, own_or_common("layers_per_stage", "parallel"))
+    if isinstance(counts := split, tuple):
+        _check_split(
+            counts, model, stages, own_or_common("layers_per_stage", "parallel"), entry_key
+        )
+    else:
+        counts = _even_counts(model.layers, parallel.pp, stages, entry_key)
     unstated: Recompute = "auto" if split == "balanced" else "none"
     recompute = _first_given(entry.recompute, _first_given(training.recompute, unstated))
     if isinstance(recompute, tuple):
@@ -102,9 +109,7 @@ _TRAINING_KEYS = (
 def check_divisions(work: Workload) -> None:
     """Raise ScenarioError unless every parallel size divides what it splits."""
     model = work.model
-    heads = model.heads if model.latent_attention else model.kv_heads
-    what = f"the {heads} {'attention' if heads == model.heads else 'key-value'} heads"
-    _require_divisor(work.tp, heads, "parallel.tp", what)
+    _check_tp(work.tp, model)
     _require_divisor(work.cp, work.seq_len, "parallel.cp", f"seq_len {work.seq_len}")
     if work.ep > 1 and not model.experts:
         raise ScenarioError("the model has no experts; use 1", key="parallel.ep")
@@ -122,25 +127,37 @@ def check_divisions(work: Workload) -> None:
         raise ScenarioError(f"must increase, as {rising} does", key="parallel.bucket_ends")
 
 
-def _layer_counts(model: Model, split: Split, stages: int, key: str) -> tuple[int, ...]:
-    even = even_split(model.layers, stages)
-    if isinstance(split, tuple):
-        if len(split) != stages or sum(split) != model.layers:
-            raise ScenarioError(
-                f"places {sum(split)} layers on {len(split)} stages, but the model has "
-                f"{model.layers} and the schedule {stages} (pp × chunks); use {list(even)} or even",
-                key=key,
-            )
-        return split
-    if stages <= model.layers:
-        return even
-    if stages <= model.layers + 2:  # the head, and then the embedding, get a stage to themselves
-        return (0,) * (stages - model.layers - 1) + (1,) * model.layers + (0,)
+def _check_tp(tp: int, model: Model) -> None:
+    heads = model.heads if model.latent_attention else model.kv_heads
+    what = f"the {heads} {'attention' if heads == model.heads else 'key-value'} heads"
+    _require_divisor(tp, heads, "parallel.tp", what)
+
+
+def _check_split(
+    split: tuple[int, ...], model: Model, stages: int, key: str, entry_key: str
+) -> None:
+    if len(split) == stages and sum(split) == model.layers:
+        return
+    fix = f"use {list(even_split(model.layers, stages))} or even"
+    if len(split) != stages and not key.startswith(entry_key):
+        fix += f", or give {entry_key} a layers_per_stage of its own"
     raise ScenarioError(
-        f"{model.layers} layers cannot fill {stages} stages (pp × chunks); "
-        f"lower parallel.pp or chunks until their product is at most {model.layers}",
+        f"places {sum(split)} layers on {len(split)} stages, but the model has {model.layers} "
+        f"and {entry_key} has {stages} stages (pp × chunks); {fix}",
         key=key,
     )
+
+
+def _even_counts(layers: int, ranks: int, stages: int, entry_key: str) -> tuple[int, ...]:
+    if stages <= layers:
+        return even_split(layers, stages)
+    if stages <= layers + 2:  # the head, and then the embedding, get a stage to themselves
+        return (0,) * (stages - layers - 1) + (1,) * layers + (0,)
+    chunks = -(-stages // ranks)
+    fix = f"use at most {max(1, layers // chunks)}"
+    fix += f", or fewer than {chunks} chunks in {entry_key}" * (chunks > 1)
+    problem = f"{layers} layers cannot fill {stages} stages (pp × chunks)"
+    raise ScenarioError(f"{problem}; {fix}", key="parallel.pp")
 
 
 def _check_recomputed(counts: tuple[int, ...], layers: tuple[int, ...], key: str) -> None:

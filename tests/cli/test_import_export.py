@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 import pipesim
+from pipesim.formats.examples import example_files
 
 DATA = Path(__file__).parent.parent / "data" / "imports"
 H100 = ("--set", "cluster.accelerator=h100")
@@ -60,6 +61,9 @@ def test_text_from_a_file_cannot_leave_its_comment(cli):
         (("import", DATA / "run.log", "--var", "A=1"), "only for scripts"),
         (("import", DATA / "launch.sh", "--var", "A"), "NAME=VALUE"),
         (("import", DATA / "launch.sh", "-o", DATA / "launch.sh"), "the file being imported"),
+        (("import", example_files()["llama8"]), "is a scenario already"),
+        (("run", DATA / "launch.sh"), "`pipesim import` makes one"),
+        (("plan", DATA / "torchtitan.toml"), "`pipesim import` makes one"),
         (("export", "llama8", "--to", "megatorn"), "did you mean megatron"),
         (("export", "llama8", "--to", "megatron", "--schedule", "x"), "choose from gpipe"),
         (("export", "llama8", "--to", "megatron", "--schedule", "gpipe"), "does not offer gpipe"),

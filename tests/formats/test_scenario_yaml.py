@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import pipesim
 from pipesim.formats.examples import example_files
+from pipesim.formats.scenario_yaml import parse_changes
 from pipesim.formats.yaml_text import dump_yaml, parse_yaml
 from pipesim.spec.document import Document
 from tests.builders import SMALL_MODEL, direct
@@ -52,11 +53,12 @@ def jobs_of(tmp_path, data):
         CLEAN.replace("4096", "4_096"),
         CLEAN.replace("64", "64.0"),
         CLEAN.replace("[1f1b]", "1F1B"),
+        CLEAN.replace("llama3-8b", "Llama-3-8B"),
         CLEAN.replace("[1f1b]", "{name: 1f1b}"),
         CLEAN.replace("  pp: 8", "  <<: {pp: 2, tp: 1}\n  pp: 8\n  cp:"),
         f"---\nversion: 1\n{CLEAN}...\n",
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, variant):
     assert jobs_of(tmp_path, variant) == jobs_of(tmp_path, CLEAN)
@@ -78,7 +80,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, variant):
         (CLEAN.replace("pp: 8", "pp: 2\n  layers_per_stage: [15, 15]"), ["[16, 16]"]),
         (CLEAN.replace("256", "250"), ["training.global_batch", "248 or 256"]),
         (CLEAN.replace("256", "1e9"), ["training.global_batch", "at most 2000000"]),
-        (CLEAN.replace("llama3-8b", "llama3-9b"), ["model", "did you mean llama3-8b"]),
+        (CLEAN.replace("llama3-8b", "llama3-9b"), ["did you mean llama3-8b", "as a mapping"]),
         (CLEAN.replace("h100", "h1000"), ["cluster.accelerator", "did you mean h100"]),
         (CLEAN.replace("[1f1b]", "[]"), ["schedules", "[gpipe, 1f1b]"]),
         (CLEAN.replace("[1f1b]", "{name: 1f1b, chunks: 2}"), ["schedules.0.chunks", "use 1"]),
@@ -93,6 +95,20 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, variant):
         (DIRECT.replace("forward: 1", "forward: [1, 2]"), ["costs.forward", "list 4"]),
         (DIRECT.replace("es: 8", "es: 1000000000"), ["training.microbatches", "at most 500000"]),
         (DIRECT.replace("pp: 4", "pp: 4\n  tp: 2"), ["parallel.tp", "no effect"]),
+        (CLEAN.replace("h100", "a100"), ["did you mean a100-40g or a100-80g?"]),
+        (CLEAN.replace("h100", "H100-80GB"), ["did you mean h100?"]),
+        (CLEAN.replace("4096", "4,096"), ["training.seq_len", "such as 4096"]),
+        (CLEAN.replace("4096", "4k"), ["training.seq_len", "such as 4096"]),
+        (CLEAN.replace("pp: 8", "pp: 8\n  tp: 3"), ["parallel.tp", "use 2"]),
+        (CLEAN.replace("pp: 8", "pp: 8\n  dp: 8"), ["parallel.dp", "cluster.devices /"]),
+        (CLEAN.replace("pp: 8", "pp: [4, 8]"), ["parallel.pp", "pipesim plan"]),
+        (
+            CLEAN.replace("pp: 8", "pp: 32").replace("1f1b", "1f1b, zb-v"),
+            ["line 6: parallel.pp", "at most 16", "schedules.1"],
+        ),
+        (DIRECT.replace("forward: 1", "forward: 20 ms"), ["costs.forward", "such as 0.02"]),
+        (DIRECT.replace("microbatches", "global_batch"), ["write microbatches: 8"]),
+        ("seed: 0\noutput_dir: x\nrun_mode: train\ntrainer: {}\ncontext: {}", ["pipesim import"]),
         ("", ["empty", "model: llama3-8b"]),
         ("just text", ["model: llama3-8b"]),
         (BOMB, ["aliases"]),
@@ -100,7 +116,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, variant):
         ("model: " + "[" * 5000, ["nested"]),
         ("#" * 100_000, ["limit"]),
     ],
-    ids=range(34),
+    ids=range(45),
 )
 def test_bad_input_exits_2_with_the_key_and_a_fix(cli, tmp_path, text, words):
     (tmp_path / "job.yaml").write_text(text)
@@ -135,6 +151,11 @@ def test_set_takes_commas_and_paths_from_the_working_folder(cli, tmp_path):
     (job,) = pipesim.load("llama8", small | own).jobs
     assert (job.label, job.work.layers_per_stage) == ("mine", (20, 12))
     assert len(pipesim.load("llama8", {"schedules": "gpipe, 1f1b"}).jobs) == 2
+
+
+def test_changes_apply_in_the_order_typed():
+    typed = ["model.layers=8", "model=llama3-70b", "model.layers=16"]
+    assert pipesim.load("llama8", parse_changes(typed)).model.layers == 16
 
 
 def test_a_value_from_set_is_not_blamed_on_a_line(cli):
