@@ -17,7 +17,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import numpy as np
 
 from pipesim import nn
-from pipesim.nn.cell import Builder
+from pipesim.nn.builder import Builder
 from pipesim.runtime.lockstep import run_alone
 from pipesim.schedule.catalog import FAMILIES
 

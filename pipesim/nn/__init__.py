@@ -9,6 +9,7 @@ from pipesim.nn.checkpoint.placement import save_strategy
 from pipesim.nn.checkpoint.strategy import merge_pipeline_strategys
 from pipesim.nn.checkpoint.training import (
     load_checkpoint,
+    load_param_into_net,
     load_segmented_checkpoints,
     save_checkpoint,
 )
@@ -24,7 +25,9 @@ from pipesim.nn.context import (
     reset_auto_parallel_context,
     set_auto_parallel_context,
 )
+from pipesim.nn.context_keys import ParallelMode
 from pipesim.nn.description import describe
+from pipesim.nn.gradient_cell import value_and_grad
 from pipesim.nn.layers import Dense, Embedding, Flatten, LayerNorm, RMSNorm, TensorParallel
 from pipesim.nn.layout import Layout
 from pipesim.nn.loss_scale import (
@@ -41,8 +44,8 @@ from pipesim.nn.steps import (
     TrainGradAccuStepCell,
     TrainOneStepCell,
     TrainOneStepWithLossScaleCell,
-    value_and_grad,
 )
+from pipesim.nn.tensor import Tensor
 from pipesim.nn.transformer import Transformer
 from pipesim.nn.wrappers import (
     GradAccumulation,
@@ -80,6 +83,7 @@ __all__ = [
     "MicroBatchInterleaved",
     "Momentum",
     "MpiTransport",
+    "ParallelMode",
     "Parameter",
     "Pipeline",
     "PipelineCell",
@@ -91,6 +95,7 @@ __all__ = [
     "SiLU",
     "Sigmoid",
     "Tanh",
+    "Tensor",
     "TensorParallel",
     "TrainGradAccuStepCell",
     "TrainOneStepCell",
@@ -102,6 +107,7 @@ __all__ = [
     "from_scenario",
     "get_auto_parallel_context",
     "load_checkpoint",
+    "load_param_into_net",
     "load_segmented_checkpoints",
     "merge_pipeline_strategys",
     "parameter_broadcast",

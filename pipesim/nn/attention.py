@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipesim.nn.cell import Builder, Cell
+from pipesim.nn.builder import Builder
+from pipesim.nn.cell import Cell
 from pipesim.nn.layers import Dense, split_region
 from pipesim.runtime.blocks import Block, Branches, Chain
 from pipesim.runtime.precision import Array, Dtype, like, wide

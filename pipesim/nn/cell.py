@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
+from textwrap import indent
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pipesim.nn.parameter import UNNAMED, Parameter
+from pipesim.errors import shown
+from pipesim.nn.builder import Builder
+from pipesim.nn.parameter import UNNAMED, Parameter, dotted
+from pipesim.nn.tensor import as_tensor
 from pipesim.nn.tracing import HOW_TO_ADD_A_LAYER, Trace, cells_called_by
-from pipesim.runtime.blocks import Block, Cast, Chain, Leaf, Recompute
-from pipesim.runtime.devices import Device
-from pipesim.runtime.lockstep import Group, run_alone
+from pipesim.runtime.blocks import Block
+from pipesim.runtime.lockstep import run_alone
 from pipesim.runtime.precision import Array, Dtype, float_dtype
-from pipesim.runtime.weights import Sharding, Weight, WeightSpec
 
 
 class Cell:
@@ -64,7 +65,7 @@ class Cell:
         """The output on one device."""
         check_inputs(self, len(inputs))
         x, *labels = (np.asarray(given) for given in inputs)
-        return run_alone(Builder().block(self).forward(x, tuple(labels)))[0]
+        return as_tensor(run_alone(Builder().block(self).forward(x, tuple(labels)))[0])
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         if inputs and isinstance(inputs[0], Trace):
@@ -116,11 +117,20 @@ class Cell:
         """Changes nothing: any cell can be differentiated."""
         return self
 
+    def __repr__(self) -> str:
+        lines = [
+            f"({name}): {value!r}"
+            for name, value in vars(self).items()
+            if isinstance(value, (Cell, Parameter))
+        ]
+        inside = "".join(f"\n{indent(line, '  ')}" for line in lines)
+        return f"{type(self).__name__}({inside})"
+
     def __setattr__(self, name: str, value: object) -> None:
         if isinstance(value, Parameter):
-            self._adopt({value: _join(self._path, name) if value.name == UNNAMED else value.name})
+            self._adopt({value: dotted(self._path, name) if value.name == UNNAMED else value.name})
         elif isinstance(value, Cell) and (self.auto_prefix or self._path):
-            cells, names = _walk(value, _join(self._path, name))
+            cells, names = _walk(value, dotted(self._path, name))
             self._adopt(names)
             for path, cell in cells.values():
                 vars(cell)["_path"] = path
@@ -177,6 +187,12 @@ def _walk(root: Cell, prefix: str) -> tuple[dict[int, tuple[str, Cell]], dict[Pa
     return cells, parameters
 
 
+def require_cell(value: object, name: str) -> Cell:
+    if not isinstance(value, Cell):
+        raise TypeError(f"{name}: expected a Cell, not {shown(value)}")
+    return value
+
+
 def loss_of(network: Cell) -> Cell | None:
     """The loss in which the network ends, if it does."""
     while links := network.chain():
@@ -192,56 +208,3 @@ def check_inputs(network: Cell, count: int) -> None:
 
 def _calls_of_construct(self: Cell) -> Sequence[Cell]:
     return cells_called_by(self.construct)
-
-
-def _join(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
-
-
-class Builder:
-    """Turns cells into blocks. This one is for a lone device that reads the parameters in place."""
-
-    group = Group()  # for tensor parallelism
-    in_split_region = False
-
-    def weight(self, parameter: Parameter, layer: Cell) -> Weight:
-        dtype = layer.compute_dtype or parameter.dtype
-        spec = WeightSpec(parameter.name, parameter.shape, parameter.dtype, dtype, dtype)
-        weight = Weight(spec, Device(), 1, Sharding())
-        weight.store(parameter.data)
-        return weight
-
-    def block(self, cell: Cell) -> Block:
-        block = cell.build(self)
-        return Recompute(block) if cell.recomputed else block
-
-    def chain(self, *cells: Cell | None) -> Chain:
-        blocks, unbuilt = [], [cell for cell in reversed(cells) if cell is not None]
-        while unbuilt:
-            cell = unbuilt.pop()
-            if unbuilt and not cell.recomputed and (both := cell.build_with(unbuilt[-1], self)):
-                unbuilt.pop()
-                blocks.append(both)
-            else:
-                blocks.append(self.block(cell))
-        return Chain(*blocks)
-
-    def split(self) -> Self:
-        """The builder for layers that each see a part of the width."""
-        inside = copy.copy(self)
-        inside.in_split_region = True
-        return inside
-
-    def leaf(self, layer: Cell) -> Block:
-        weights: dict[str, Weight] = {}
-        leaf = Leaf(self._bound(layer, "", weights), weights, layer.is_loss)
-        return leaf if layer.compute_dtype is None else Chain(Cast(layer.compute_dtype), leaf)
-
-    def _bound(self, layer: Cell, path: str, weights: dict[str, Weight]) -> Cell:
-        bound = copy.copy(layer)
-        for name, value in vars(layer).items():
-            if isinstance(value, Parameter):
-                vars(bound)[name] = weights[_join(path, name)] = self.weight(value, layer)
-            elif isinstance(value, Cell):
-                vars(bound)[name] = self._bound(value, _join(path, name), weights)
-        return bound

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from pipesim.errors import InputError
 from pipesim.nn import checks
+from pipesim.nn.tensor import as_tensor
 from pipesim.runtime.precision import Array, squared_norm
 
 
@@ -32,7 +33,7 @@ def clip_by_global_norm(
     arrays = [np.atleast_1d(array) for array in x]
     factor = clip_factor(sum(map(squared_norm, arrays)) ** 0.5, limit)
     with np.errstate(invalid="ignore"):  # an infinite entry times 0
-        return tuple(_scaled(array, factor) for array in arrays)
+        return tuple(as_tensor(_scaled(array, factor)) for array in arrays)
 
 
 def _scaled(array: Array, factor: float) -> Array:

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any, overload
 
-from pipesim.nn.cell import Builder, Cell
+from pipesim.nn.builder import Builder
+from pipesim.nn.cell import Cell, require_cell
 from pipesim.runtime.blocks import Block, Skip
 
 
@@ -21,8 +22,7 @@ class SequentialCell(Cell):
             self._add(str(name), cell)
 
     def _add(self, name: str, cell: Cell) -> None:
-        if not isinstance(cell, Cell):
-            raise TypeError(f"{type(self).__name__} holds cells, but {name} is {cell!r}")
+        require_cell(cell, f"{type(self).__name__}[{name}]")
         if not name or "." in name or hasattr(self, name):
             raise KeyError(f"{name!r} cannot name a cell: it is empty, dotted or already in use")
         setattr(self, name, cell)
@@ -54,6 +54,9 @@ class SequentialCell(Cell):
         for name in self._names[index]:
             part._add(name, getattr(self, name))
         return part
+
+    def __setitem__(self, index: int, cell: Cell) -> None:
+        setattr(self, self._names[index], require_cell(cell, f"{type(self).__name__}[{index}]"))
 
     def construct(self, *inputs: Any) -> Any:
         """Calls each cell, so that one may have arithmetic in its `construct`."""

@@ -12,8 +12,19 @@ from pipesim.nn import checks
 
 Fields = dict[str, Any]
 
-COMPILED_MODES = ("semi_auto_parallel", "auto_parallel")
-MODES = ("stand_alone", "data_parallel", "hybrid_parallel", *COMPILED_MODES)
+
+class ParallelMode:
+    """The values of `parallel_mode`."""
+
+    STAND_ALONE = "stand_alone"
+    DATA_PARALLEL = "data_parallel"
+    HYBRID_PARALLEL = "hybrid_parallel"
+    SEMI_AUTO_PARALLEL = "semi_auto_parallel"
+    AUTO_PARALLEL = "auto_parallel"
+
+
+MODES = tuple(mode for name, mode in vars(ParallelMode).items() if name.isupper())
+COMPILED_MODES = (ParallelMode.SEMI_AUTO_PARALLEL, ParallelMode.AUTO_PARALLEL)
 SCHEDULERS = ("1f1b", "gpipe", "seqpipe", "seqvpp", "seqsmartvpp")
 LEVELS = ("level1", "level2", "level3")
 COLLECTIVES = ("allreduce", "allgather", "reducescatter")

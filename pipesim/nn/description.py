@@ -14,10 +14,10 @@ from pipesim.nn.auto_parallel import AutoParallel
 from pipesim.nn.auto_pipeline import fastest_depth, unplanned_stack
 from pipesim.nn.checkpoint.placement import Network, unwrap
 from pipesim.nn.context import ParallelContext
+from pipesim.nn.gradient_cell import GradientCell
 from pipesim.nn.planning import Gradients, Survey, make_plan
 from pipesim.nn.reducers import DistributedGradReducer
 from pipesim.nn.stack import Stack, read_stack
-from pipesim.nn.steps import GradientCell
 from pipesim.nn.transformer import Transformer
 from pipesim.runtime.precision import Dtype, wide_dtype
 from pipesim.schedule.torch_csv import format_schedule

@@ -8,7 +8,8 @@ import numpy as np
 
 from pipesim.nn.activations import Activation, Gated
 from pipesim.nn.attention import MakeDense
-from pipesim.nn.cell import Builder, Cell
+from pipesim.nn.builder import Builder
+from pipesim.nn.cell import Cell
 from pipesim.nn.containers import SequentialCell
 from pipesim.nn.layers import rows, split_region
 from pipesim.runtime.blocks import Block, Branches, Chain, Labels, Pending, Sum

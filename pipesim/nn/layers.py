@@ -10,7 +10,8 @@ from numpy.typing import DTypeLike
 
 from pipesim.nn import checks
 from pipesim.nn.activations import Activation, activation_of
-from pipesim.nn.cell import Builder, Cell
+from pipesim.nn.builder import Builder
+from pipesim.nn.cell import Cell
 from pipesim.nn.containers import SequentialCell
 from pipesim.nn.parameter import Init, Parameter, uniform
 from pipesim.runtime.blocks import Block, Chain

@@ -7,27 +7,26 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
-from numbers import Real
-from typing import Any
+from collections.abc import Mapping, MutableMapping, Sequence
 
 import numpy as np
 
-from pipesim.errors import InputError, shown
+from pipesim.errors import InputError
 from pipesim.nn import checks
-from pipesim.nn.parameter import Parameter
+from pipesim.nn.parameter_groups import (
+    LearningRate,
+    ParameterGroup,
+    Parameters,
+    Rate,
+    groups_by_name,
+    rate_after,
+    read_members,
+    read_rate,
+)
+from pipesim.nn.tensor import Tensor
 from pipesim.runtime.precision import Array, wide_dtype
 
 State = dict[str, Array]
-LearningRate = float | Iterable[float] | Callable[[int], float]
-Parameters = Iterable[Parameter] | Iterable[Mapping[str, Any]]
-
-
-@dataclass(frozen=True)
-class _Group:
-    rate: Callable[[int], float]  # of the steps already taken
-    weight_decay: float
 
 
 class Optimizer(ABC):
@@ -45,27 +44,45 @@ class Optimizer(ABC):
         weight_decay: float = 0.0,
         loss_scale: float = 1.0,
     ) -> None:
-        common = _Group(_schedule(learning_rate), checks.number(weight_decay, "weight_decay"))
-        members = _members(params, common)
-        if not members:
-            raise InputError("is empty; pass net.trainable_params()", key="params")
-        if len({id(parameter) for parameter, _ in members}) < len(members):
-            raise InputError("lists a parameter twice; keep one", key="params")
+        self._rate = read_rate(learning_rate)
+        members = read_members(params, checks.number(weight_decay, "weight_decay"))
         self.parameters = tuple(parameter for parameter, _ in members)
         self.loss_scale = checks.number(loss_scale, "loss_scale", positive=True)
         self.global_step = 0
         self.state: MutableMapping[str, State] = {}  # whole arrays, by the parameter's name
-        self._groups = _by_name(members)
+        self._groups = groups_by_name(members)
+
+    @property
+    def learning_rate(self) -> Rate:
+        """That of the groups without their own. It can be assigned, and a fixed one `set_data`."""
+        return self._rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: LearningRate) -> None:
+        self._rate = read_rate(rate)
+
+    def get_lr(self) -> Tensor | tuple[Tensor, ...]:
+        """The rate of the next step; one for each parameter if some group has its own."""
+        groups = list(self._groups.values())
+        rates = tuple(Tensor(self._rate_of(g, self.global_step), np.float64) for g in groups)
+        return rates[0] if all(group.rate is None for group in groups) else rates
+
+    def _rate_of(self, group: ParameterGroup, steps: int) -> float:
+        return rate_after(self._rate if group.rate is None else group.rate, steps)
 
     def follow_names(self) -> None:
         """An outer cell renames the parameters that it takes in, also after they came here."""
         renamed = {old: p.name for old, p in zip(self._groups, self.parameters, strict=True)}
         if any(old != new for old, new in renamed.items()):
-            self._groups = _by_name(list(zip(self.parameters, self._groups.values(), strict=True)))
+            self._groups = groups_by_name(
+                list(zip(self.parameters, self._groups.values(), strict=True))
+            )
             self.state = {renamed.get(name, name): state for name, state in self.state.items()}
 
     def __call__(self, gradients: Sequence[Array]) -> None:
         """Update the whole parameters, given their gradients in the order of `parameters`."""
+        if isinstance(gradients, Mapping):
+            raise TypeError("gradients: expected a tuple of arrays; pass the mapping's values()")
         if len(gradients) != len(self.parameters):
             problem = f"got {len(gradients)} for {len(self.parameters)} parameters; pass one each"
             raise InputError(problem, key="gradients")
@@ -96,7 +113,8 @@ class Optimizer(ABC):
         if self.loss_scale != 1:
             gradient = gradient / self.loss_scale
         direction, state = self._decayed(master, gradient, state, step, group.weight_decay)
-        return (master - group.rate(step - 1) * direction).astype(weight.dtype, copy=False), state
+        rate = self._rate_of(group, step - 1)
+        return (master - rate * direction).astype(weight.dtype, copy=False), state
 
     def _decayed(
         self, weight: Array, gradient: Array, state: State, step: int, decay: float
@@ -220,56 +238,3 @@ class AdamWeightDecay(_Adaptive):
     ) -> tuple[Array, State]:
         direction, state = self._direction(gradient, state, step)
         return direction + decay * weight if decay else direction, state
-
-
-def _by_name(members: Sequence[tuple[Parameter, _Group]]) -> dict[str, _Group]:
-    groups = {parameter.name: group for parameter, group in members}
-    if len(groups) < len(members):
-        problem = "two parameters share a name; take them from one cell's trainable_params()"
-        raise InputError(problem, key="params")
-    return groups
-
-
-def _schedule(rate: Any) -> Callable[[int], float]:
-    if callable(rate):
-        return lambda steps: float(rate(steps))
-    rate = rate.tolist() if isinstance(rate, np.ndarray) else rate
-    if isinstance(rate, Real | str) or not isinstance(rate, Iterable):
-        fixed = checks.number(rate, "learning_rate")
-        return lambda steps: fixed
-    rates = [checks.number(value, "learning_rate") for value in rate]
-
-    def listed(steps: int) -> float:
-        if steps >= len(rates):
-            problem = f"lists {len(rates)} steps, and this is step {steps + 1}; list more"
-            raise InputError(problem, key="learning_rate")
-        return rates[steps]
-
-    return listed
-
-
-def _members(params: Iterable[Any], common: _Group) -> list[tuple[Parameter, _Group]]:
-    members: list[tuple[Parameter, _Group]] = []
-    order: dict[Parameter, int] = {}
-    for entry in params:
-        if not isinstance(entry, Mapping):  # MindSpore then does not decay a norm's parameters
-            is_norm = any(word in _trainable(entry).name for word in ("gamma", "beta"))
-            members.append((entry, _Group(common.rate, 0.0) if is_norm else common))
-            continue
-        checks.mapping(entry, "params", ("params", "lr", "weight_decay", "order_params"), KeyError)
-        order |= {parameter: n for n, parameter in enumerate(entry.get("order_params", ()))}
-        group = _Group(
-            _schedule(entry["lr"]) if "lr" in entry else common.rate,
-            checks.number(entry.get("weight_decay", common.weight_decay), "weight_decay"),
-        )
-        if list(entry) != ["order_params"]:
-            members += ((_trainable(parameter), group) for parameter in entry["params"])
-    if order and order.keys() != {parameter for parameter, _ in members}:
-        raise InputError("must list the parameters of all groups, and no other", key="order_params")
-    return sorted(members, key=lambda member: order.get(member[0], 0))
-
-
-def _trainable(value: Any) -> Parameter:
-    if not isinstance(value, Parameter):
-        raise TypeError(f"params: expected net.trainable_params(), which has no {shown(value)}")
-    return value

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable
-from functools import cache
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from pipesim.nn import checks
+from pipesim.nn.tensor import Tensor
 from pipesim.runtime.devices import Region, whole
 from pipesim.runtime.precision import Array, float_dtype, is_float, wide_dtype
 
@@ -19,25 +21,35 @@ Init = ArrayLike | Initializer | str
 UNNAMED = "Parameter"
 
 
-@cache
 def normal(deviation: float) -> Initializer:
-    return lambda random, shape: random.normal(0.0, deviation, shape)
+    return partial(_normal, deviation)
 
 
-@cache
 def uniform(bound: float) -> Initializer:
-    return lambda random, shape: random.uniform(-bound, bound, shape)
+    return partial(_uniform, bound)
 
 
-_NAMED: dict[str, Initializer] = {
-    "zeros": lambda random, shape: np.zeros(shape),
-    "ones": lambda random, shape: np.ones(shape),
-    "normal": normal(0.01),
-    "uniform": uniform(0.07),
-    "xavier_normal": lambda random, shape: normal((2 / sum(shape)) ** 0.5)(random, shape),
-    "xavier_uniform": lambda random, shape: uniform((6 / sum(shape)) ** 0.5)(random, shape),
-    "he_normal": lambda random, shape: normal((2 / shape[-1]) ** 0.5)(random, shape),
-    "he_uniform": lambda random, shape: uniform((6 / shape[-1]) ** 0.5)(random, shape),
+def _normal(deviation: float, random: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    return random.normal(0.0, deviation, shape)
+
+
+def _uniform(bound: float, random: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    return random.uniform(-bound, bound, shape)
+
+
+def _constant(value: float, random: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    return np.full(shape, value)
+
+
+_NAMED: dict[str, Callable[[tuple[int, ...]], Initializer]] = {
+    "zeros": lambda shape: partial(_constant, 0.0),
+    "ones": lambda shape: partial(_constant, 1.0),
+    "normal": lambda shape: normal(0.01),
+    "uniform": lambda shape: uniform(0.07),
+    "xavier_normal": lambda shape: normal((2 / sum(shape)) ** 0.5),
+    "xavier_uniform": lambda shape: uniform((6 / sum(shape)) ** 0.5),
+    "he_normal": lambda shape: normal((2 / shape[-1]) ** 0.5),
+    "he_uniform": lambda shape: uniform((6 / shape[-1]) ** 0.5),
 }
 _SPELLINGS = {name.replace("_", ""): name for name in _NAMED} | {"zero": "zeros", "one": "ones"}
 
@@ -74,7 +86,7 @@ class Parameter:
         self.version = 0  # rises with each change, so that devices notice one made elsewhere
         self._value: Array | None = None
         self._source: Callable[[], ArrayLike] | None = None
-        if shape is not None and (initializer := _initializer(default_input)):
+        if shape is not None and (initializer := _initializer(default_input, shape)):
             self.shape, self.dtype = tuple(shape), float_dtype(dtype or np.float32)
             self._initializer = initializer
             return
@@ -108,12 +120,12 @@ class Parameter:
         return self._value is not None
 
     @property
-    def data(self) -> Array:
+    def data(self) -> Tensor:
         """The value, for reading only."""
         if self._value is None:
             self._value = self.peek().astype(self.dtype, copy=False).view()
             self._value.flags.writeable = False
-        return self._value
+        return self._value.view(Tensor)
 
     def peek(self) -> Array:
         """The value in at least float32, for reading only. Unlike `data`, it is not kept."""
@@ -123,7 +135,7 @@ class Parameter:
 
     def asnumpy(self) -> Array:
         """A copy of the whole tensor, wherever its shards are."""
-        return self.data.copy()
+        return np.array(self.data)
 
     def set_data(self, data: ArrayLike) -> Parameter:
         value = self._fitting(np.asarray(data)).astype(wide_dtype(self.dtype))
@@ -140,6 +152,11 @@ class Parameter:
             raise ValueError(f"{self.name} has shape {self.shape}, but was given {value.shape}")
         return value
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy takes the value along, and not the devices or the file that it came from."""
+        source = self._source and partial(np.asarray, self.peek())
+        return vars(self) | {"_value": None, "_source": source}
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(self.data, dtype=dtype)
 
@@ -150,10 +167,14 @@ class Parameter:
         return f"Parameter(name={self.name}, shape={self.shape}, dtype={self.dtype})"
 
 
-def _initializer(init: Init) -> Initializer | None:
+def _initializer(init: Init, shape: tuple[int, ...]) -> Initializer | None:
     if isinstance(init, str):
         name = _SPELLINGS.get(init.lower(), init.lower())
-        return _NAMED[checks.choice(name, "initializer", _NAMED)]
+        return _NAMED[checks.choice(name, "initializer", _NAMED)](shape)
     if isinstance(init, (int, float, np.number)):
-        return lambda random, shape: np.full(shape, init)
+        return partial(_constant, float(init))
     return init if callable(init) else None
+
+
+def dotted(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name

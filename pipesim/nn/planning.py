@@ -12,7 +12,8 @@ from pipesim.cost.table import StageSync
 from pipesim.errors import InputError
 from pipesim.graph.lower import lower
 from pipesim.graph.tasks import Kind, StepOptions, Task
-from pipesim.nn.cell import Builder, Cell
+from pipesim.nn.builder import Builder
+from pipesim.nn.cell import Cell
 from pipesim.nn.losses import Loss
 from pipesim.nn.parameter import Parameter
 from pipesim.nn.reducers import DistributedGradReducer

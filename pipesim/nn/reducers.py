@@ -13,6 +13,7 @@ from pipesim.errors import InputError, shown
 from pipesim.nn import checks
 from pipesim.nn.context import ParallelContext, current_context
 from pipesim.nn.parameter import Parameter
+from pipesim.nn.tensor import as_tensor
 from pipesim.runtime import fusion
 from pipesim.runtime.devices import Grid
 from pipesim.runtime.lockstep import Group, Lockstep
@@ -86,7 +87,7 @@ class DistributedGradReducer:
             for device, own in zip(devices, results, strict=True):
                 group = Group(devices, device.replica)
                 lockstep.submit(device, self._reduce(own, group, factor, context.reduces_in_fp32))
-        return [tuple(own) for own in results]
+        return [tuple(map(as_tensor, own)) for own in results]
 
     async def _reduce(self, own: list[Array], group: Group, factor: float, in_fp32: bool) -> None:
         sent = {
@@ -137,7 +138,7 @@ class PipelineGradReducer:
         if len(grads) != len(self.parameters):
             raise InputError(f"got {len(grads)}; pass {len(self.parameters)} arrays", key="grads")
         sums: Sequence[ArrayLike] = grads if self.opt_shard else self.accu_grads
-        scaled = tuple(np.asarray(total) / self.scale_sense for total in sums)
+        scaled = tuple(as_tensor(np.asarray(total) / self.scale_sense) for total in sums)
         self._clear()
         return scaled
 

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from pipesim.graph.tasks import Task
-from pipesim.nn.cell import Builder, Cell, check_inputs
+from pipesim.nn.builder import Builder
+from pipesim.nn.cell import Cell, check_inputs
 from pipesim.nn.optimizers import Optimizer, State
 from pipesim.nn.parameter import Parameter
 from pipesim.nn.planning import Gradients, Survey, inference_order, make_plan, training_order

@@ -9,10 +9,10 @@ from functools import cached_property
 from itertools import groupby, pairwise
 from typing import Any
 
-from pipesim.errors import InputError, shown
+from pipesim.errors import InputError
 from pipesim.nn import checks
 from pipesim.nn.auto_parallel import AutoParallel
-from pipesim.nn.cell import Cell, loss_of
+from pipesim.nn.cell import Cell, loss_of, require_cell
 from pipesim.nn.containers import Run
 from pipesim.nn.context import ParallelContext, current_context
 from pipesim.runtime.devices import Grid
@@ -73,12 +73,6 @@ class Stack:
             for cell in cells
             for _, inner in cell.cells_and_names()
         }
-
-
-def require_cell(value: object, name: str) -> Cell:
-    if not isinstance(value, Cell):
-        raise TypeError(f"{name}: expected a Cell, not {shown(value)}")
-    return value
 
 
 def read_stack(network: Any, context: ParallelContext | None = None) -> Stack:

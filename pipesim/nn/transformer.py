@@ -13,7 +13,8 @@ from pipesim.errors import InputError
 from pipesim.nn import checks
 from pipesim.nn.activations import activation_of
 from pipesim.nn.attention import AttentionCore, GroupedQueryAttention, MultiLatentAttention
-from pipesim.nn.cell import Builder, Cell
+from pipesim.nn.builder import Builder
+from pipesim.nn.cell import Cell
 from pipesim.nn.containers import SequentialCell
 from pipesim.nn.feed_forward import MLP, MixtureOfExperts
 from pipesim.nn.layers import Dense, Embedding, LayerNorm, RMSNorm

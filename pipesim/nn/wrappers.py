@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pipesim.nn import checks
-from pipesim.nn.cell import Builder, Cell
+from pipesim.nn.builder import Builder
+from pipesim.nn.cell import Cell, require_cell
 from pipesim.nn.runner import Runner
-from pipesim.nn.stack import BatchCutter, Order, read_stack, require_cell
+from pipesim.nn.stack import BatchCutter, Order, read_stack
+from pipesim.nn.tensor import as_tensor
 from pipesim.runtime.blocks import Block
 from pipesim.runtime.execution import Execution
 
@@ -45,7 +47,7 @@ class _Summing(BatchCutter):
 
     def construct(self, *inputs: Any) -> Any:
         self.execution = Runner(read_stack(self)).evaluate(inputs)
-        return self.execution.loss
+        return as_tensor(self.execution.loss)
 
     def build(self, builder: Builder) -> Block:
         name = type(self).__name__

@@ -39,11 +39,11 @@ def unsplit_gradients(twin: Twin) -> Gradients:
     layers = (twin.work.model.layers,)
     plain = replace(twin.work, tp=1, layers_per_stage=layers, recompute="none")
     network = replace(twin, work=plain).network()
-    parameters = network.trainable_params()
     with_loss = nn.WithLossCell(network, nn.CrossEntropyLoss())
-    differentiate = nn.value_and_grad(with_loss, None, parameters, context=ParallelContext())
-    _, gradients = differentiate(twin.tokens, twin.labels)
-    return {p.name: gradient for p, gradient in zip(parameters, gradients, strict=True)}
+    differentiate = nn.value_and_grad(with_loss, context=ParallelContext())
+    differentiate(twin.tokens, twin.labels)
+    assert differentiate.execution
+    return differentiate.execution.gradients
 
 
 def relative_errors(gradients: Gradients, reference: Gradients) -> dict[str, float]:

@@ -71,3 +71,17 @@ def test_groups_have_their_own_rate_and_decay():
     with pytest.raises(ValueError, match="lists 2 steps"):
         optimizer([np.zeros(1), np.ones(1)])
     assert float(gamma) == pytest.approx(0.9 * 0.8)
+
+
+def test_the_learning_rate_can_be_read_and_changed_between_steps():
+    layer = nn.Dense(1, 1, np.ones((1, 1)), has_bias=False)
+    optimizer = nn.SGD(layer.trainable_params(), 0.5)
+    step = nn.TrainOneStepCell(layer, optimizer)
+    step([[1.0]])
+    optimizer.learning_rate.set_data(0.25)
+    step([[1.0]])
+    optimizer.learning_rate = [0, 0, 0.125]
+    assert optimizer.get_lr().asnumpy() == 0.125
+    step([[1.0]])
+    assert float(layer.weight) == 1 - 0.5 - 0.25 - 0.125
+    assert nn.SGD([{"params": [one()], "lr": 0.3}, {"params": [one("b")]}]).get_lr() == (0.3, 0.1)

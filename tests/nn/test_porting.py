@@ -1,5 +1,8 @@
 """Programs written as MindSpore's documentation writes them."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
@@ -226,3 +229,54 @@ def test_a_layer_that_is_not_used_is_saved_and_resumed_too(tmp_path):
     holder, step = step_with_spare(0)
     nn.load_checkpoint(tmp_path, step)
     assert float(holder.spare.weight) == 3
+
+
+def test_what_a_loop_gets_back_has_asnumpy(tmp_path, set_context):
+    set_context(parallel_mode=nn.ParallelMode.SEMI_AUTO_PARALLEL)
+    net, x, y = mlp(), nn.Tensor(X.tolist()), nn.Tensor(Y, np.float32)
+    piped, weights = nn.PipelineCell(with_loss(net), 2), net.trainable_params()
+    step = nn.TrainOneStepCell(piped, nn.SGD(weights), return_grad=True)
+    scaled = nn.TrainOneStepWithLossScaleCell(piped, nn.SGD(weights), nn.Tensor(8.0))
+    nn.save_checkpoint(net, tmp_path)
+    (loss, named), (value, gradients) = step(x, y), nn.value_and_grad(piped)(x, y)
+    results = [loss, loss / 2, value, named["fc1.bias"], gradients[0], *scaled(x, y)[::2]]
+    results += [net(x), net(x).mean(), piped(x, y), step.evaluate(x, y), weights[0].data]
+    results += nn.clip_by_global_norm(gradients) + nn.DistributedGradReducer(weights)(gradients)
+    results += [*nn.PipelineGradReducer(weights)(gradients), *nn.load_checkpoint(tmp_path).values()]
+    assert {(type(r.asnumpy()), r.dtype.name) for r in results} == {(np.ndarray, "float32")}
+    assert round(loss / 2, 2) == float(f"{loss / 2:.2f}")
+
+
+def test_load_param_into_net_lists_what_it_left_out(tmp_path):
+    net, other = mlp(), nn.SequentialCell({"fc1": nn.Dense(3, 4, 0, 0), "new": nn.Dense(4, 1)})
+    nn.save_checkpoint(net, tmp_path)
+    saved = nn.load_checkpoint(tmp_path)
+    with pytest.raises(ValueError, match=r"new\.bias: was saved with shape"):
+        nn.load_param_into_net(other, saved | {"new.bias": np.ones(2)})
+    assert not other.fc1.weight.asnumpy().any()
+    left_out = nn.load_param_into_net(other, saved)
+    assert list(map(sorted, left_out)) == [["new.bias", "new.weight"], ["fc2.bias", "fc2.weight"]]
+    assert np.array_equal(other.fc1(X), net.fc1(X))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda step: pickle.loads(pickle.dumps(step))])
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_a_copy_of_a_step_cell_trains_on_by_itself(clone, steps_before, set_context):
+    set_context(device_num=4)
+    net = mlp()
+    piped = nn.PipelineCell(with_loss(net), 2, {"_backbone.fc2": 1})
+    step = nn.TrainOneStepCell(piped, nn.Adam(net.trainable_params(), [0.1, 0.2, 0.3, 0.4]))
+    step.grad_reducer = nn.PipelineGradReducer(step.weights, 2.0)
+    for _ in range(steps_before):
+        step(X, Y)
+    other, frozen, output = clone(step), clone(net), net(X)
+    losses = [float(step(X, Y)) for _ in range(3)]
+    assert [other(X, Y) for _ in range(3)] == losses and len(set(losses)) == 3
+    assert np.array_equal(frozen(X), output)
+
+
+def test_a_cell_in_a_container_can_be_replaced_and_printed():
+    net = mlp()[1:]
+    net[-1] = nn.Dense(4, 1, has_bias=False)
+    assert net(np.ones((2, 4))).shape == (2, 1)
+    assert str(net).startswith("SequentialCell(\n  (act): Tanh()\n  (fc2): Dense(\n    (weight)")

@@ -6,16 +6,20 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pipesim.errors import InputError
+from pipesim.nn import checks
 from pipesim.nn.checkpoint.folder import write_checkpoint
 from pipesim.nn.checkpoint.placement import Network, stack_of, strategy_of, unwrap
 from pipesim.nn.checkpoint.segments import read_ranks, read_segments
 from pipesim.nn.checkpoint.shards import checksum
 from pipesim.nn.checkpoint.strategy import AnyPath
 from pipesim.nn.context import using
+from pipesim.nn.gradient_cell import GradientCell
 from pipesim.nn.loss_scale import DynamicLossScaleUpdateCell
-from pipesim.nn.steps import GradientCell, TrainOneStepCell, TrainOneStepWithLossScaleCell
+from pipesim.nn.steps import TrainOneStepCell, TrainOneStepWithLossScaleCell
+from pipesim.nn.tensor import as_tensor
 from pipesim.runtime.precision import Array
 
 _COUNTERS = ("global_step", "scale_sense", "cur_iter", "last_overflow_iter")
@@ -63,6 +67,26 @@ def load_segmented_checkpoints(
     return _loaded(read_segments(Path(ckpt_file_dir)), net, ckpt_file_dir)
 
 
+def load_param_into_net(
+    net: Network, parameter_dict: Mapping[str, ArrayLike], strict_load: bool = False
+) -> tuple[list[str], list[str]]:
+    """Loads the names that both have. Returns those only in `net`, and those only in the mapping.
+
+    Names match exactly, whatever `strict_load` says. A step cell needs all that it saved.
+    """
+    checks.flag(strict_load, "strict_load")
+    cell, tensors = unwrap(net)[0], {name: np.asarray(v) for name, v in parameter_dict.items()}
+    if isinstance(cell, TrainOneStepCell):
+        _load(net, tensors, None)
+        return [], []
+    parameters = cell.parameters_dict()
+    shared = {name: parameter.shape for name, parameter in parameters.items() if name in tensors}
+    _require(tensors, shared, "use the model that was saved", None)
+    for name in shared:
+        parameters[name].set_data(tensors[name])
+    return [n for n in parameters if n not in shared], [n for n in tensors if n not in shared]
+
+
 def _counters(step: TrainOneStepCell) -> dict[str, Array]:
     counters = {"global_step": np.array(step.optimizer.global_step)}
     if isinstance(step, TrainOneStepWithLossScaleCell):
@@ -74,8 +98,12 @@ def _counters(step: TrainOneStepCell) -> dict[str, Array]:
 
 
 def _loaded(tensors: dict[str, Array], net: Network | None, file: AnyPath) -> dict[str, Array]:
-    if net is None:
-        return tensors
+    if net is not None:
+        _load(net, tensors, file)
+    return {name: as_tensor(array) for name, array in tensors.items()}
+
+
+def _load(net: Network, tensors: Mapping[str, Array], file: AnyPath | None) -> None:
     cell, context = unwrap(net)
     parameters = (stack_of(net).core if isinstance(cell, GradientCell) else cell).parameters_dict()
     shapes = {name: parameter.shape for name, parameter in parameters.items()}
@@ -90,10 +118,9 @@ def _loaded(tensors: dict[str, Array], net: Network | None, file: AnyPath) -> di
         parameters = {name: p for name, p in parameters.items() if p not in cell.runner.copies}
     for name, parameter in parameters.items():
         parameter.set_data(tensors[name])
-    return tensors
 
 
-def _resume(step: TrainOneStepCell, tensors: Mapping[str, Array], file: AnyPath) -> None:
+def _resume(step: TrainOneStepCell, tensors: Mapping[str, Array], file: AnyPath | None) -> None:
     """A run without loss scaling can go on with it, from the step cell's own first scale."""
     keys = step.optimizer.state_names
     shapes = {f"{key}.{p.name}": p.shape for p in step.weights for key in keys}
@@ -109,7 +136,10 @@ def _resume(step: TrainOneStepCell, tensors: Mapping[str, Array], file: AnyPath)
 
 
 def _require(
-    tensors: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]], fix: str, file: AnyPath
+    tensors: Mapping[str, Array],
+    shapes: Mapping[str, tuple[int, ...]],
+    fix: str,
+    file: AnyPath | None,
 ) -> None:
     for name, shape in shapes.items():
         if name not in tensors:

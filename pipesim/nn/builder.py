@@ -1,0 +1,64 @@
+"""Cells describe a network, and blocks compute it. A builder makes one device's blocks."""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING, Self
+
+from pipesim.nn.parameter import Parameter, dotted
+from pipesim.runtime.blocks import Block, Cast, Chain, Leaf, Recompute
+from pipesim.runtime.devices import Device
+from pipesim.runtime.lockstep import Group
+from pipesim.runtime.weights import Sharding, Weight, WeightSpec
+
+if TYPE_CHECKING:
+    from pipesim.nn.cell import Cell
+
+
+class Builder:
+    """This one is for a lone device that reads the parameters in place."""
+
+    group = Group()  # for tensor parallelism
+    in_split_region = False
+
+    def weight(self, parameter: Parameter, layer: Cell) -> Weight:
+        dtype = layer.compute_dtype or parameter.dtype
+        spec = WeightSpec(parameter.name, parameter.shape, parameter.dtype, dtype, dtype)
+        weight = Weight(spec, Device(), 1, Sharding())
+        weight.store(parameter.data.asnumpy())
+        return weight
+
+    def block(self, cell: Cell) -> Block:
+        block = cell.build(self)
+        return Recompute(block) if cell.recomputed else block
+
+    def chain(self, *cells: Cell | None) -> Chain:
+        blocks, unbuilt = [], [cell for cell in reversed(cells) if cell is not None]
+        while unbuilt:
+            cell = unbuilt.pop()
+            if unbuilt and not cell.recomputed and (both := cell.build_with(unbuilt[-1], self)):
+                unbuilt.pop()
+                blocks.append(both)
+            else:
+                blocks.append(self.block(cell))
+        return Chain(*blocks)
+
+    def split(self) -> Self:
+        """The builder for layers that each see a part of the width."""
+        inside = copy.copy(self)
+        inside.in_split_region = True
+        return inside
+
+    def leaf(self, layer: Cell) -> Block:
+        weights: dict[str, Weight] = {}
+        leaf = Leaf(self._bound(layer, "", weights), weights, layer.is_loss)
+        return leaf if layer.compute_dtype is None else Chain(Cast(layer.compute_dtype), leaf)
+
+    def _bound(self, layer: Cell, path: str, weights: dict[str, Weight]) -> Cell:
+        bound = copy.copy(layer)
+        for name, value in vars(layer).items():
+            if isinstance(value, Parameter):
+                vars(bound)[name] = weights[dotted(path, name)] = self.weight(value, layer)
+        for name, inner in layer.name_cells().items():
+            vars(bound)[name] = self._bound(inner, dotted(path, name), weights)
+        return bound
