@@ -27,8 +27,9 @@ from pipesim.nn.context import (
 )
 from pipesim.nn.context_keys import ParallelMode
 from pipesim.nn.description import describe
-from pipesim.nn.gradient_cell import value_and_grad
-from pipesim.nn.layers import Dense, Embedding, Flatten, LayerNorm, RMSNorm, TensorParallel
+from pipesim.nn.dropout import Dropout
+from pipesim.nn.embedding import Embedding
+from pipesim.nn.layers import Dense, Flatten, LayerNorm, RMSNorm, TensorParallel
 from pipesim.nn.layout import Layout
 from pipesim.nn.loss_scale import (
     DynamicLossScaleManager,
@@ -38,6 +39,7 @@ from pipesim.nn.loss_scale import (
 )
 from pipesim.nn.losses import CrossEntropyLoss, MSELoss
 from pipesim.nn.optimizers import SGD, Adam, AdamWeightDecay, Momentum
+from pipesim.nn.own_loop import value_and_grad
 from pipesim.nn.parameter import Parameter
 from pipesim.nn.reducers import DistributedGradReducer, PipelineGradReducer
 from pipesim.nn.steps import (
@@ -69,6 +71,7 @@ __all__ = [
     "CrossEntropyLoss",
     "Dense",
     "DistributedGradReducer",
+    "Dropout",
     "DynamicLossScaleManager",
     "DynamicLossScaleUpdateCell",
     "Embedding",

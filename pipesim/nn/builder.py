@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Self
 
 from pipesim.nn.parameter import Parameter, dotted
 from pipesim.runtime.blocks import Block, Cast, Chain, Leaf, Recompute
 from pipesim.runtime.devices import Device
 from pipesim.runtime.lockstep import Group
+from pipesim.runtime.precision import Array
 from pipesim.runtime.weights import Sharding, Weight, WeightSpec
 
 if TYPE_CHECKING:
     from pipesim.nn.cell import Cell
+    from pipesim.nn.dropout import Dropout
 
 
 class Builder:
@@ -20,6 +23,14 @@ class Builder:
 
     group = Group()  # for tensor parallelism
     in_split_region = False
+
+    def __init__(self, dropouts: Iterable[Dropout] = ()) -> None:
+        self.dropouts = list(dropouts)  # each use so far, from the start of the network
+        self.copies: list[tuple[Cell, Cell]] = []  # each layer, and the copy that computes
+
+    def rows(self) -> Array | None:
+        """In a step, the numbers in the global batch of the rows that the device is at."""
+        return None
 
     def weight(self, parameter: Parameter, layer: Cell) -> Weight:
         dtype = layer.compute_dtype or parameter.dtype
@@ -56,6 +67,7 @@ class Builder:
 
     def _bound(self, layer: Cell, path: str, weights: dict[str, Weight]) -> Cell:
         bound = copy.copy(layer)
+        self.copies.append((layer, bound))
         for name, value in vars(layer).items():
             if isinstance(value, Parameter):
                 vars(bound)[name] = weights[dotted(path, name)] = self.weight(value, layer)

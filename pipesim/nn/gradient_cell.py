@@ -1,19 +1,17 @@
-"""The cell that computes gradients on all devices, and `value_and_grad`, which stops there."""
+"""The cell that computes gradients on all devices: the base of the step cells."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypedDict
 
 from numpy.typing import DTypeLike
 
-from pipesim.errors import InputError
 from pipesim.nn import checks
 from pipesim.nn.auto_parallel import AutoParallel
 from pipesim.nn.cell import Cell, require_cell
-from pipesim.nn.containers import Run
 from pipesim.nn.context import ParallelContext
 from pipesim.nn.optimizers import Optimizer
 from pipesim.nn.parameter import Parameter
@@ -22,10 +20,9 @@ from pipesim.nn.reducers import DistributedGradReducer, PipelineGradReducer
 from pipesim.nn.runner import Runner
 from pipesim.nn.stack import Stack, read_stack
 from pipesim.nn.tensor import as_tensor
-from pipesim.nn.tracing import cells_called_by
 from pipesim.runtime.execution import Execution
 from pipesim.runtime.plan import StepRule
-from pipesim.runtime.precision import Array, float_dtype
+from pipesim.runtime.precision import float_dtype
 from pipesim.runtime.transport import Transport
 
 
@@ -111,41 +108,3 @@ class GradientCell(Cell):
         self.execution = None  # so that the last step's gradients are freed first
         self.execution = self.runner.train(inputs, rule)
         return self.execution
-
-
-class _ValueAndGrad(GradientCell):
-    def _replica_factor(self, stack: Stack) -> float:
-        """Outside the compiled modes, MindSpore leaves the mean to the loop's own reducer."""
-        return super()._replica_factor(stack) if stack.context.is_compiled else 1.0
-
-    def construct(self, *inputs: Any) -> tuple[Array | None, tuple[Array, ...]]:
-        execution = self._train(inputs, StepRule())
-        gradients = tuple(execution.gradients.values())
-        for parameter, gradient in zip(self.weights, gradients, strict=True):
-            if buffer := parameter.accu_grad:
-                buffer.set_data(buffer.data + gradient)
-        return as_tensor(execution.loss), tuple(map(as_tensor, gradients))
-
-
-def value_and_grad(
-    fn: Cell | AutoParallel | Callable[..., Any],
-    grad_position: None = None,
-    weights: Iterable[Parameter] | None = None,
-    has_aux: bool = False,
-    **options: Unpack[StepKeywords],
-) -> GradientCell:
-    """A cell that returns (loss, the gradients of `weights`), and updates nothing.
-
-    A function, like a `construct`, may only pass its input through cells in turn.
-    """
-    checks.only(False, has_aux=has_aux)
-    if callable(fn) and not isinstance(fn, (Cell, AutoParallel)):
-        cells = cells_called_by(fn)
-        fn = cells[0] if len(cells) == 1 else Run(cells)
-    if grad_position is not None:
-        raise InputError("gradients of inputs are not supported; pass None", key="grad_position")
-    if options.get("clip_norm") not in (None, math.inf):
-        raise InputError("nothing is updated here; use clip_by_global_norm", key="clip_norm")
-    inner = fn.network if isinstance(fn, AutoParallel) else fn
-    parameters = require_cell(inner, "fn").trainable_params() if weights is None else weights
-    return _ValueAndGrad(fn, parameters, options)

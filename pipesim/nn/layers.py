@@ -1,4 +1,4 @@
-"""Dense layers, norms and the embedding, each with its gradients."""
+"""Dense layers and norms, each with its gradients."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def rows(array: Array) -> Array:
     return array.reshape(-1, array.shape[-1])
 
 
-def _parameter(
+def shared_or_new(
     init: Init | Parameter, shape: tuple[int, ...], dtype: DTypeLike | None
 ) -> Parameter:
     """A `Parameter` is taken as it is, which ties two layers."""
@@ -53,12 +53,14 @@ class Dense(Cell):
         self.activation = None if activation is None else activation_of(activation)
         default = uniform(1 / math.sqrt(in_channels))
         shape = (out_channels, in_channels)
-        self.weight = _parameter(default if weight_init is None else weight_init, shape, dtype)
+        self.weight = shared_or_new(default if weight_init is None else weight_init, shape, dtype)
         self.bias: Parameter | None = None
         if checks.flag(has_bias, "has_bias"):
             bias_init = default if bias_init is None else bias_init
             is_array = isinstance(bias_init, np.ndarray)
-            self.bias = _parameter(bias_init, shape[:1], dtype if is_array else self.weight.dtype)
+            self.bias = shared_or_new(
+                bias_init, shape[:1], dtype if is_array else self.weight.dtype
+            )
 
     def split_columns(self) -> Dense:
         """Under tensor parallelism, each device makes a part of the outputs."""
@@ -219,72 +221,3 @@ class LayerNorm(RMSNorm):
 def _mean_product(left: Array, right: Array) -> Array:
     means: Array = np.vecdot(left, right)[..., None] / left.shape[-1]
     return means
-
-
-class Embedding(Cell):
-    """Looks up rows of `weight`. With `max_positions`, adds a learned row for each position."""
-
-    def __init__(
-        self,
-        vocab_size: int,
-        embedding_size: int,
-        use_one_hot: bool = False,  # the same values either way
-        embedding_table: Init | Parameter = "normal",
-        dtype: DTypeLike | None = None,
-        padding_idx: None = None,
-        *,
-        max_positions: int = 0,
-    ) -> None:
-        super().__init__()
-        checks.flag(use_one_hot, "use_one_hot")
-        checks.only(None, padding_idx=padding_idx)
-        self.vocab_size = checks.whole(vocab_size, "vocab_size")
-        shape = (vocab_size, checks.whole(embedding_size, "embedding_size"))
-        self.weight = _parameter(embedding_table, shape, dtype)
-        self.positions: Parameter | None = None
-        if max_positions:
-            shape = (max_positions, embedding_size)
-            self.positions = Parameter("normal", shape=shape, dtype=self.weight.dtype)
-
-    @property
-    def embedding_table(self) -> Parameter:
-        return self.weight
-
-    def build(self, builder: Builder) -> Block:
-        if self.tp == 1:
-            return builder.leaf(self)
-        return Chain(builder.split().leaf(self), Leave(builder.group, self.sequence_parallel))
-
-    def _own(self, ids: Array) -> tuple[Array, Array]:
-        """Which tokens are in this device's part of the vocabulary, and their rows in it."""
-        part = self.weight.region[0]
-        is_own = (ids >= part.start) & (ids < part.stop)
-        return is_own, ids[is_own] - part.start
-
-    def forward(self, ids: Array, /, *_: Any) -> tuple[Array, Array]:
-        if ids.dtype.kind not in "iu":
-            raise TypeError(f"token ids must be integers, not {ids.dtype}")
-        if (outside := ids[(ids < 0) | (ids >= self.vocab_size)]).size:
-            raise ValueError(f"token id {outside[0]} is not in 0..{self.vocab_size - 1}")
-        is_own, own_rows = self._own(ids)
-        y = np.zeros((*ids.shape, self.weight.shape[1]), self.weight.dtype)
-        y[is_own] = self.weight.data[own_rows]
-        if self.positions and (length := ids.shape[-1]) > self.positions.shape[0]:
-            raise ValueError(f"{length} tokens exceed the {self.positions.shape[0]} positions")
-        if self.positions and self.weight.region[0].start == 0:
-            y += self.positions.data[: ids.shape[-1]]
-        return y, ids
-
-    def backward_input(self, ids: Array, dy: Array, /) -> tuple[None, Any]:
-        return None, (ids, dy)
-
-    def backward_weight(self, pending: Any, /) -> dict[str, Array]:
-        ids, dy = pending[0], wide(pending[1])
-        is_own, own_rows = self._own(ids)
-        gradients = {"weight": np.zeros(self.weight.shape, dy.dtype)}
-        np.add.at(gradients["weight"], own_rows, dy[is_own])
-        if self.positions:
-            gradients["positions"] = by_position = np.zeros(self.positions.shape, dy.dtype)
-            if self.weight.region[0].start == 0:
-                by_position[: ids.shape[-1]] = dy.reshape(-1, *dy.shape[-2:]).sum(axis=0)
-        return gradients

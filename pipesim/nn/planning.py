@@ -41,14 +41,14 @@ class Survey(Builder):
     """Builds every stage once without values, to learn how each parameter is used."""
 
     def __init__(self, stack: Stack, gradients: Gradients) -> None:
+        super().__init__()
+        self.dropouts_before: list[int] = []  # by stage
         self.specs: dict[Parameter, WeightSpec] = {}
         self.users: dict[str, tuple[int, ...]] = {}
-        self._tp, self._dtype, self._trained = (
-            stack.grid.tp,
-            gradients.dtype,
-            set(gradients.parameters),
-        )
+        self._tp, self._dtype = stack.grid.tp, gradients.dtype
+        self._trained = set(gradients.parameters)
         for self._stage, cells in enumerate(stack.stages):
+            self.dropouts_before.append(len(self.dropouts))
             self.chain(*cells)
         if unused := [p.name for p in gradients.parameters if p not in self.specs]:
             problem = f"the network does not use {', '.join(unused[:3])}; pass its own"

@@ -27,12 +27,16 @@ from pipesim.runtime.holding import Holding
 from pipesim.runtime.plan import StepRule
 from pipesim.runtime.precision import Array
 from pipesim.runtime.transport import InProcessTransport, Transport
-from pipesim.runtime.weights import Weight, WeightSpec
+from pipesim.runtime.weights import Weight
 
 
 class _DeviceBuilder(Builder):
-    def __init__(self, holding: Holding, specs: Mapping[Parameter, WeightSpec]) -> None:
-        self.holding, self.specs, self.group = holding, specs, holding.groups.tensor
+    def __init__(self, holding: Holding, survey: Survey, stage: int) -> None:
+        super().__init__(survey.dropouts[: survey.dropouts_before[stage]])
+        self.holding, self.specs, self.group = holding, survey.specs, holding.groups.tensor
+
+    def rows(self) -> Array | None:
+        return self.holding.rows
 
     def weight(self, parameter: Parameter, layer: Cell) -> Weight:
         holding, spec = self.holding, self.specs[parameter]
@@ -57,11 +61,13 @@ class Runner:
         stages_of: dict[int, list[int]] = {}
         for stage, rank in enumerate(self.plan.placement):
             stages_of.setdefault(rank, []).append(stage)
+        self._dropouts = set(survey.dropouts)
+        self._layers: list[tuple[Cell, Cell]] = []
         for device, holding in self.holdings.items():
-            builder = _DeviceBuilder(holding, survey.specs)
-            holding.stages = {
-                s: builder.chain(*stack.stages[s]) for s in stages_of.get(device.rank, ())
-            }
+            for stage in stages_of.get(device.rank, ()):
+                builder = _DeviceBuilder(holding, survey, stage)
+                holding.stages[stage] = builder.chain(*stack.stages[stage])
+                self._layers += builder.copies
         by_name: dict[str, list[Weight]] = {name: [] for name in survey.users}
         for holding in self.holdings.values():
             for name, weight in holding.weights.items():
@@ -110,6 +116,8 @@ class Runner:
             broadcast_result=broadcast_result,
         )
         self._unbroadcast = []
+        for dropout in self._dropouts:
+            dropout.calls += dropout.training
         grid = self.stack.grid
         viewer = grid.devices[self.stack.context.global_rank].on_rank(self.plan.placement[-1])
         names = tuple(parameter.name for parameter in self.trained) if rule else ()
@@ -117,6 +125,9 @@ class Runner:
 
     def refresh(self) -> None:
         """Hand out whatever the devices have not seen."""
+        for layer, bound in self._layers:  # such as `training`
+            settings = vars(layer).items()
+            vars(bound).update(s for s in settings if not isinstance(s[1], (Cell, Parameter)))
         for parameter, copies in self.copies.items():
             if self._versions.get(parameter) == parameter.version:
                 continue

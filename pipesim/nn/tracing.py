@@ -30,15 +30,27 @@ class Trace:
 
 
 def cells_called_by(function: Callable[..., Any]) -> Sequence[Any]:
+    return traced(function, has_aux=False)[0]
+
+
+def traced(function: Callable[..., Any], has_aux: bool) -> tuple[Sequence[Any], list[int]]:
+    """The cells that lead to the first result, and after how many of them each other one arises."""
     first, *others = inspect.signature(function).parameters.values()
     required = [p for p in others if p.default is p.empty and p.kind != p.VAR_KEYWORD]
     labels = tuple(object() for _ in range(len(required) + (first.kind == first.VAR_POSITIONAL)))
+    name = getattr(function, "__qualname__", "the function").rpartition("<locals>.")[2]
     try:
-        cells: Sequence[Any] = function(Trace(labels), *labels).cells
+        results = function(Trace(labels), *labels)
+        cells, *prefixes = (r.cells for r in (results if type(results) is tuple else [results]))
     except (TypeError, AttributeError, IndexError) as error:
-        name = getattr(function, "__qualname__", "the function").rpartition("<locals>.")[2]
         raise NotImplementedError(
             f"{name} does more than pass one input through cells in turn, "
             f"and pipesim has no automatic differentiation; {HOW_TO_ADD_A_LAYER}"
         ) from error
-    return cells
+    if bool(prefixes) != has_aux:
+        raise NotImplementedError(
+            f"{name} must return one result, or several to value_and_grad(..., has_aux=True)"
+        )
+    if any(prefix != cells[:-1][: len(prefix)] for prefix in prefixes):
+        raise NotImplementedError(f"{name} may return, after the loss, only values that lead to it")
+    return cells, list(map(len, prefixes))

@@ -16,8 +16,9 @@ from pipesim.nn.attention import AttentionCore, GroupedQueryAttention, MultiLate
 from pipesim.nn.builder import Builder
 from pipesim.nn.cell import Cell
 from pipesim.nn.containers import SequentialCell
+from pipesim.nn.embedding import TokenEmbedding
 from pipesim.nn.feed_forward import MLP, MixtureOfExperts
-from pipesim.nn.layers import Dense, Embedding, LayerNorm, RMSNorm
+from pipesim.nn.layers import Dense, LayerNorm, RMSNorm
 from pipesim.nn.losses import CrossEntropyLoss, SplitCrossEntropy
 from pipesim.nn.parameter import Parameter, normal
 from pipesim.runtime.blocks import Block, Chain, Skip, Sum
@@ -128,13 +129,8 @@ class Transformer(Cell):
         parts = _Parts(model, dtype, norm_eps, activation or ("gelu", "silu")[model.gated_mlp])
         frequencies = _frequencies(model, rope_theta, rope_frequencies)
         table = normal(model.hidden**-0.5)
-        self.embedding = Embedding(
-            model.vocab,
-            model.hidden,
-            embedding_table=table,
-            max_positions=model.learned_positions,
-            dtype=parts.dtype,
-        )
+        tokens = Parameter(table, shape=(model.vocab, model.hidden), dtype=parts.dtype)
+        self.embedding = TokenEmbedding(tokens, model.learned_positions)
         self.embedding_norm = parts.norm() if model.embedding_norm else None
         layers = [DecoderLayer(parts, layer, frequencies) for layer in range(model.layers)]
         self.layers: Any = SequentialCell(layers)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from pipesim.runtime.plan import Plan
 from pipesim.runtime.precision import Array
 
@@ -34,3 +36,9 @@ def rows_of(array: Array, plan: Plan, replica: int, microbatch: int | None = Non
         own = array.reshape(*counts, -1, *array.shape[1:])[replica]
     rows: Array = own.reshape(-1, *array.shape[1:]) if microbatch is None else own[microbatch]
     return rows
+
+
+def row_numbers(array: Array, plan: Plan, replica: int) -> Array:
+    """Those of a replica, by micro-batch and slice."""
+    numbers = np.arange(len(array) if array.ndim else 1)
+    return rows_of(numbers, plan, replica).reshape(plan.microbatches, plan.slices, -1)

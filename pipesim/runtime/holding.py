@@ -19,7 +19,7 @@ from pipesim.runtime.weights import Weight
 
 
 class Holding:
-    """Its owner fills `stages` and `weights`. `report` and `task` are those of the step at hand."""
+    """Its owner fills `stages` and `weights`. `report`, `task` and `rows` follow the step."""
 
     def __init__(self, device: Device, plan: Plan) -> None:
         self.device, self.plan = device, plan
@@ -28,6 +28,7 @@ class Holding:
         self.weights: dict[str, Weight] = {}
         self.report = DeviceReport()
         self.task: Task | None = None
+        self.rows: Array | None = None  # the slice at hand, as row numbers of the global batch
 
     def _join(self, members: Sequence[Device]) -> Group:
         index = members.index(self.device)

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from pipesim.graph.tasks import Kind, Task
-from pipesim.runtime.batch import rows_of
+from pipesim.runtime.batch import row_numbers, rows_of
 from pipesim.runtime.blocks import Pending
 from pipesim.runtime.execution import DeviceReport, Traffic
 from pipesim.runtime.holding import Holding
@@ -36,6 +36,7 @@ class Worker:
         self.device, self.plan = holding.device, holding.plan
         self.last_stage = len(self.plan.placement) - 1
         self.report = holding.report = DeviceReport()
+        self.rows = row_numbers(inputs[0], self.plan, self.device.replica)
         self.ledger = Ledger()
         self.handed_over: dict[Tag, Array] = {}  # between two stages of this rank
         self.outputs: dict[int, list[tuple[Array, float]]] = {}  # each slice's, with its weight
@@ -66,7 +67,7 @@ class Worker:
         labels = [self._load(i, microbatch) for i in range(1, len(self.inputs)) if is_last]
         await self._fetch_weights(stage)
         ys, saved = [], []
-        for x, *own_labels in zip(xs, *labels, strict=True):
+        for x, *own_labels in self._by_slice(microbatch, xs, *labels):
             y, kept = await self.holding.stages[stage].forward(x, tuple(own_labels))
             ys.append((np.asarray(y), await self._share_of_batch(own_labels)) if is_last else y)
             saved.append(kept)
@@ -155,8 +156,8 @@ class Worker:
         await self._fetch_weights(stage)
         block, saved = self.holding.stages[stage], self.ledger.release(stage, microbatch)
         pending: list[Pending] = []
-        dxs = [await block.backward(kept, dy, pending) for kept, dy in zip(saved, dys, strict=True)]
-        return dxs, pending
+        slices = self._by_slice(microbatch, saved, dys)
+        return [await block.backward(kept, dy, pending) for kept, dy in slices], pending
 
     def _hand_back(self, task: Task, dxs: list[Any]) -> None:
         self._drop_weights(task.stage)
@@ -206,6 +207,11 @@ class Worker:
             replicas = self.holding.groups.replicas
             self.tokens = float(await replicas.all_reduce(np.array(own, np.float64), "tokens"))
         return count(tuple(labels)) / self.tokens if self.tokens else 0.0
+
+    def _by_slice(self, microbatch: int, *lists: list[Any]) -> Iterator[list[Any]]:
+        for rows, *items in zip(self.rows[microbatch], *lists, strict=True):
+            self.holding.rows = rows
+            yield items
 
     def _load(self, position: int, microbatch: int) -> list[Array]:
         rows = rows_of(self.inputs[position], self.plan, self.device.replica, microbatch)

@@ -8,6 +8,7 @@ import pytest
 from pipesim import nn
 from pipesim.nn.activations import Gated
 from pipesim.nn.attention import AttentionCore
+from pipesim.nn.embedding import TokenEmbedding
 from pipesim.spec.model import Model
 from tests.nn.stacks import VARIANTS, largest_error, per_token, ragged_batch, transformer, unsplit
 
@@ -21,7 +22,8 @@ LAYERS = {
     "dense with activation": (nn.Dense(4, 5, "HeUniform", activation="tanh", **IN_DOUBLE), X),
     "rms norm": (nn.RMSNorm(4, gamma_init=X[0, 0]), X),
     "layer norm": (nn.LayerNorm(4, gamma_init=X[0, 0], beta_init=X[0, 1]), X),
-    "embedding": (nn.Embedding(4, 5, max_positions=4, **IN_DOUBLE), IDS),
+    "embedding": (nn.Embedding(4, 5, **IN_DOUBLE), IDS),
+    "token embedding": (TokenEmbedding(nn.Parameter(WIDE[0].T), max_positions=4), IDS),
     "relu": (nn.ReLU(), X),
     "tanh": (nn.Tanh(), X),
     "sigmoid": (nn.Sigmoid(), X),

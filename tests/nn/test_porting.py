@@ -117,7 +117,6 @@ def test_arguments_have_mindspores_positions():
         lambda: nn.LayerNorm([2], begin_norm_axis=1),
         lambda: nn.Embedding(4, 2, padding_idx=0),
         lambda: nn.CrossEntropyLoss(label_smoothing=0.1),
-        lambda: nn.value_and_grad(mlp(), has_aux=True),
     ],
 )
 def test_an_argument_that_would_be_ignored_is_refused(call):
@@ -280,3 +279,45 @@ def test_a_cell_in_a_container_can_be_replaced_and_printed():
     net[-1] = nn.Dense(4, 1, has_bias=False)
     assert net(np.ones((2, 4))).shape == (2, 1)
     assert str(net).startswith("SequentialCell(\n  (act): Tanh()\n  (fc2): Dense(\n    (weight)")
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_the_quick_start_loop_gets_its_logits(set_context, replicas):
+    net, loss_fn = mlp(), nn.MSELoss(reduction="sum")
+
+    def forward_fn(data, label):
+        hidden = net.fc1(data)
+        logits = net[1:](hidden)
+        return loss_fn(logits, label), logits, hidden
+
+    expected = nn.value_and_grad(nn.WithLossCell(net, loss_fn))(X, Y)[1]
+    set_context(device_num=replicas)
+    grad_fn = nn.value_and_grad(forward_fn, None, net.trainable_params(), has_aux=True)
+    (loss, logits, hidden), gradients = grad_fn(X, Y)
+    assert loss == pytest.approx(np.sum((net(X) - Y)[: 8 // replicas] ** 2))
+    pairs = zip((logits, hidden, *gradients), (net(X), net.fc1(X), *expected), strict=True)
+    for actual, reference in pairs:
+        np.testing.assert_allclose(actual.asnumpy(), reference, atol=1e-5)
+    with pytest.raises(NotImplementedError, match="has_aux=True"):
+        nn.value_and_grad(forward_fn)
+    with pytest.raises(NotImplementedError, match="only values that lead to it"):
+        nn.value_and_grad(lambda x, y: (loss_fn(net(x), y), net.act(x)), has_aux=True)
+
+
+def test_an_embedding_has_mindspores_parameter_name():
+    assert list(nn.SequentialCell(nn.Embedding(4, 2)).parameters_dict()) == ["0.embedding_table"]
+
+
+def test_a_layer_sees_what_is_set_on_it_between_steps():
+    class Gain(nn.Cell):
+        gain = 2
+
+        def forward(self, x):
+            return x * (self.gain if self.training else 1), None
+
+    layer = Gain()
+    cell = nn.value_and_grad(layer)
+    assert cell.evaluate([1.0]) == 1
+    assert cell.set_train().evaluate([1.0]) == 2
+    layer.gain = 3
+    assert cell.evaluate([1.0]) == 3
