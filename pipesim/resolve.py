@@ -35,7 +35,7 @@ def simulate_job(job: Job, engine: Engine = "simpy", effort: float = 1.0) -> Res
 
 
 def _simulate(job: Job, engine: Engine, effort: float) -> Result:
-    if isinstance(job.work, Workload) and (job.work.balance or job.work.recompute == "auto"):
+    if isinstance(job.work, Workload) and job.work.is_open:
         from pipesim.balance.search import balance
 
         job = balance(job, effort)

@@ -31,7 +31,7 @@ def test_the_frame_has_a_row_for_each_schedule(comparison):
 
 
 def test_it_displays_itself(comparison):
-    assert repr(comparison).splitlines()[1].split() == ["1f1b", "33", "s", "27.3%", "4", "0"]
+    assert repr(comparison).splitlines()[1].split() == ["1f1b", "33.00", "s", "27.3%", "4", "0"]
     assert "&lt;b&gt; is fastest" in comparison._repr_html_()
     picture = comparison.picture("timeline", "1f1b")
     assert picture._repr_png_().startswith(b"\x89PNG") and len(repr(picture)) < 40

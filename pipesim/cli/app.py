@@ -50,13 +50,15 @@ def build_app() -> typer.Typer:
     app = typer.Typer(
         add_completion=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+        epilog="Start with: pipesim run llama8",
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
     app.callback()(_options)
     for name, command in COMMANDS.items():
-        app.command(name)(command)
+        summary = (command.__doc__ or "").partition("\n")[0]  # typer would cut it short
+        app.command(name, short_help=summary)(command)
     return app
 
 

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+
+from pipesim.errors import InputError
+from pipesim.files import write_text
 
 CHECK_FAILED = 1
 BAD_INPUT = 2
@@ -22,6 +26,13 @@ SetOption = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Override or supply a key: parallel.pp=4."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+NoReportOption = Annotated[bool, typer.Option("--no-report", help="Write no report folder.")]
+OutputOption = Annotated[
+    Path | None,
+    typer.Option(
+        "-o", "--output", metavar="FILE", readable=False, help="Default: standard output."
+    ),
+]
 
 
 def console(stderr: bool = False) -> Console:
@@ -37,3 +48,19 @@ def print_json(document: Any) -> None:
 
 def warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr)
+
+
+def refuse_to_replace(output: Path | None, *inputs: Path | None) -> None:
+    for file in filter(None, inputs):
+        if output and all(map(os.path.isfile, (output, file))) and os.path.samefile(output, file):
+            raise InputError("is this command's input; choose another name for -o", file=output)
+
+
+def deliver(text: str, output: Path | None, document: Any = None) -> None:
+    """Write `text` to `output`, or else print it. A JSON `document` is printed in its place."""
+    if output:
+        write_text(output, text)
+    if document is not None:
+        print_json(document)
+    elif not output:
+        sys.stdout.write(text)

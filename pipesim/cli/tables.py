@@ -46,6 +46,12 @@ def print_item(console: Console, text: str, marker: str = "", style: str = "") -
     console.print("\n".join(lines), style=style, soft_wrap=True)
 
 
+def print_heading(console: Console, name: str, lines: list[str]) -> None:
+    print_item(console, f"{name}: {lines[0]}", style="bold")
+    for line in lines[1:]:
+        print_item(console, line)
+
+
 def _width(columns: list[Column]) -> int:
     texts = ([column.title, *(cell.text for cell in column.cells)] for column in columns)
     return sum(max(map(cell_len, column)) + _GAP for column in texts) - _GAP

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from pipesim.errors import InputError
 from pipesim.schedule import frameworks
@@ -10,6 +11,7 @@ from pipesim.schedule.shape import FrameworkFamily
 from pipesim.sim.result import Result
 from pipesim.spec.job import Workload
 
+EXPORT_VERSION = 1
 _LAUNCHERS = {"megatron": "Megatron", "mindspore": "MindFormers", "torch": "torchtitan"}
 
 
@@ -18,6 +20,10 @@ class Exported:
     text: str
     warnings: list[str] = field(default_factory=list)
     schedule_csv: str | None = None  # a second file, which `text` names
+    label: str = ""  # of the schedule
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": EXPORT_VERSION, **asdict(self)}
 
 
 def workload_of(result: Result, title: str) -> Workload:

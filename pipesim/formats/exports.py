@@ -25,7 +25,7 @@ def export(scenario: Scenario, to: str, label: str | None, csv_name: str) -> Exp
     refusals = []
     for result in sorted(results, key=lambda result: (result.fits is False, result.step_time_s)):
         try:
-            exported = write(result)
+            exported = replace(write(result), label=result.label)
         except InputError as refusal:
             refusals.append(refusal)
             continue

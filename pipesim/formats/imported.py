@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from pipesim.errors import InputError, ScenarioError
-from pipesim.formats.scenario_yaml import Changes, Draft, read_draft
-from pipesim.formats.yaml_text import dump_yaml
+from pipesim.formats.scenario_yaml import Changes, Draft, dump_scenario, read_draft
 from pipesim.spec import values
-from pipesim.spec.document import FORMAT_VERSION, MAX_RANKS, Document
+from pipesim.spec.document import MAX_RANKS
 from pipesim.spec.job import even_split
 from pipesim.spec.model import MAX_LAYERS, Model
 from pipesim.spec.scenario import Scenario
 from pipesim.spec.settings import Settings, with_changes
 
+IMPORT_VERSION = 1
 _LIMITS = {"model.layers": MAX_LAYERS, "parallel.pp": MAX_RANKS}
 _PLACEHOLDERS = {
     "model": "PRESET_OR_CONFIG",
@@ -147,14 +147,16 @@ class Imported:
     @property
     def settings(self) -> Settings:
         found = {key: value for key, value in self._found.items() if value is not None}
-        settings = read_draft(with_changes({}, found), self.changes).settings
-        order = {key: position for position, key in enumerate(Document.model_fields)}
-        return dict(sorted(settings.items(), key=lambda item: order.get(item[0], len(order))))
+        return read_draft(with_changes({}, found), self.changes).settings
 
     def scenario(self) -> Scenario:
         """Raises ScenarioError, naming each missing key with the `--set` that supplies it."""
         if self.missing:
             lines = "".join(f"\n  {line}" for line in self.missing_lines())
+            if "argument $" in lines or "depends on $" in lines:
+                lines += (
+                    "\nOr give the script's own inputs, such as --var TP=4, or --var 2=70B for $2."
+                )
             raise ScenarioError(f"does not decide these; supply them:{lines}", file=self.file)
         with placed_in(self.file):
             return Draft(self.settings, self.file).build()
@@ -178,8 +180,7 @@ class Imported:
             listed = ", ".join(f"{rank}: {size / 2**20:.0f}" for rank, size in peaks.items())
             comments.append(f"measured: peak allocated MiB by rank, {listed}")
         comments += [*self.notes(), *(f"missing: {line}" for line in self.missing_lines())]
-        body = dump_yaml({"version": FORMAT_VERSION} | self.settings)
-        return "".join(f"# {comment}\n" for comment in comments) + body
+        return "".join(f"# {comment}\n" for comment in comments) + dump_scenario(self.settings)
 
     def to_dict(self) -> dict[str, Any]:
         try:  # an incomplete scenario has not been checked
@@ -187,7 +188,7 @@ class Imported:
         except ValueError:
             raise InputError("a value is not a finite number; correct it", file=self.file) from None
         return {
-            "version": 1,
+            "version": IMPORT_VERSION,
             "scenario": self.settings,
             "missing": self.missing,
             "assumed": self.assumed,

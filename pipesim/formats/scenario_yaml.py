@@ -11,8 +11,8 @@ from typing import Any
 
 from pipesim.errors import InputError, ScenarioError, shown
 from pipesim.formats.examples import find_example
-from pipesim.formats.yaml_text import YamlDocument, parse_yaml, read_yaml
-from pipesim.spec.document import NOT_A_SCENARIO
+from pipesim.formats.yaml_text import YamlDocument, dump_yaml, parse_yaml, read_yaml
+from pipesim.spec.document import FORMAT_VERSION, NOT_A_SCENARIO, Document
 from pipesim.spec.scenario import Scenario, build_scenario
 from pipesim.spec.settings import Settings, tidy_settings, with_changes
 
@@ -84,6 +84,12 @@ def read_draft(source: Source, changes: Changes | None = None) -> Draft:
     with Draft({}, file, text).placing_errors():
         settings = tidy_settings(text.value)
     return Draft(settings, file, text).changed(changes or {})
+
+
+def dump_scenario(settings: Settings) -> str:
+    """The text of a scenario file: its version first, and its sections in their usual order."""
+    ordered = {key: settings[key] for key in Document.model_fields if key in settings}
+    return dump_yaml({"version": FORMAT_VERSION} | ordered | settings)
 
 
 def parse_changes(assignments: Iterable[str]) -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from pipesim.formats.scenario_yaml import Changes, load_scenario
-from pipesim.formats.yaml_text import dump_yaml, parse_yaml
+from pipesim.formats.scenario_yaml import Changes, dump_scenario, load_scenario
+from pipesim.formats.yaml_text import parse_yaml
 from pipesim.spec.settings import with_changes
 
 _HEADER = (
@@ -31,7 +31,7 @@ def starter_text(changes: Changes) -> str:
     """Raises ScenarioError if the changes give a scenario that cannot run."""
     settings = with_changes({}, {key: value for key, (value, _) in _KEYS.items()})
     load_scenario(settings, changes)
-    text = dump_yaml(with_changes(settings, changes))
+    text = dump_scenario(with_changes(settings, changes))
     lines, numbers = text.splitlines(), parse_yaml(text).lines
     for key, (_, comment) in _KEYS.items():
         if key in numbers:

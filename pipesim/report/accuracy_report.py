@@ -9,7 +9,7 @@ from pipesim.accuracy.prediction import Prediction
 from pipesim.accuracy.scores import Scores, grouped, overall
 from pipesim.report.palette import GREY, GRID, SERIES
 from pipesim.report.table import Table, column
-from pipesim.units import format_seconds
+from pipesim.units import format_aligned_seconds
 
 BAND = 0.1
 MAX_LEGEND_ENTRIES = 24
@@ -45,8 +45,8 @@ def runs_table(predictions: Sequence[Prediction]) -> Table:
     ]
     return (
         column("Run", [p.run.id for p in predictions], str, numeric=False)
-        + column("Measured", [m.step_time_s for m in measured], format_seconds)
-        + column("Predicted", [p.step_time_s for p in predictions], format_seconds)
+        + column("Measured", [m.step_time_s for m in measured], format_aligned_seconds)
+        + column("Predicted", [p.step_time_s for p in predictions], format_aligned_seconds)
         + column("Error", [p.time_error for p in predictions], signed_percent)
         + column("Memory", [m.peak_memory_gib for m in measured], "{:.1f} GiB".format, spare=1)
         + column("Memory error", [p.memory_error for p in predictions], signed_percent)

@@ -5,18 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pipesim.report.findings import memory_use
+from pipesim.report.heading import setting
 from pipesim.report.table import Table, column
-from pipesim.report.words import setting
 from pipesim.sim.result import Result
 from pipesim.spec.job import Job, Workload
-from pipesim.units import format_bytes, format_seconds
+from pipesim.units import format_bytes, format_counts, format_seconds
 
 
 def settings(job: Job) -> dict[str, str]:
     work = job.work
     common = {"Optimizer": "all ranks step together" if job.sync_optimizer else "ranks step alone"}
-    if changes := job.what_if.model_dump(exclude_defaults=True):
-        common["What-ifs"] = ", ".join(changes).replace("seq_lens", "sequence lengths")
     if not isinstance(work, Workload):
         given = {key.replace("_", " "): _numbers(value) for key, value in work}
         return {"Costs, as given": "; ".join(f"{k} {v}" for k, v in given.items()), **common}
@@ -72,6 +70,4 @@ def _recomputed(work: Workload) -> str:
 def _numbers(value: str | float | tuple[float, ...]) -> str:
     if not isinstance(value, tuple):
         return value if isinstance(value, str) else f"{value:g}"
-    if len(value) > 1 and len(set(value)) == 1:
-        return f"{value[0]:g} each"
-    return " ".join(f"{number:g}" for number in value)
+    return format_counts(value)

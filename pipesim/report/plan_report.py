@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from pipesim.formats.yaml_text import dump_yaml
+from pipesim.formats.scenario_yaml import dump_scenario
 from pipesim.report import words
 from pipesim.report.assumptions import schedule_assumptions, settings
 from pipesim.report.bars import time_bar
 from pipesim.report.csv_text import csv_text
 from pipesim.report.explorer import exploration
 from pipesim.report.folder import Files, json_text
+from pipesim.report.heading import plan_heading
 from pipesim.report.page import render
 from pipesim.report.plan_table import observations, plan_table, shared_choices, verdict
 from pipesim.report.timeline_plot import timeline_plot
@@ -54,7 +55,7 @@ def _page(plans: Plans, shown: dict[str, Plan], tradeoff: bytes) -> str:
     return render(
         "plan.html",
         title=plans.name,
-        subtitles=[words.setting(first.result.job)],
+        subtitles=plan_heading(first.result.job),
         verdict=verdict(plans),
         is_bad=not plans.plans,
         warnings=list(dict.fromkeys(words.warnings(results))),
@@ -66,7 +67,7 @@ def _page(plans: Plans, shown: dict[str, Plan], tradeoff: bytes) -> str:
         time_bars=[time_bar(k, p.result, time_parts(p.result.timeline)) for k, p in shown.items()],
         explorations=list(map(exploration, labels, results)),
         chosen=0,
-        scenarios={label: dump_yaml(plan.scenario) for label, plan in shown.items()},
+        scenarios={label: dump_scenario(plan.scenario) for label, plan in shown.items()},
         settings=settings(first.result.job),
         schedule_assumptions=schedule_assumptions(labels, results),
         caveats=words.caveats(results),

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from pipesim.report.run_table import result_columns
 from pipesim.report.table import Table, column
-from pipesim.search.plans import Plan, Plans, counts_text
-from pipesim.units import format_bytes, format_count
+from pipesim.report.words import split
+from pipesim.search.plans import Plan, Plans
+from pipesim.units import format_bytes, format_count, format_large
 
 _TITLES = {"zero": "ZeRO", "micro_batch": "Micro", "schedule": "Schedule", "recompute": "Recompute"}
 _SPARE = {"Bubble": 6, "Tokens/s": 8, "MFU": 4, "Rank": 9, "Median": 5, "99th pct": 5, "Fits": 1}
@@ -59,7 +60,7 @@ def verdict(plans: Plans) -> str:
     if closest := plans.closest:
         need, have = format_bytes(closest.memory_bytes), format_bytes(closest.capacity_bytes)
         fix = (
-            f"It takes {plans.smallest_devices:,} devices"
+            f"The job needs at least {plans.smallest_devices:,} devices"
             if plans.smallest_devices
             else "More devices do not help: leave more keys open, or shorten seq_len"
         )
@@ -67,7 +68,7 @@ def verdict(plans: Plans) -> str:
     best, tokens = plans[0], plans.tokens
     days, hours = _figure(best.days(tokens)), _figure(best.device_hours(tokens))
     return (
-        f"Best: {best.summary}. {tokens_text(tokens)} tokens take {days} days, {hours} GPU-hours."
+        f"Best: {best.summary}. {format_large(tokens)} tokens take {days} days, {hours} GPU-hours."
     )
 
 
@@ -75,19 +76,18 @@ def observations(plans: Plans) -> list[str]:
     first = plans.closest or plans[0]
     work, sentences = first.result.workload, []
     if work and len(work.layers_per_stage) > 1:
-        counts = work.recompute if isinstance(work.recompute, tuple) else None
-        again = f"; recomputed: {counts_text(counts)}" if counts else ""
-        sentences.append(f"Its layers per stage: {counts_text(work.layers_per_stage)}{again}.")
+        name = "plan 1" if plans.plans else "the closest miss"
+        sentences.append(f"The stages of {name} {split(first.result)}.")
     if plans.plans and first.result.marginal:
         safe = [p for p in (*plans.plans, *plans.frontier) if not p.result.marginal]
         fastest = min(safe, key=lambda plan: plan.result.step_time_s, default=None)
         other = f" The fastest with room to spare is {fastest.summary}." if fastest else ""
-        sentences.append(f"It fits by less than the error of the memory prediction.{other}")
+        sentences.append(f"Plan 1 fits by less than the error of the memory prediction.{other}")
     if not plans.plans:
         return sentences
     if any(time.data_s for cost in first.result.costs.stages for time in cost.times):
         sentences.append(
-            "It relies on ZeRO traffic in every micro-batch, whose overlap with compute few "
+            "Plan 1 relies on ZeRO traffic in every micro-batch, whose overlap with compute few "
             "measured runs test; --set 'parallel.zero={max: 1}' leaves such plans out."
         )
     counted = f"Simulated {plans.simulated:,} of {format_count(plans.considered, 'candidate')}"
@@ -97,13 +97,6 @@ def observations(plans: Plans) -> list[str]:
             f"{counted}; bounds prove that no other, and no other split, does better.",
         ]
     return [*sentences, f"{counted}, chosen by estimate; the ranking is not proven."]
-
-
-def tokens_text(tokens: float) -> str:
-    for unit, scale in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
-        if tokens >= scale:
-            return f"{tokens / scale:.4g}{unit}"
-    return f"{tokens:,.0f}"
 
 
 def _figure(value: float) -> str:

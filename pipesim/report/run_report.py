@@ -11,6 +11,7 @@ from pipesim.report.csv_text import csv_text
 from pipesim.report.explorer import exploration
 from pipesim.report.findings import Findings
 from pipesim.report.folder import Files, distinct_stems, json_text
+from pipesim.report.heading import run_heading
 from pipesim.report.page import render
 from pipesim.report.run_table import run_table
 
@@ -52,7 +53,7 @@ def run_page(findings: Findings, tradeoff: bytes) -> str:
     return render(
         "run.html",
         title=findings.scenario.name,
-        subtitles=[words.setting(best.job), words.layout(best.job)],
+        subtitles=run_heading(best.job),
         verdict=words.verdict(findings),
         is_bad=bool(findings.wrong) or not findings.winner,
         observations=words.observations(findings),

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pipesim.report.findings import Findings, memory_use
 from pipesim.report.table import Cell, Table, column
 from pipesim.sim.result import Result
-from pipesim.units import format_bytes, format_seconds
+from pipesim.units import format_aligned_seconds, format_bytes
 
 
 def run_table(findings: Findings) -> Table:
@@ -25,9 +25,9 @@ def result_columns(results: Sequence[Result]) -> Table:
     """The figures by which schedules, plans and the points of a sweep are all compared."""
     jitters = [result.jitter for result in results]
     return (
-        column("Step", [result.step_time_s for result in results], format_seconds)
-        + column("Median", jitters, lambda jitter: format_seconds(jitter.median_s))
-        + column("99th pct", jitters, lambda jitter: format_seconds(jitter.p99_s))
+        column("Step", [result.step_time_s for result in results], format_aligned_seconds)
+        + column("Median", jitters, lambda jitter: format_aligned_seconds(jitter.median_s))
+        + column("99th pct", jitters, lambda jitter: format_aligned_seconds(jitter.p99_s))
         + column("Bubble", [result.bubble_fraction for result in results], "{:.1%}".format)
         + column("Tokens/s", [result.tokens_per_s for result in results], "{:,.0f}".format, spare=3)
         + column("MFU", [result.mfu for result in results], "{:.1%}".format, spare=2)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 
 from pipesim.report import palette, style
+from pipesim.report.sweep_table import shown, throughput
 from pipesim.search.journal import Row
 from pipesim.search.sweep import Sweep
 from pipesim.units import GIB
@@ -55,15 +55,6 @@ def sweep_pictures(sweep: Sweep) -> Iterator[SweepPicture]:
                 axes.set_title(caption, color=palette.MUTED, fontsize=8.5)
                 style.add_legend(figure, {}, *_draw(axes, rows, lines, along, measure))
                 yield SweepPicture(f"{measure.name}-{key}", title, style.png(figure))
-
-
-def throughput(row: Row) -> float:
-    """Comparable between points whose batches differ."""
-    return float(row["tokens_per_s"] or row["microbatches"] / row["step_time_s"])
-
-
-def shown(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _lines(rows: Sequence[Row], key: str, others: Sequence[str]) -> tuple[Lines, str]:

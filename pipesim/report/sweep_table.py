@@ -1,4 +1,4 @@
-"""The rows of a sweep as a table."""
+"""The rows of a sweep as a table, and the best of them in a sentence."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import json
 from typing import Any
 
 from pipesim.report.table import Cell, Table, column
+from pipesim.search.journal import Row
 from pipesim.search.sweep import Sweep
-from pipesim.units import format_bytes, format_seconds
+from pipesim.units import format_aligned_seconds, format_bytes, format_seconds
 
 
 def sweep_table(sweep: Sweep) -> Table:
@@ -21,13 +22,13 @@ def sweep_table(sweep: Sweep) -> Table:
     for key, title in zip(sweep.keys, short, strict=True):
         is_clear = short.count(title) == 1 and not title.isdecimal()
         is_numeric = all(isinstance(value, int | float) for value in values(key))
-        texts = [value if isinstance(value, str) else json.dumps(value) for value in values(key)]
+        texts = list(map(shown, values(key)))
         table += column(title if is_clear else key, texts, str, numeric=is_numeric)
     number_of = {reason: number for number, reason in enumerate(reasons(sweep), 1)}
     return (
         table
         + column("Schedule", values("label"), str, numeric=False)
-        + column("Step", values("step_time_s"), format_seconds)
+        + column("Step", values("step_time_s"), format_aligned_seconds)
         + column("Bubble", values("bubble_fraction"), "{:.1%}".format)
         + column("Tokens/s", values("tokens_per_s"), "{:,.0f}".format, spare=2)
         + column("MFU", values("mfu"), "{:.1%}".format, spare=3)
@@ -39,3 +40,25 @@ def sweep_table(sweep: Sweep) -> Table:
 
 def reasons(sweep: Sweep) -> list[str]:
     return list(dict.fromkeys(row["error"] for row in sweep.rows if row["error"]))
+
+
+def fastest_row(sweep: Sweep) -> Row | None:
+    fitting = [row for row in sweep.rows if not row["error"] and row["fits"] is not False]
+    return max(fitting, key=throughput, default=None)
+
+
+def verdict(sweep: Sweep) -> str:
+    if (best := fastest_row(sweep)) is None:
+        return "Nothing in this grid fits."
+    point = ", ".join(f"{key} = {shown(best[key])}" for key in sweep.keys)
+    time = format_seconds(best["step_time_s"])
+    return f"Throughput is highest for {best['label']} with {point}: {time} a step."
+
+
+def throughput(row: Row) -> float:
+    """Comparable between points whose batches differ."""
+    return float(row["tokens_per_s"] or row["microbatches"] / row["step_time_s"])
+
+
+def shown(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,4 +1,4 @@
-"""A run in sentences: what was simulated, the verdict, and what is worth noticing."""
+"""A run in sentences: the verdict, and what is worth noticing."""
 
 from __future__ import annotations
 
@@ -10,36 +10,14 @@ import numpy as np
 from pipesim.report.findings import SAME_TIME, Findings, memory_use
 from pipesim.sim.breakdown import PART_TITLES
 from pipesim.sim.result import Result
-from pipesim.spec.job import Job, Workload
-from pipesim.units import format_bytes, format_count, format_seconds
+from pipesim.spec.job import Workload
+from pipesim.units import format_bytes, format_counts, format_seconds
 
 if TYPE_CHECKING:
     from pipesim.search.advice import Advice
 
 OVERLOAD = 1.1  # a rank this much busier than the median of the others is worth a sentence
 LEAST_SHARE = 0.005  # of the step: smaller parts go unmentioned
-
-
-def setting(job: Job) -> str:
-    """The model and the cluster."""
-    work = job.work
-    if not isinstance(work, Workload):
-        return "costs given directly"
-    devices = job.shape.ranks * work.tp * work.cp * work.dp
-    size = f"{_billions(work.model.parameters)} parameters"
-    model = f"{work.model.name} ({size})" if work.model.name else size
-    return f"{model} on {devices:,} × {work.accelerator.name}"
-
-
-def layout(job: Job) -> str:
-    work = job.work
-    batches = format_count(job.shape.microbatches, "micro-batch", "micro-batches")
-    if not isinstance(work, Workload):
-        return f"{format_count(job.shape.ranks, 'rank')}, {batches}"
-    degrees = {"tp": work.tp, "cp": work.cp, "dp": work.dp, "ep": work.ep}
-    sizes = [f"pp {job.shape.ranks}", *(f"{key} {n}" for key, n in degrees.items() if n > 1)]
-    tokens = f"{work.micro_batch} × {'up to ' * bool(job.what_if.seq_lens)}{work.seq_len:,} tokens"
-    return f"{', '.join(sizes)}; {batches} of {tokens}; {work.dtype}, {job.framework.name}"
 
 
 def verdict(findings: Findings) -> str:
@@ -74,6 +52,7 @@ def _standing(best: Result, results: Sequence[Result]) -> str:
 def observations(findings: Findings) -> list[str]:
     return [
         *_overload(findings),
+        *_searched_split(findings),
         _time_parts(findings),
         *_memory(findings),
         *_bounds(findings),
@@ -115,6 +94,26 @@ def _has_only_the_head_extra(result: Result, rank: int) -> bool:
     return all(
         counts[rank] <= np.median(np.delete(counts, rank)) for counts in (layers, recomputed)
     )
+
+
+def _searched_split(findings: Findings) -> Iterator[str]:
+    """What a search chose for the best schedule that left its split or recomputation open."""
+    searched = [
+        result
+        for job, result in zip(findings.scenario.jobs, findings.results, strict=True)
+        if isinstance(job.work, Workload) and job.work.is_open
+    ]
+    if searched:
+        shown = min(searched, key=lambda r: (r.fits is False, r.step_time_s))
+        yield f"The stages of {shown.label} {split(shown)}."
+
+
+def split(result: Result) -> str:
+    work = result.workload
+    assert work
+    again = list(map(work.recomputed_layers, range(len(work.layers_per_stage))))
+    recomputed = f", and recompute {format_counts(again)}" * any(again)
+    return f"hold {format_counts(work.layers_per_stage, 'layers')}{recomputed}"
 
 
 def _time_parts(findings: Findings) -> str:
@@ -221,10 +220,3 @@ def _span(factors: Sequence[tuple[float, float]]) -> str:
 
 def _sentence(text: str) -> str:
     return f"{text[:1].upper()}{text[1:].removesuffix('.')}."
-
-
-def _billions(count: int) -> str:
-    for letter, scale in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
-        if count >= scale * 0.9995:
-            return f"{count / scale:.3g}{letter}"
-    return f"{count:,}"

@@ -50,6 +50,10 @@ class Workload:
     balance: bool  # the split is even for now, and a search is to replace it
     recompute: Recompute  # that search also replaces "auto" with a count per stage
 
+    @property
+    def is_open(self) -> bool:
+        return self.balance or self.recompute == "auto"
+
     def layers_of(self, stage: int) -> range:
         ends = list(accumulate(self.layers_per_stage[: stage + 1]))
         return range(ends[-1] - self.layers_per_stage[stage], ends[-1])

@@ -57,10 +57,10 @@ def test_text_from_a_file_cannot_leave_its_comment(cli):
     [
         (("import", "gone.sh"), "gone.sh: no such file"),
         (("import", "examples/gone.sh"), "gone.sh: no such file"),
-        (("import", __file__), "is not a file that pipesim imports"),
+        (("import", DATA.parent / "per_stage.csv"), "is not a file that pipesim imports"),
         (("import", DATA / "run.log", "--var", "A=1"), "only for scripts"),
         (("import", DATA / "launch.sh", "--var", "A"), "NAME=VALUE"),
-        (("import", DATA / "launch.sh", "-o", DATA / "launch.sh"), "the file being imported"),
+        (("import", DATA / "launch.sh", "-o", DATA / "launch.sh"), "this command's input"),
         (("import", example_files()["llama8"]), "is a scenario already"),
         (("run", DATA / "launch.sh"), "`pipesim import` makes one"),
         (("plan", DATA / "torchtitan.toml"), "`pipesim import` makes one"),
@@ -76,10 +76,26 @@ def test_bad_input(cli, arguments, said):
     assert said in outcome.err
 
 
-def test_an_export_does_not_replace_its_scenario(cli):
+@pytest.mark.parametrize("command", [("export", "--to", "megatron"), ("plan", "--no-report")])
+def test_no_command_replaces_its_scenario(cli, command):
     cli("init")
-    assert cli("export", "scenario.yaml", "--to", "megatron", "-o", "scenario.yaml").code == 2
-    assert pipesim.load("scenario.yaml").model.layers == 32
+    before = Path("scenario.yaml").read_text()
+    assert cli(*command, "scenario.yaml", "-o", "./scenario.yaml").code == 2
+    assert Path("scenario.yaml").read_text() == before
+
+
+def test_an_export_as_json_has_the_same_text(cli):
+    command = ("export", "jitter", "--to", "torch-csv")
+    document = cli(*command, "--json").json
+    assert (document["label"], document["text"]) == ("zb-v", cli(*command).out)
+
+
+def test_a_script_that_waits_for_an_argument_points_to_var(cli):
+    Path("job.sh").write_text(
+        (DATA / "launch.sh").read_text().replace("--seq-length ", "--seq-length $1 ")
+    )
+    assert "--var 2=70B" in cli("import", "job.sh", *H100).err
+    assert "seq_len: 512" in cli("import", "job.sh", *H100, "--var", "1=512").out
 
 
 def test_a_torchtitan_export_writes_its_schedule_beside_it(cli):

@@ -20,6 +20,7 @@ def scenario(text=SCENARIO):
 def test_the_best_plan_is_written_runs_and_exports(cli):
     planned = cli("plan", scenario(), "--json", "--top", 2, "-o", "best.yaml")
     assert planned.code == 0 and len(planned.json["plans"]) == 2 and not Path("reports").exists()
+    assert Path("best.yaml").read_text().startswith("version: 1\n")
     ran = cli("run", "best.yaml", "--json", "--no-verify", "--no-report").json["results"]
     assert [r["step_time_s"] for r in ran] == [planned.json["plans"][0]["result"]["step_time_s"]]
     assert "--pipeline-model-parallel-size" in cli("export", "best.yaml", "--to", "megatron").out
@@ -27,8 +28,9 @@ def test_the_best_plan_is_written_runs_and_exports(cli):
 
 def test_the_table_shows_what_differs_and_the_budget(cli):
     out = cli("plan", scenario(), "--no-report", "--tokens", "15T").out
-    header = out.splitlines()[1].split()
+    header = out.splitlines()[4].split()
     assert out.startswith("=small [b]:") and "ZeRO" in header and "tp" not in header
+    assert out.splitlines()[1] == "8 sequences of 4,096 tokens; bf16, megatron"
     assert "GPU-hours" in header and "15T tokens take" in out and "tp 1" in out
 
 

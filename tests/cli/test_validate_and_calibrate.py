@@ -48,7 +48,7 @@ def test_calibrate_doubts_a_time_in_the_wrong_unit(cli, runs):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["calibrate", "runs.csv", "-o", "runs.csv"], "holds the runs"),
+        (["calibrate", "runs.csv", "-o", "runs.csv"], "this command's input"),
         (["calibrate", "absent.csv", "-o", "mine.yaml"], "absent.csv: no such file"),
         (["calibrate", "runs.csv", "-o", "mine.yaml", "--set", "parallel.tp=3"], "line 3: "),
         (["validate", "runs.csv", "--calibration", "absent.yaml"], "absent.yaml: no such file"),

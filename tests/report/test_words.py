@@ -1,6 +1,9 @@
 import pytest
 
+import pipesim
 from pipesim.report import words
+from pipesim.report.heading import run_heading
+from pipesim.units import format_counts
 
 
 @pytest.mark.parametrize(
@@ -60,3 +63,32 @@ def test_a_larger_batch_is_advised_per_sample(findings_of):
     advice = {options: text for text, options in words.suggestions(findings_of(["1f1b"]))}
     # 57 s for 16 micro-batches against 33 s for 8
     assert "13.6% less time per sample (57 s a step)" in advice["--set training.microbatches=16"]
+
+
+def test_a_balanced_split_is_told_with_the_recomputation_that_it_chose(findings_of):
+    findings = findings_of([{"name": "gpipe", "layers_per_stage": "balanced"}], source="llama8")
+    (sentence,) = (text for text in words.observations(findings) if text.startswith("The stages"))
+    assert " layers" in sentence and ", and recompute " in sentence
+
+
+@pytest.mark.parametrize(
+    ("counts", "text"),
+    [([4, 4], "4 each"), ([5, 5, 2], "5, 5, 2"), ([3] + [2] * 30 + [1], "3, 2 (30 times), 1")],
+)
+def test_counts_for_each_stage(counts, text):
+    assert format_counts(counts) == text
+
+
+@pytest.mark.parametrize(
+    ("example", "said"),
+    [
+        ("mixed-accelerators", "on 16 × a100-80g and 16 × h100"),
+        ("slow-rank", "what if: rank 3 at 70% speed"),
+        ("two-datacentres", "link 3–4 at 25 Gbit/s with 10 ms more latency"),
+        ("vision-encoder", "45 ms more on stage 0"),
+        ("variable-lengths", "1 × 1,024 to 8,192 tokens"),
+        ("jitter", "passes vary by 10%"),
+    ],
+)
+def test_the_heading_names_each_what_if(example, said):
+    assert said in " ".join(run_heading(pipesim.load(example).jobs[0]))

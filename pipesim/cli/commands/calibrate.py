@@ -1,14 +1,12 @@
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pipesim.cli.console import JsonOption, SetOption, console, print_json, warn
+from pipesim.cli.console import JsonOption, SetOption, console, print_json, refuse_to_replace, warn
 from pipesim.cli.tables import print_item, print_table
-from pipesim.errors import InputError
 from pipesim.files import write_text
 from pipesim.formats.scenario_yaml import parse_changes
 from pipesim.formats.yaml_text import dump_yaml
@@ -24,7 +22,7 @@ SUSPECT_AFTER = 0.1
 
 RunsArgument = Annotated[
     list[Path],
-    typer.Argument(metavar="RUNS.csv...", readable=False, help="Runs tables or Megatron logs."),
+    typer.Argument(metavar="RUNS.csv", readable=False, help="Runs tables or Megatron logs."),
 ]
 OutputOption = Annotated[
     Path, typer.Option("-o", "--output", metavar="FILE", readable=False, help="The file to write.")
@@ -40,10 +38,7 @@ def command(
 
     settings = parse_changes(changes or [])
     measured = [run for path in runs for run in read_runs(path, settings)]
-    if os.path.exists(output) and any(os.path.samefile(output, path) for path in runs):
-        raise InputError(
-            "holds the runs; name another file, such as my-cluster.yaml", file=output, key="-o"
-        )
+    refuse_to_replace(output, *runs)
     calibrated = calibrate(measured)
     for warning in [warning for run in measured for warning in run.warnings] + _doubts(calibrated):
         warn(warning)

@@ -18,7 +18,7 @@ def command(
         Path | None, typer.Option(metavar="DIR", help="Copy them into this folder, to edit.")
     ] = None,
 ) -> None:
-    """List the example scenarios, which run by name: pipesim run llama8."""
+    """List the example scenarios, which run by name."""
     if copy_to is None:
         examples = example_files()
         width = max(map(len, examples))

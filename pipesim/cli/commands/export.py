@@ -1,37 +1,46 @@
 from __future__ import annotations
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pipesim.cli.console import ScenarioArgument, SetOption, warn
-from pipesim.errors import InputError
+from pipesim.cli.console import (
+    JsonOption,
+    OutputOption,
+    ScenarioArgument,
+    SetOption,
+    deliver,
+    refuse_to_replace,
+    warn,
+)
 from pipesim.files import write_text
 from pipesim.formats.exports import FORMATS, export
 from pipesim.formats.scenario_yaml import load_scenario, parse_changes
 
+FormatOption = Annotated[str, typer.Option("--to", metavar="FORMAT", help=", ".join(FORMATS) + ".")]
+ScheduleOption = Annotated[
+    str | None, typer.Option(metavar="LABEL", help="Default: the fastest that the format can hold.")
+]
+
 
 def command(
     scenario: ScenarioArgument,
-    to: Annotated[str, typer.Option("--to", metavar="FORMAT", help=", ".join(FORMATS) + ".")],
-    schedule: Annotated[
-        str | None,
-        typer.Option(metavar="LABEL", help="Default: the fastest that the format can hold."),
-    ] = None,
-    out: Annotated[
-        Path | None,
-        typer.Option("-o", "--output", metavar="FILE", help="Default: standard output."),
-    ] = None,
+    to: FormatOption,
+    schedule: ScheduleOption = None,
+    output: OutputOption = None,
     changes: SetOption = None,
+    as_json: JsonOption = False,
 ) -> None:
-    """Write a schedule as a framework's launch settings, a schedule file, a trace or a graph."""
-    to_file = out is not None and (out.is_file() or not out.exists())  # and not to a pipe
-    csv_file = out.parent / f"{out.stem}.schedule.csv" if out and to_file else Path("schedule.csv")
+    """Write launch settings, a schedule file, a trace or a graph."""
+    to_file = output and (os.path.isfile(output) or not os.path.exists(output))  # and not to a pipe
+    csv_file = Path("schedule.csv")
+    if output and to_file:
+        csv_file = output.parent / f"{output.stem}.schedule.csv"
     loaded = load_scenario(scenario, parse_changes(changes or []))
-    if out and loaded.file and out.exists() and out.samefile(loaded.file):
-        raise InputError("is the scenario being exported; choose another name for -o", file=out)
+    refuse_to_replace(output, loaded.file)
     exported = export(loaded, to, schedule, str(csv_file))
     for warning in exported.warnings:
         warn(warning)
@@ -40,7 +49,4 @@ def command(
         print(f"wrote the schedule to {csv_file}", file=sys.stderr)
     elif exported.schedule_csv:
         warn(f"these settings load {csv_file}; -o FILE writes both files, as does --to torch-csv")
-    if out:
-        write_text(out, exported.text)
-    else:
-        sys.stdout.write(exported.text)
+    deliver(exported.text, output, exported.to_dict() if as_json else None)

@@ -1,15 +1,20 @@
 from __future__ import annotations
 
 import re
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pipesim.cli.console import JsonOption, SetOption, print_json, warn
+from pipesim.cli.console import (
+    JsonOption,
+    OutputOption,
+    SetOption,
+    deliver,
+    refuse_to_replace,
+    warn,
+)
 from pipesim.errors import InputError, shown
-from pipesim.files import write_text
 from pipesim.formats.scenario_yaml import parse_changes
 
 
@@ -17,7 +22,7 @@ def command(
     files: Annotated[
         list[Path],
         typer.Argument(
-            metavar="FILE...",
+            metavar="FILE",
             readable=False,
             help="A Hugging Face config; Megatron's flags, script or log; a MindFormers YAML; "
             "a torchtitan TOML; or the PyTorch profiler traces of one run.",
@@ -34,18 +39,17 @@ def command(
         bool,
         typer.Option("--partial", help="Write what the file decides, even if keys are missing."),
     ] = False,
-    out: Annotated[
-        Path | None,
-        typer.Option("-o", "--output", metavar="FILE", help="Default: standard output."),
-    ] = None,
+    output: OutputOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Turn a framework's config, script, log or traces into a scenario. No script is executed."""
+    """Turn a framework's config, script or log into a scenario.
+
+    No script is executed.
+    """
     from pipesim.formats.imported import placed_in
     from pipesim.formats.imports import import_files
 
-    if out and out.exists() and any(file.exists() and out.samefile(file) for file in files):
-        raise InputError("is the file being imported; choose another name for -o", file=out)
+    refuse_to_replace(output, *files)
     imported = import_files(files, parse_changes(changes or []), _parse_variables(variables or []))
     if not imported.missing or not (partial or imported.is_model_only):
         imported.scenario()
@@ -53,12 +57,7 @@ def command(
         text, document = imported.to_yaml(), imported.to_dict()
     for note in (*imported.notes(), *(f"missing: {line}" for line in imported.missing_lines())):
         warn(note)
-    if out:
-        write_text(out, text)
-    if as_json:
-        print_json(document)
-    elif not out:
-        sys.stdout.write(text)
+    deliver(text, output, document if as_json else None)
 
 
 def _parse_variables(assignments: list[str]) -> dict[str, str]:

@@ -16,7 +16,7 @@ from pipesim.formats.starter import starter_text
 
 def command(
     file: Annotated[
-        Path, typer.Argument(metavar="[FILE]", readable=False, help="A new file, or - to print.")
+        Path, typer.Argument(metavar="FILE", readable=False, help="A new file, or - to print.")
     ] = Path("scenario.yaml"),
     changes: SetOption = None,
 ) -> None:

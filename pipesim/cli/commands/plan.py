@@ -8,18 +8,20 @@ import typer
 from pipesim.cli.console import (
     CHECK_FAILED,
     JsonOption,
+    NoReportOption,
     ScenarioArgument,
     SetOption,
     console,
     print_json,
+    refuse_to_replace,
     warn,
 )
-from pipesim.cli.tables import print_item, print_table
+from pipesim.cli.tables import print_heading, print_item, print_table
 from pipesim.files import write_text
-from pipesim.formats.scenario_yaml import parse_changes
-from pipesim.formats.yaml_text import dump_yaml
+from pipesim.formats.scenario_yaml import dump_scenario, parse_changes
 from pipesim.report import words
 from pipesim.report.folder import default_folder, write_folder
+from pipesim.report.heading import plan_heading
 
 if TYPE_CHECKING:
     from pipesim.search.plans import Plans
@@ -39,7 +41,6 @@ OutOption = Annotated[
     Path | None,
     typer.Option("--out", metavar="DIR", help="The report's folder; default reports/NAME-plan."),
 ]
-NoReportOption = Annotated[bool, typer.Option("--no-report", help="Write no report.")]
 
 
 def command(
@@ -53,17 +54,21 @@ def command(
     changes: SetOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Search the layout, schedule, split and recomputation that the scenario leaves open."""
+    """Search for the fastest layout that fits.
+
+    Whatever the scenario leaves out is searched: sizes, schedule, split and recomputation.
+    """
     from pipesim.report.plan_table import verdict
     from pipesim.search.planner import plan
 
+    refuse_to_replace(output, scenario)
     fixed, budget = parse_changes(changes or []), cast(float, tokens)  # `plan` reads such text
     plans = plan(scenario, fixed, top=top, tokens=budget, any_framework=any_framework)
     for warning in dict.fromkeys(words.warnings([each.result for each in plans.plans])):
         warn(warning)
     written = []
     if output and plans.plans:
-        write_text(output, dump_yaml(plans[0].scenario))
+        write_text(output, dump_scenario(plans[0].scenario))
         written.append(f"Best plan: {output}")
     if not no_report and (out or not as_json):  # scripts that want figures do not wait for plots
         from pipesim.report.plan_report import plan_files
@@ -84,7 +89,9 @@ def _print_plans(plans: Plans, written: list[str]) -> None:
     from pipesim.report.plan_table import observations, plan_table, shared_choices, verdict
 
     screen, shown = console(), [plans.closest] if plans.closest else plans.plans
-    sections = [(f"{plans.name}: {words.setting(shown[0].result.job)}", shown)]
+    print_heading(screen, plans.name, plan_heading(shown[0].result.job))
+    screen.print()
+    sections = [("The closest miss" if plans.closest else "The fastest plans", shown)]
     if len(plans.frontier) > 1:
         sections.append(("Time against memory", plans.frontier))
     for title, listed in sections:

@@ -18,11 +18,12 @@ from pipesim.cli.console import (
     print_json,
     warn,
 )
-from pipesim.cli.tables import print_item, print_table
+from pipesim.cli.tables import print_heading, print_item, print_table
 from pipesim.formats.scenario_yaml import parse_changes
 from pipesim.report import words
 from pipesim.report.findings import Findings
 from pipesim.report.folder import default_folder, write_folder
+from pipesim.report.heading import run_heading
 from pipesim.report.run_table import run_table
 
 OutOption = Annotated[
@@ -47,7 +48,7 @@ def command(
     as_json: JsonOption = False,
     explain: ExplainOption = False,
 ) -> None:
-    """Simulate each schedule, verify its gradients, compare them and write the report."""
+    """Simulate, verify and compare schedules, and write the report."""
     loaded = load(scenario, parse_changes(changes or []))
     results = simulate(loaded).results
     for warning in words.warnings(results):
@@ -82,8 +83,7 @@ def _verified(findings: Findings) -> Findings:
 
 def _print_findings(findings: Findings, folder: Path | None) -> None:
     screen, job = console(), findings.best.job
-    print_item(screen, f"{findings.scenario.name}: {words.setting(job)}", style="bold")
-    print_item(screen, words.layout(job))
+    print_heading(screen, findings.scenario.name, run_heading(job))
     screen.print()
     print_table(screen, run_table(findings))
     screen.print()

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from pipesim.cli.console import JsonOption, print_json
-from pipesim.errors import InputError, suggest
+from pipesim.errors import InputError
 from pipesim.schedule.catalog import AUTO, FAMILIES
 from pipesim.schedule.frameworks import BUILT_IN
+from pipesim.spec import values
 
 if TYPE_CHECKING:
     from pipesim.sim.timeline import Timeline
@@ -23,19 +24,23 @@ Memory is the peak of activations, in micro-batches of a rank's whole share."""
 
 
 def command(
-    names: Annotated[list[str] | None, typer.Argument(help="Default: all of them.")] = None,
-    pp: Annotated[int, typer.Option(min=1, max=32, help="Ranks to draw.")] = 4,
-    microbatches: Annotated[int, typer.Option(min=1, max=128, help="Micro-batches to draw.")] = 8,
-    json: JsonOption = False,
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="NAME", help="Default: all of them.")
+    ] = None,
+    pp: Annotated[int, typer.Option(metavar="N", min=1, max=32, help="Ranks to draw.")] = 4,
+    microbatches: Annotated[
+        int, typer.Option(metavar="N", min=1, max=128, help="Micro-batches to draw.")
+    ] = 8,
+    as_json: JsonOption = False,
 ) -> None:
     """List the named schedules, each with a small timeline."""
     known = [*FAMILIES, AUTO]
-    chosen = [name.lower().replace("_", "-") for name in names or known]
-    for name in chosen:
-        if name not in known:
-            raise InputError(f"unknown schedule {name!r}; {suggest(name, known)}")
+    try:
+        chosen = [values.choice(name, known) for name in names or known]
+    except ValueError as error:
+        raise InputError(str(error)) from None
     listing = [_describe(name, pp, microbatches) for name in chosen]
-    if json:
+    if as_json:
         print_json({"version": LISTING_VERSION, "schedules": listing})
         return
     print(_LEGEND.format(pp=pp, microbatches=microbatches))

@@ -9,7 +9,14 @@ from typing import Annotated, cast
 
 import typer
 
-from pipesim.cli.console import JsonOption, ScenarioArgument, SetOption, console, print_json
+from pipesim.cli.console import (
+    JsonOption,
+    NoReportOption,
+    ScenarioArgument,
+    SetOption,
+    console,
+    print_json,
+)
 from pipesim.cli.tables import print_item, print_table
 from pipesim.formats.scenario_yaml import parse_changes, read_draft
 from pipesim.report.folder import default_folder, write_folder
@@ -27,7 +34,6 @@ OutOption = Annotated[
     Path | None,
     typer.Option("--out", metavar="DIR", help="The report's folder; default reports/NAME-sweep."),
 ]
-NoReportOption = Annotated[bool, typer.Option("--no-report", help="Write no files.")]
 WorkersOption = Annotated[
     int | None, typer.Option(metavar="N", min=1, max=1024, help="Processes; default one a core.")
 ]
@@ -50,8 +56,11 @@ def command(
     changes: SetOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Simulate a grid of scenarios, to a table and plots. Run it again to resume."""
-    from pipesim.report.sweep_table import reasons, sweep_table
+    """Simulate a grid of scenarios, to a table and plots.
+
+    If it is interrupted, run it again to resume.
+    """
+    from pipesim.report.sweep_table import reasons, sweep_table, verdict
     from pipesim.search.sweep import name_of, parse_vary, sweep
 
     grid, fixed = parse_vary(vary or []), parse_changes(changes or [])
@@ -79,6 +88,8 @@ def command(
     print_table(screen, sweep_table(found))
     for number, reason in enumerate(reasons(found), 1):
         print_item(screen, reason, marker=f"({number}) ")
+    screen.print()
+    print_item(screen, verdict(found), style="bold")
     if folder:
         screen.print(f"\nReport: {folder / 'report.html'}", soft_wrap=True)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pipesim.cli.console import JsonOption, SetOption, console, print_json, warn
+from pipesim.cli.console import JsonOption, NoReportOption, SetOption, console, print_json, warn
 from pipesim.cli.tables import print_item, print_table
 from pipesim.formats.scenario_yaml import parse_changes
 from pipesim.units import format_count
@@ -24,7 +24,7 @@ RUNS_PER_WORKER = 25
 RunsArgument = Annotated[
     Path | None,
     typer.Argument(
-        metavar="[RUNS.csv]",
+        metavar="RUNS.csv",
         readable=False,
         help="A runs table or a Megatron log; by default the published runs.",
     ),
@@ -37,7 +37,7 @@ CalibrationOption = Annotated[
     typer.Option(metavar="FILE", readable=False, help="Predict with this calibration."),
 ]
 WorkersOption = Annotated[
-    int | None, typer.Option(min=1, max=256, help="Processes; by default up to 4.")
+    int | None, typer.Option(metavar="N", min=1, max=256, help="Processes; by default up to 4.")
 ]
 QuickOption = Annotated[
     bool, typer.Option("--quick", help="Use the fast engine, and search little for auto.")
@@ -47,7 +47,7 @@ QuickOption = Annotated[
 def command(
     runs: RunsArgument = None,
     out: OutOption = Path("reports", "validation"),
-    no_report: Annotated[bool, typer.Option("--no-report", help="Write no files.")] = False,
+    no_report: NoReportOption = False,
     calibration: CalibrationOption = None,
     quick: QuickOption = False,
     workers: WorkersOption = None,
