@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -36,9 +36,7 @@ def execute(twin: Twin, **step_options: Any) -> Execution:
 
 def unsplit_gradients(twin: Twin) -> Gradients:
     """One device, one batch, a plain mean over its labelled tokens, and no wrapper."""
-    layers = (twin.work.model.layers,)
-    plain = replace(twin.work, tp=1, layers_per_stage=layers, recompute="none")
-    network = replace(twin, work=plain).network()
+    network = twin.on_one_stage(tp=1).network()
     with_loss = nn.WithLossCell(network, nn.CrossEntropyLoss())
     differentiate = nn.value_and_grad(with_loss, context=ParallelContext())
     differentiate(twin.tokens, twin.labels)
@@ -61,6 +59,11 @@ def relative_errors(gradients: Gradients, reference: Gradients) -> dict[str, flo
         error = gap / ((largest if is_noise else scales[name]) or 1)
         errors[name] = math.inf if math.isnan(error) else error
     return errors
+
+
+def finite_or_none(error: float) -> float | None:
+    """JSON has no infinity."""
+    return error if math.isfinite(error) else None
 
 
 def check_full_batch(errors: Mapping[str, float], tolerance: float) -> Check:

@@ -8,13 +8,17 @@ from pipesim.spec.job import Workload
 from pipesim.units import format_count
 
 
+def splits_backward(schedule: Schedule) -> bool:
+    return any((row[:, KIND] == Pass.WEIGHT_GRAD).any() for row in schedule.rows)
+
+
 def executed(work: Workload, schedule: Schedule) -> tuple[str, ...]:
     """`work` is the twin's."""
     model, shards = work.model, work.zero and min(work.dp, work.zero_group or work.dp) > 1
     features = {
         f"pp {schedule.ranks}, {format_count(schedule.stages, 'stage')}, "
         + format_count(schedule.microbatches, "micro-batch", "micro-batches"): 1,
-        "split backward": any((row[:, KIND] == Pass.WEIGHT_GRAD).any() for row in schedule.rows),
+        "split backward": splits_backward(schedule),
         f"dp {work.dp}": work.dp > 1,
         f"ZeRO-{work.zero}": shards,
         "shard groups": shards and (work.zero_group or work.dp) < work.dp,

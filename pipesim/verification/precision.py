@@ -66,8 +66,7 @@ def precision_report(
     else:
         twin, count = twin_of(result), wanted if full else min(wanted, MAX_MICROBATCHES)
         tokens, labels = ragged_batch(count, twin.work.seq_len, seed=0)
-    layers = (twin.work.model.layers,)
-    twin = replace(twin, work=replace(twin.work, tp=1, layers_per_stage=layers, recompute="none"))
+    twin = twin.on_one_stage(tp=1)
     share = 1 / np.count_nonzero(labels != PADDING)
     (exact,) = _gradients(replace(twin, dtype=np.float64), tokens, labels, share, parts=1)
     peak = max(np.abs(gradient).max() for gradient in exact.values())

@@ -72,8 +72,7 @@ def _accumulation_orders(schedule: Schedule) -> list[tuple[int, ...]]:
 def _sequential(twin: Twin, order: tuple[int, ...]) -> Twin:
     """The same replicas and tensor shards without a pipeline: one micro-batch after another."""
     row = [Action(kind, 0, number) for number in order for kind in (Pass.FORWARD, Pass.BACKWARD)]
-    work = replace(twin.work, layers_per_stage=(twin.work.model.layers,), recompute="none")
-    return replace(twin, work=work, order=Schedule.of([row]))
+    return replace(twin.on_one_stage(twin.work.tp), order=Schedule.of([row]))
 
 
 def _isolated(twin: Twin) -> Twin:

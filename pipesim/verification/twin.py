@@ -55,6 +55,12 @@ class Twin:
     def schedule(self) -> Schedule:
         return self.order.graph.schedule if isinstance(self.order, Timeline) else self.order
 
+    def on_one_stage(self, tp: int) -> Twin:
+        """The same model, neither cut nor recomputed."""
+        layers = (self.work.model.layers,)
+        work = replace(self.work, tp=tp, layers_per_stage=layers, recompute="none")
+        return replace(self, work=work)
+
     def network(self) -> nn.Transformer:
         network = network_of(self.work, dtype=self.dtype, **self.options)
         if self.shared and len(self.work.layers_per_stage) > 1:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from pipesim.errors import suggest
 from pipesim.sim.result import Result
 from pipesim.verification import checks
-from pipesim.verification.checks import Check
+from pipesim.verification.checks import Check, finite_or_none
 from pipesim.verification.coverage import executed
 from pipesim.verification.references import References
 from pipesim.verification.twin import Twin, quick_twin
@@ -40,7 +39,7 @@ class ScheduleVerification:
     def to_dict(self) -> dict[str, Any]:
         return {
             "passed": self.passed,
-            "max_relative_error": _finite(self.max_relative_error),
+            "max_relative_error": finite_or_none(self.max_relative_error),
             "twin": self.twin,
             "cut": self.cut,
             "checks": [asdict(check) for check in self.checks],
@@ -97,7 +96,7 @@ class Verification:
         return {
             "version": FORMAT_VERSION,
             "passed": self.passed,
-            "max_relative_error": _finite(self.max_relative_error),
+            "max_relative_error": finite_or_none(self.max_relative_error),
             "description": self.description,
             "results": [{"label": s.label, "verification": s.to_dict()} for s in self],
         }
@@ -130,7 +129,3 @@ def verify_twin(
         not_executed=twin.not_executed,
         cut=twin.cut,
     )
-
-
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None

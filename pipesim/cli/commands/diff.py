@@ -74,5 +74,5 @@ def _print(diagnosis: Diagnosis) -> None:
     if (rest := len(diagnosis.findings) - _MOST_FINDINGS) > 0:
         out.print(f"\n--json lists {rest:,} more.")
     if not diagnosis.equal and any(ratios := diagnosis.stage_ratios or ()):
-        shown = ("mixed" if ratio is None else f"{ratio:.4g}" for ratio in ratios)
+        shown = ("none" if ratio is None else f"{ratio:.4g}" for ratio in ratios)
         out.print(f"\nCandidate / reference by stage: {', '.join(shown)}")

@@ -44,7 +44,7 @@ def command(
 ) -> None:
     """Run each schedule's twin on MPI processes; check its gradients, and time it."""
     from pipesim.runtime.processes.launch import ProcessFailure
-    from pipesim.verification.real_run.run import execute_scenario
+    from pipesim.verification.real_run.run import execute_scenario, failure_dict
 
     loaded = load_scenario(scenario, parse_changes(changes or []))
     timed = _should_time(timed, loaded.jobs[0].shape.ranks)
@@ -55,9 +55,7 @@ def command(
     except ProcessFailure as failure:
         print(f"error: {failure}", file=sys.stderr)
         if as_json:
-            print_json(
-                {"version": 1, "name": loaded.name, "passed": False, "failure": str(failure)}
-            )
+            print_json(failure_dict(loaded.name, str(failure)))
         raise typer.Exit(CHECK_FAILED) from None
     if run.timing and (share := run.timing.core_share) < _LEAST_CORE_SHARE:
         warn(f"a rank had only {share:.0%} of a core, so the times mislead; stop other programs")

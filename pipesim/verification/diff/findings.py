@@ -43,9 +43,7 @@ class Diagnosis:
     precision: str  # the coarsest among the gradients, and its tolerance
     tolerance: float
     largest_error: float | None  # among the gradients that agree
-    outliers: int = (
-        0  # gradients past the tolerance, but few and in a dump that is noisy throughout
-    )
+    outliers: int = 0  # gradients past the tolerance, but few and in a dump that is noisy
     stages: dict[str, int | None] = field(default_factory=dict)  # by name, given a scenario
     stage_ratios: tuple[float | None, ...] | None = None
 
@@ -58,10 +56,11 @@ class Diagnosis:
         if wrong := {name for finding in self.findings for name in finding.parameters}:
             verb = "differs" if len(wrong) == 1 else "differ"
             return f"{len(wrong):,} of {self.compared:,} gradients {verb}"
+        subject = f"all {self.compared:,} gradients are" if self.compared > 1 else "the gradient is"
         if not self.largest_error:
-            return f"all {self.compared:,} gradients are equal"
+            return f"{subject} equal"
         return (
-            f"all {self.compared:,} gradients are equal but for rounding: the largest error is "
+            f"{subject} equal but for rounding: the largest error is "
             f"{self.largest_error:.2g}, and {self.precision} allows {self.tolerance:.2g}"
         ) + f" ({self.outliers} noisier ones aside)" * bool(self.outliers)
 

@@ -48,12 +48,15 @@ class RealTwins:
             raise InputError(problem, file=text or self.checkpoint.folder)
         self.subject = f"the weights of {self.checkpoint.model.name}, with {data}"
 
-    def __call__(self, result: Result, full: bool = False) -> Twin:
+    def __call__(self, result: Result) -> Twin:
         model = self.checkpoint.model
         seq_len = min(SEQ_LEN, model.learned_positions or SEQ_LEN)
-        full = full or self._full
         twin = twin_of(
-            result, seq_len=seq_len, dtype=np.float32, full=full, max_microbatches=MAX_MICROBATCHES
+            result,
+            seq_len=seq_len,
+            dtype=np.float32,
+            full=self._full,
+            max_microbatches=MAX_MICROBATCHES,
         )
         work = self._work(twin.work, result.workload)
         rows = np.resize(self._ids, (len(twin.tokens), seq_len + 1))  # a short text repeats

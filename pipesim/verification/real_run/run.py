@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from pipesim.errors import ScenarioError
 from pipesim.resolve import simulate_scenario
 from pipesim.spec.scenario import Scenario
+from pipesim.verification.checks import finite_or_none
 from pipesim.verification.real_run.gradients import ProcessCheck, check_processes, processes_of
 from pipesim.verification.real_run.timing import Timing, choose_source, measure
 from pipesim.verification.twin import twin_of
@@ -39,8 +39,8 @@ class RealRun:
                 "passed": check.passed,
                 "twin": str(check.twin),
                 "cut": check.twin.cut,
-                "one_process_error": _finite(check.one_process_error),
-                "max_relative_error": _finite(check.full_batch_error),
+                "one_process_error": finite_or_none(check.one_process_error),
+                "max_relative_error": finite_or_none(check.full_batch_error),
                 "timing": timings.get(check.label),
             }
             for check in self.checks
@@ -49,11 +49,18 @@ class RealRun:
             "version": FORMAT_VERSION,
             "name": self.name,
             "passed": self.passed,
+            "failure": None,
             "processes": self.processes,
             "task_times_from": self.timing and self.timing.source,
             "core_share": self.timing and self.timing.core_share,
             "results": results,
         }
+
+
+def failure_dict(name: str, failure: str) -> dict[str, Any]:
+    """The keys of `RealRun.to_dict`, for a job in which a process died or hung."""
+    known = {"version": FORMAT_VERSION, "name": name, "passed": False, "failure": failure}
+    return known | dict.fromkeys(("processes", "task_times_from", "core_share")) | {"results": []}
 
 
 def execute_scenario(
@@ -74,7 +81,3 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
-
-
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None

@@ -12,9 +12,9 @@ import numpy as np
 
 from pipesim.errors import InputError, shown, suggest
 from pipesim.runtime.processes.launch import TIMEOUT_S
-from pipesim.schedule.actions import KIND, Pass
 from pipesim.sim.result import Result
 from pipesim.spec.job import even_split
+from pipesim.verification.coverage import splits_backward
 from pipesim.verification.real_run.clock import TimedStep, time_steps
 from pipesim.verification.real_run.prediction import layer_times, predict
 from pipesim.verification.twin import Twin, twin_of
@@ -89,9 +89,7 @@ def measure(
 
 def choose_source(results: Sequence[Result], label: str | None) -> int:
     """By default the first schedule that runs every kind of task that the others need."""
-    splits = [
-        any((row[:, KIND] == Pass.WEIGHT_GRAD).any() for row in r.schedule.rows) for r in results
-    ]
+    splits = [splits_backward(result.schedule) for result in results]
     usable = {r.label: n for n, r in enumerate(results) if splits[n] == any(splits)}
     if label is None:
         return next(iter(usable.values()))

@@ -1,5 +1,7 @@
 """Pipelined loss and gradients against the transformers library's, on the full batch."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -10,6 +12,7 @@ from pipesim.verification.checks import execute
 from pipesim.verification.diff.diagnose import diagnose
 from pipesim.verification.pretrained.twin import RealTwins
 
+HUB_IDS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
 LLAMA = SIZES | {"intermediate_size": 48, "num_key_value_heads": 2}
 LLAMA3_ROPE = {
@@ -46,19 +49,24 @@ def twin_with(weights, schedule, dp=1, tp=1):
     return twins, twins(simulate_scenario(pipesim.load(scenario), "fast")[0])
 
 
-def their_step(torch, model, twin):
+def their_step(torch, model, twin, stock_loss=False):
     """The library's own loss, and the gradients by stored name.
 
-    These come from its logits through a float64 cross-entropy. PyTorch's float32 one, over 50,000
-    classes, alone moves some gradients by several 1e-4 on a CPU.
+    Without `stock_loss`, these come from its logits through a float64 cross-entropy. PyTorch's
+    float32 one, over 50,000 classes, alone moves some gradients by several 1e-4 on a CPU.
     """
     tokens = torch.tensor(np.pad(twin.tokens, ((0, 0), (0, 1))))
     labels = torch.tensor(np.pad(twin.labels, ((0, 0), (1, 0)), constant_values=-100))
     output = model.eval()(tokens, labels=labels)  # it shifts the labels itself
     logits = output.logits[:, :-1].double().flatten(0, 1)
-    torch.nn.functional.cross_entropy(logits, labels[:, 1:].flatten()).backward()
+    exact = torch.nn.functional.cross_entropy(logits, labels[:, 1:].flatten())
+    (output.loss if stock_loss else exact).backward()
     gradients = {name: p.grad.float().numpy() for name, p in model.named_parameters()}
     return output.loss.item(), gradients
+
+
+def distances(actual, expected):
+    return [np.linalg.norm(actual[n] - g) / np.linalg.norm(g) for n, g in expected.items()]
 
 
 def largest_error(torch, model, twins, twin):
@@ -71,8 +79,7 @@ def largest_error(torch, model, twins, twin):
         assert gradient.dtype == np.float32
         place = family.place(name)
         place.take(actual[place.name])[...] = gradient
-    errors = [np.linalg.norm(actual[n] - g) / np.linalg.norm(g) for n, g in expected.items()]
-    return np.max([*errors, abs(run.loss / loss - 1)])
+    return np.max([*distances(actual, expected), abs(run.loss / loss - 1)])
 
 
 @pytest.mark.parametrize("family", TINY)
@@ -90,7 +97,7 @@ def test_a_tiny_random_model_of_each_family(libraries, tmp_path, family):
 
 @pytest.mark.download
 @pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])
-@pytest.mark.parametrize("hub_id", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("hub_id", HUB_IDS)
 def test_real_weights_and_real_text(libraries, hub_id, schedule):
     torch, transformers = libraries
     twins, twin = twin_with(hub_id, schedule)
@@ -102,7 +109,21 @@ def test_real_weights_and_real_text(libraries, hub_id, schedule):
 
 
 @pytest.mark.download
-@pytest.mark.parametrize("hub_id", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("hub_id", HUB_IDS)
+def test_against_their_model_in_float64(libraries, hub_id):
+    """It also prints how far their own float32 step is from that."""
+    torch, transformers = libraries
+    twins, twin = twin_with(hub_id, "1f1b")
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, hub_id)
+    error = largest_error(torch, load(dtype=torch.float64), twins, twin)
+    exact = their_step(torch, load(dtype=torch.float64), twin)[1]
+    stock = their_step(torch, load(dtype=torch.float32), twin, stock_loss=True)[1]
+    print(f"{hub_id}, from float64: ours {error:.1e}, theirs {max(distances(stock, exact)):.1e}")
+    assert error < 1e-4
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("hub_id", HUB_IDS)
 def test_diff_accepts_pytorchs_bfloat16_on_real_weights(libraries, tmp_path, hub_id):
     torch, transformers = libraries
     _, twin = twin_with(hub_id, "1f1b")

@@ -4,6 +4,7 @@ import pytest
 
 import pipesim
 from pipesim.resolve import simulate_scenario
+from pipesim.runtime.processes.launch import ProcessFailure
 from pipesim.runtime.processes.mpiexec import find_mpiexec
 from pipesim.schedule.catalog import AUTO, FAMILIES
 from pipesim.verification.checks import execute
@@ -55,7 +56,7 @@ def test_one_wrong_element_on_one_replica_fails_the_check():
 
 
 @needs_mpi
-def test_execute_checks_measures_and_draws(cli, tmp_path):
+def test_execute_checks_measures_and_draws(cli, tmp_path, monkeypatch):
     (tmp_path / "two.yaml").write_text(SCENARIO)
     outcome = cli("execute", "two.yaml", "--measure", "--repeats", 1, "--json")
     document = outcome.json
@@ -63,6 +64,14 @@ def test_execute_checks_measures_and_draws(cli, tmp_path):
     assert all(result["timing"]["predicted_step_time_s"] > 0 for result in document["results"])
     picture = tmp_path / "reports/two-execute/measured.png"
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+    def dying(*_):
+        raise ProcessFailure("process 1 died")
+
+    monkeypatch.setattr(gradients, "run_processes", dying)
+    failed = cli("execute", "two.yaml", "--json")
+    assert (failed.code, failed.json["failure"]) == (1, "process 1 died")
+    assert failed.json.keys() == document.keys()
 
 
 @pytest.mark.parametrize(
