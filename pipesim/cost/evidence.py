@@ -11,6 +11,7 @@ from pipesim.cost.setup import Setup
 from pipesim.cost.table import ErrorBars
 
 UNMEASURED_WIDENING = 2  # an assumption: by its nature no error is known for these
+NOTABLE_ATTENTION_GAIN = 1.5
 
 
 @cache
@@ -36,10 +37,22 @@ def notes(setup: Setup) -> tuple[str, ...]:
         )
     if derived := _derived(setup):
         found.append(f"no measured run has {_listed(derived)}, which the model derives from others")
+    if _may_use_faster_attention(setup):
+        found.append(
+            "attention is priced as FlashAttention-2; if your PyTorch uses cuDNN's, as recent "
+            "releases do on this chip, set training.framework.native_attention to true"
+        )
     if device.calibrated_on_runs:
         runs = device.calibrated_on_runs
         found.append(f"calibrated on {runs} of your runs, so the range holds for runs like those")
     return tuple(found)
+
+
+def _may_use_faster_attention(setup: Setup) -> bool:
+    device, framework = setup.work.accelerator, setup.framework
+    is_portable = setup.work.flash_attention and not framework.native_attention
+    gain = device.attention_efficiency / device.portable_attention_efficiency
+    return framework.family == "torch" and is_portable and gain > NOTABLE_ATTENTION_GAIN
 
 
 def _unmeasured(setup: Setup) -> list[str]:

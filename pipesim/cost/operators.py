@@ -90,7 +90,8 @@ class Tally:
         """Bias, dropout and the sum with the skip connection."""
         size = self.setup.own_hidden_bytes
         mask = self.setup.dropout * size / self.setup.value_bytes
-        self.elementwise(3 * size + 5 * mask, 3 * size + 5 * mask, saved=mask)
+        # With dropout the branch's gradient is a tensor of its own, to be read and written.
+        self.elementwise(3 * size + mask, 3 * size + 5 * mask, saved=mask)
 
     def linear(
         self,

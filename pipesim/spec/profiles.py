@@ -114,7 +114,7 @@ class Accelerator(Profile):
     matmul_ramp_depth: Amount = Field(128, description="inner steps lost in starting a tile")
     matmul_idle_outputs: Amount = Field(1e6, description="outputs forgone in the last wave")
     attention_efficiency: Efficiency = Field(0.55, description="kernels made for the chip, of peak")
-    portable_attention_efficiency: Efficiency = Field(0.4, description="FlashAttention-2, of peak")
+    portable_attention_efficiency: Efficiency = Field(0.4, description="without Transformer Engine")
     attention_ramp_keys: Amount = Field(384, description="keys lost in starting a row of tiles")
     memory_efficiency: Efficiency = Field(0.75, description="of the memory bandwidth")
     kernel_us: Amount = Field(4, description="the device's own cost of starting a kernel")

@@ -197,3 +197,19 @@ def test_prices_are_finite_and_never_beat_the_peak_rate(scenario):
         assert all(-1e-6 < value < math.inf for part in parts for value in part)
         _, whole, input_grad, weight_grad = stage.times
         assert whole.total_s <= input_grad.total_s + weight_grad.total_s
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "native", "is_told"),
+    [
+        ("h100", False, True),
+        ("h100", True, False),
+        ("a100-80g", False, False),
+        ("b200", False, False),
+    ],
+)
+def test_torch_is_told_where_cudnn_would_be_much_faster(accelerator, native, is_told):
+    framework = {"preset": "torch", "native_attention": native}
+    changes = {"cluster.accelerator": accelerator, "training.framework": framework}
+    notes = only_result(small_model(changes)).costs.notes
+    assert any("native_attention" in note for note in notes) == is_told
