@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pipesim.errors import InputError, shown, suggest
+from pipesim.errors import InputError, shown
 from pipesim.files import read_text
-from pipesim.formats.hf_families import FAMILIES, LATENT, SIZES, Family
+from pipesim.formats.hf_families import FAMILIES, LATENT, SAME_LAYERS, SIZES, Family
 from pipesim.formats.imported import Imported, placed_in
 from pipesim.formats.json_text import parse_json
 from pipesim.formats.keys import ABSENT, Keys
@@ -79,19 +79,19 @@ def _read_config(outer: Keys) -> tuple[dict[str, Any], list[str]]:
     name = config.word("model_type") or (nested and f"{outer.word('model_type')}_text")
     if not name:
         raise config.error("model_type", "missing; a Hugging Face config names one, such as llama")
-    if name not in FAMILIES:
+    if (family := FAMILIES.get(SAME_LAYERS.get(name, name))) is None:
         raise config.error(
             "model_type",
             f"{shown(name)} is not a family that pipesim knows. Give the model as a mapping, or "
-            f"name a family with the same layers in a copy of the file: {suggest(name, FAMILIES)}",
+            f"name a family with the same layers in a copy of the file: {', '.join(FAMILIES)}",
         )
-    family = FAMILIES[name]
-    for size in () if nested else SIZES:  # only a nested config is saved without its defaults
-        if config.get(str(family.rules[size])) is None:
+    stated = () if nested else SIZES  # only a nested config is saved without its defaults
+    for size in (*SIZES, "ffn_hidden", "kv_heads") if name in SAME_LAYERS else stated:
+        if size in family.rules and config.get(str(family.rules[size])) is None:
             raise config.error(str(family.rules[size]), "missing; add it, as a whole number")
     model = read_family(family, config)
-    if "tie_word_embeddings" not in config and outer.flag("tie_word_embeddings"):
-        model["tied_embeddings"] = True
+    if "tie_word_embeddings" not in config and "tie_word_embeddings" in outer:
+        model["tied_embeddings"] = outer.flag("tie_word_embeddings")
     Model.parse(model, "model")
     parts = {"vision_config": "the vision tower", "audio_config": "the audio tower"}
     left_out = [part for key, part in parts.items() if outer.get(key)]

@@ -148,6 +148,12 @@ _DEEPSEEK = _ANY.like(
 
 FAMILIES: dict[str, Family] = {
     "bloom": _GPT.like(2, 64, 8, 250880, embedding_norm=True),
+    "cohere": _GATED.like(
+        *(40, 8192, 64, 256000, 22528),
+        reads=_ATTENTION_BIAS,
+        tied_embeddings=True,
+        norms_per_layer=1,
+    ).limited(use_qk_norm=False),
     "deepseek_v2": _DEEPSEEK.like(
         32, 4096, 32, 102400, 11008, experts=64, expert_ffn_hidden=1407, shared_experts=2
     ),
@@ -197,7 +203,9 @@ FAMILIES: dict[str, Family] = {
         tied_embeddings=False,
     ),
     "granite": _LLAMA,
+    "granitemoe": _LLAMA.like(reads=_EXPERTS, experts=8, top_k=2).limited(mlp_bias=False),
     "llama": _LLAMA,
+    "ministral3": _MISTRAL.like(34, 4096, 32, 131072, head_dim=128),
     "mistral": _MISTRAL.like(sliding_window=4096),
     "mixtral": _MISTRAL.like(reads=_EXPERTS, experts=8, top_k=2),
     "opt": _GPT.like(
@@ -231,7 +239,16 @@ FAMILIES: dict[str, Family] = {
         top_k=8,
         expert_ffn_hidden=768,
     ),
+    "smollm3": _LLAMA.like(36, 2048, 16, 128256, kv_heads=4, tied_embeddings=True),
     "starcoder2": _GPT.like(
         30, 3072, 24, 49152, 12288, reads=_GROUPED | _WINDOW | _biases("use_bias"), kv_heads=2
     ),
+}
+
+# Other names for a family's layers. Their defaults differ, so a config must state its sizes.
+SAME_LAYERS = {
+    "kimi_k2": "deepseek_v3",
+    **dict.fromkeys(("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"), "qwen2"),
+    "qwen3_vl_text": "qwen3",
+    "qwen3_vl_moe_text": "qwen3_moe",
 }

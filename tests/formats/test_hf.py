@@ -8,7 +8,7 @@ import pytest
 import pipesim
 from pipesim.errors import InputError
 from pipesim.formats.hf import model_settings
-from pipesim.formats.hf_families import FAMILIES
+from pipesim.formats.hf_families import FAMILIES, SAME_LAYERS
 from pipesim.spec.model import Model
 from pipesim.spec.section import preset_names
 
@@ -81,6 +81,7 @@ def test_listed_layer_types_override_the_pattern(read):
     [
         ({"model_type": "mamba"} | SIZES, "model_type: 'mamba' is not a family"),
         (SIZES, "model_type: missing"),
+        ({"model_type": "qwen2_vl"} | SIZES, "intermediate_size: missing"),
         ({"model_type": "llama", "hidden_size": 64}, "num_hidden_layers: missing"),
         ({"model_type": "llama"} | SIZES | {"hidden_size": "wide"}, "hidden_size: expected"),
         ({"model_type": "llama", "intermediate_size": 0} | SIZES, "intermediate_size: expected"),
@@ -131,6 +132,17 @@ def test_each_family_counts_as_transformers_does(read, family, varied):
         config.pop("head_dim", None)
         config.pop("num_key_value_heads", None)
     assert read(config).parameters == counted_by_transformers(config)
+
+
+@pytest.mark.parametrize("name", [name for name in SAME_LAYERS if name.endswith("_text")])
+def test_the_text_part_of_a_multimodal_model_counts_as_transformers_does(read, name):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    text = {"model_type": name, **SIZES, "intermediate_size": 80, "num_key_value_heads": 2}
+    text |= {"head_dim": 12, "num_experts": 8, "moe_intermediate_size": 32}
+    with torch.device("meta"):
+        headless = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**text))
+    model = read({"text_config": text, "tie_word_embeddings": True})
+    assert model.parameters == headless.num_parameters()
 
 
 @pytest.mark.parametrize("name", preset_names("models"))

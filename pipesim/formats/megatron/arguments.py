@@ -79,6 +79,10 @@ class Arguments:
         words = self._words(name)
         return default if words is None else "".join(words[:1]).lower() not in _WORDS_FOR_OFF
 
+    def any_of(self, *names: str) -> bool:
+        """Whether a switch is on under one of the names that Megatron and its forks give it."""
+        return any(map(self.switch, names))
+
     def text(self, name: str) -> str | None:
         if (words := self._words(name)) is None:
             return None

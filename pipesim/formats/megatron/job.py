@@ -16,6 +16,7 @@ from pipesim.units import MIB
 
 VOCAB_MULTIPLE = 128
 SHARDING = ("no_shard", "optim", "optim_grads", "optim_grads_params")  # by ZeRO level
+_TP_OVERLAPS = ("tp_comm_overlap", "use_ascend_coc", "use_ascend_mc2")
 _BEFORE_2023 = ("megatron-2022", "megatron-deepspeed")
 
 
@@ -39,14 +40,16 @@ class _Job:
         decide("parallel.pp", lambda: given.whole("pipeline_model_parallel_size", 1))
         decide("parallel.tp", lambda: given.whole("tensor_model_parallel_size", 1))
         decide("parallel.cp", lambda: given.whole("context_parallel_size", 1))
-        decide("parallel.ep", lambda: given.whole("expert_model_parallel_size", 1))
+        in_deepspeed = self._generation == "megatron-deepspeed"
+        ep = "moe_expert_parallel_size" if in_deepspeed else "expert_model_parallel_size"
+        decide("parallel.ep", lambda: given.whole(ep, 1))
         decide("cluster.devices", lambda: self._usable(devices()))
-        imported.fit_expert_parallel(given.flag("expert_model_parallel_size"))
+        imported.fit_expert_parallel(given.flag(ep))
         decide("parallel.zero", self._zero)
         decide("parallel.zero_group", self._zero_group)
         switches = {
             "parallel.sequence_parallel": lambda: given.switch("sequence_parallel"),
-            "parallel.tp_overlap": lambda: given.switch("tp_comm_overlap"),
+            "parallel.tp_overlap": lambda: given.any_of(*_TP_OVERLAPS),
             "parallel.dp_overlap": lambda: given.switch("overlap_grad_reduce"),
         }
         for key, read in switches.items():
@@ -93,7 +96,7 @@ class _Job:
 
     def _zero(self) -> int:
         given = self._arguments
-        if any(map(given.switch, ("use_megatron_fsdp", "use_custom_fsdp"))):
+        if given.any_of("use_megatron_fsdp", "use_custom_fsdp"):
             name = "data_parallel_sharding_strategy"
             if (strategy := given.word(name, "optim_grads_params")) not in SHARDING:
                 raise given.error(name, f"is unknown; choose from {', '.join(SHARDING)}")
@@ -133,7 +136,7 @@ class _Job:
 
     def _flash_attention(self) -> bool:
         given = self._arguments
-        if given.switch("use_flash_attn") or given.switch("use_flash_attn_v2"):
+        if given.any_of("use_flash_attn", *(f"use_flash_attn_{v}" for v in ("v1", "v2", "triton"))):
             return True
         if self._generation in _BEFORE_2023 or given.word("transformer_impl") == "local":
             return False
@@ -184,6 +187,8 @@ class _Job:
         given = self._arguments
         if forked := self._forked_schedule():
             return forked
+        if given.switch("enable_zbh1_pipeline"):  # in Megatron-DeepSpeed
+            return "zb-h1"
         if given.switch("enable_zero_bubble"):
             budget = None
             with suppress(ValueError):  # it may say auto

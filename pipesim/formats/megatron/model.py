@@ -37,7 +37,7 @@ def read_model(imported: Imported, arguments: Arguments) -> None:
         "head_dim": lambda: _head_dim(arguments),
         "ffn_hidden": lambda: _ffn_hidden(imported, arguments),
         "experts": lambda: _experts(arguments),
-        "top_k": lambda: _experts(arguments) and arguments.whole("moe_router_topk", 2),
+        "top_k": lambda: _experts(arguments) and _top_k(arguments),
         "expert_ffn_hidden": lambda: _experts(arguments) and _expert_width(arguments),
         "shared_experts": lambda: _experts(arguments) and _shared_experts(imported, arguments),
         "dense_layers": lambda: _experts(arguments) and _dense_layers(imported, arguments),
@@ -51,10 +51,12 @@ def read_model(imported: Imported, arguments: Arguments) -> None:
     switches: dict[str, Callable[[], object]] = {
         "gated_mlp": lambda: _is_gated(arguments),
         "tied_embeddings": lambda: not arguments.switch("untie_embeddings_and_output_weights"),
-        "shared_expert_gate": lambda: arguments.switch("moe_shared_expert_gate"),
+        "shared_expert_gate": lambda: arguments.any_of(
+            "moe_shared_expert_gate", "shared_expert_gate"
+        ),
         "qk_norm": lambda: arguments.switch("qk_layernorm") and not _latent_attention(arguments),
         "qkv_bias": lambda: has_biases() or arguments.switch("add_qkv_bias"),
-        "attention_output_bias": has_biases,
+        "attention_output_bias": lambda: has_biases() or arguments.switch("add_dense_bias"),
         "mlp_bias": has_biases,
         "embedding_norm": lambda: arguments.switch("embed_layernorm"),
     }
@@ -67,8 +69,9 @@ def _unless_off(read: Callable[[], object]) -> Callable[[], object]:
 
 
 def _vocab(arguments: Arguments) -> int:
-    if size := arguments.whole("padded_vocab_size") or arguments.whole("vocab_size"):
-        return size
+    for name in ("padded_vocab_size", "pad_vocab_size_to", "vocab_size"):
+        if size := arguments.whole(name):
+            return size
     raise Undecided("the vocabulary size is in the tokenizer, and no --vocab-size repeats it")
 
 
@@ -85,7 +88,7 @@ def _head_dim(arguments: Arguments) -> int:
 
 
 def _is_gated(arguments: Arguments) -> bool:
-    named = any(map(arguments.switch, ("swiglu", "geglu", "quick_geglu")))
+    named = arguments.any_of("swiglu", "geglu", "quick_geglu")
     return named or arguments.text("glu_activation") is not None
 
 
@@ -98,6 +101,12 @@ def _ffn_hidden(imported: Imported, arguments: Arguments) -> int:
 def _experts(arguments: Arguments) -> int:
     experts = arguments.whole("num_experts", low=0)
     return experts if experts > 1 else 0
+
+
+def _top_k(arguments: Arguments) -> int:
+    if arguments.switch("deepspeed"):
+        return arguments.whole("topk", 1)
+    return arguments.whole("moe_router_topk", 2)
 
 
 def _expert_width(arguments: Arguments) -> int:
@@ -119,10 +128,14 @@ def _shared_experts(imported: Imported, arguments: Arguments) -> int:
 def _dense_layers(imported: Imported, arguments: Arguments) -> int:
     if (leading := arguments.whole("first_k_dense_replace", low=-1)) > 0:
         return leading
-    if arguments.text("moe_layer_freq") in (None, "1", "-1"):  # MindSpeed writes -1 for none
-        return 0
     layers = imported.count("model.layers")
-    pattern = arguments.read("moe_layer_freq", lambda text: _pattern(text, layers), [])[:layers]
+    if arguments.switch("deepspeed"):
+        interval = arguments.whole("expert_interval", 2)
+        pattern = [int((layer + 1) % interval == 0) for layer in range(layers)]
+    elif arguments.text("moe_layer_freq") in (None, "1", "-1"):  # MindSpeed writes -1 for none
+        return 0
+    else:
+        pattern = arguments.read("moe_layer_freq", lambda text: _pattern(text, layers), [])[:layers]
     if pattern != sorted(pattern):
         imported.unmodelled.append("dense layers between expert layers; all of them are put first")
     return pattern.count(0)
@@ -146,7 +159,7 @@ def _pattern(text: str, layers: int) -> list[int]:
 
 
 def _latent_attention(arguments: Arguments) -> dict[str, int] | None:
-    if not any(map(arguments.switch, ("multi_latent_attention", "multi_head_latent_attention"))):
+    if not arguments.any_of("multi_latent_attention", "multi_head_latent_attention"):
         return None
     rope_dim = arguments.whole("qk_pos_emb_head_dim", arguments.whole("qk_rope_head_dim", 64))
     return {

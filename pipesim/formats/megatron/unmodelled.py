@@ -9,6 +9,7 @@ from pipesim.formats.shell import unknown
 
 _RAMP = "the batch ramps up; only its final size is simulated"
 _DOCUMENTS = "masks between documents, which can shorten attention"
+_OTHER_ATTENTION = "linear or sparse attention; every layer is priced with full attention"
 # Each argument's effect, and the values at which it has none.
 _EFFECTS: dict[str, tuple[str, ...]] = {
     "mtp_num_layers": ("multi-token-prediction layers, which add to the last stage",),
@@ -40,12 +41,18 @@ _EFFECTS: dict[str, tuple[str, ...]] = {
     "reset_attention_mask": (_DOCUMENTS,),
     "variable_seq_lengths": ("sequences shorter than seq_len; see what_if.seq_lens",),
     "deterministic_mode": ("slower, deterministic kernels",),
+    "experimental_attention_variant": (_OTHER_ATTENTION,),
+    "full_attention_interval": (_OTHER_ATTENTION,),
+    "enable_dsa_indexer": (_OTHER_ATTENTION,),
+    "attention_output_gate": ("a gate on the output of attention",),
+    "moe_latent_size": ("experts that work in fewer dimensions than hidden",),
     "lora_r": ("LoRA; every weight is taken as trained",),
 }
 _NO_EFFECT = ("false", "none", "0", "")
 _SUSPECT = re.compile(
     r"offload|swap|recompute|checkpoint_activ|partition_activ|overlap|fus(ed|ion)|cuda_graph|"
-    r"pipeline|parallel|fsdp|zero_bubble|reuse_fp32|dispatcher|tp_2d|flash"
+    r"pipeline|parallel|fsdp|zero_bubble|reuse_fp32|dispatcher|tp_2d|flash|capacity_factor|extend_ep|"
+    r"freeze|vision_model|teacher|sliding|compress|zero_experts|mhc|bnb|^o2_|in_cpu"
 )
 _HARMLESS = re.compile(
     r"ckpt|timers|overlap_param_gather|overlap_p2p_comm$|recompute_(method|num)|(moe_token_)?dispatcher_type"
@@ -83,6 +90,8 @@ def _combinations(arguments: Arguments) -> list[str]:
         notes.append("--overlap-grad-reduce alone; the gather of weights is overlapped as well")
     if value("recompute_method") == "uniform" and value("recompute_num_layers") not in ("", "1"):
         notes.append("uniform recomputation of several layers at once; each one saves its input")
+    if len(set(re.findall(r"\d+", " ".join(arguments.given.get("num_experts", []))))) > 1:
+        notes.append(f"{arguments.flag('num_experts')} by layer; all get the first count")
     name = "expert_tensor_parallel_size"
     arguments.consulted.add(name)
     if value("num_experts") and value(name) not in ("", value("tensor_model_parallel_size") or "1"):

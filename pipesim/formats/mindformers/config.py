@@ -110,7 +110,9 @@ class _Config:
         imported.decide("training.recompute", self._recompute)
         flash = file.flag(_MODEL + "use_flash_attention", not is_legacy)
         imported.put("training.flash_attention", flash)
-        rates = [_MODEL + "hidden_dropout", _MODEL + "attention_dropout"]
+        rates = [
+            f"{_MODEL}{at}_dropout{end}" for at in ("hidden", "attention") for end in ("", "_rate")
+        ]
         imported.put("training.dropout", any(file.read(k, values.number, 0) for k in rates) or None)
         imported.decide("schedules", lambda: [self._schedule()])
         self._list_unmodelled()

@@ -48,6 +48,9 @@ _CLASSES = {
     "llamaconfig": _LEGACY_LLAMA.like(gated_mlp=True),
     "mixtralconfig": _LEGACY_LLAMA.like(gated_mlp=True),
     "qwen2config": FAMILIES["qwen2"],
+    "gpt2config": Family({}, FAMILIES["gpt2"].defaults)
+    .like(reads={"learned_positions": "max_position_embeddings"})
+    .limited(expand_ratio=4),
     "telechatconfig": _UNNAMED,
     "chatglm2config": FAMILIES["glm"].like(layers=28, vocab=65024),
     "deepseekv2config": FAMILIES["deepseek_v2"],

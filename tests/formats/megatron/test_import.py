@@ -127,7 +127,7 @@ def test_what_a_script_leaves_open_is_named_with_its_option():
     assert found.assumed == ["no further flags come from $MORE"]
     with pytest.raises(InputError) as caught:
         found.scenario()
-    options = [shlex.split(line)[1] for line in caught.value.problem.splitlines()[1:]]
+    options = [shlex.split(line)[1] for line in caught.value.problem.splitlines()[1:-1]]
     assert [option.partition("=")[0] for option in options] == list(found.missing)
     supplied = imported(text, {"cluster.devices": 8, "training.dtype": "bf16"}, **{"1": "big"})
     assert supplied.scenario().model.layers == 80
@@ -195,3 +195,20 @@ def test_a_log_with_prefixes_colours_and_a_restart():
 def test_part_of_a_log_is_refused(part):
     with pytest.raises(InputError, match="arguments"):
         import_log(Path("log"), (DATA / "run.log").read_text()[part])
+
+
+def test_deepspeeds_experts_stand_in_every_second_layer_and_take_one_token():
+    flags = (
+        "--num-layers 16 --deepspeed --zero-stage 1 --num-experts 8 --moe-expert-parallel-size 2"
+    )
+    work = job_of(flags).work
+    assert (work.model.dense_layers, work.model.top_k, work.ep) == (8, 1, 2)
+    model = job_of(f"{flags} --topk 2 --expert-interval 1").work.model
+    assert (model.dense_layers, model.top_k) == (0, 2)
+
+
+def test_flags_of_forks_are_read_or_listed():
+    job = job_of("--num-layers 16 --pad-vocab-size-to 51200 --enable-zbh1-pipeline")
+    assert (job.work.model.vocab, job.schedule) == (51200, "zb-h1")
+    notes = imported(f"{BASE} --num-layers 16 --full-attention-interval 4 --freeze-LM").unmodelled
+    assert "linear or sparse attention" in notes[0] and notes[1] == "--freeze-lm"
