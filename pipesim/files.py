@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from pathlib import Path
 from pipesim.errors import InputError
 
 MAX_TEXT_BYTES = 2**20
+_FENCE = re.compile(r"(?m)^```\w* *$")  # around a file that was pasted from a chat
 _BYTE_ORDER_MARKS = (  # UTF-32 first, since its little-endian mark starts with UTF-16's
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
@@ -35,7 +37,8 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     text = _decode(data)
     if "\0" in text:
         raise InputError("not a text file; save it as UTF-8 text", file=path)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return _FENCE.sub("", text) if _FENCE.match(text.lstrip()) else text
 
 
 def _decode(data: bytes) -> str:

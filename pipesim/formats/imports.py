@@ -58,8 +58,6 @@ def _import_file(path: Path, changes: Changes, variables: Mapping[str, str]) -> 
     text = COLOUR_CODE.sub("", text)
     if not text.strip():
         raise InputError(f"is empty; give {_KINDS}")
-    if text.lstrip().startswith("```"):  # as pasted from a chat
-        text = re.sub(r"(?m)^```\w*$", "", text)
     is_shell = text.startswith("#!") or path.suffix.lower() in (".sh", ".slurm", ".sbatch")
     if not is_shell and is_log(text):
         return import_log(path, text, changes)

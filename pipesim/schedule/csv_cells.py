@@ -76,6 +76,7 @@ def _cells(row: Row, line: str) -> Iterator[Cell]:
 
 def _texts(row: Row, line: str) -> list[str]:
     line = _PAIR_SEPARATOR.sub(r"\1&", line)  # the semicolon may also be the file's delimiter
+    line = line.rstrip(_DELIMITERS)  # a spreadsheet pads short rows, with its own delimiter
     delimiter = max(_DELIMITERS, key=line.count)
     try:
         first, *others = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))

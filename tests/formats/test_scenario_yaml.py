@@ -56,9 +56,10 @@ def jobs_of(tmp_path, data):
         CLEAN.replace("llama3-8b", "Llama-3-8B"),
         CLEAN.replace("[1f1b]", "{name: 1f1b}"),
         CLEAN.replace("  pp: 8", "  <<: {pp: 2, tp: 1}\n  pp: 8\n  cp:"),
+        f"```yaml\n{CLEAN}```\n",
         f"---\nversion: 1\n{CLEAN}...\n",
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, variant):
     assert jobs_of(tmp_path, variant) == jobs_of(tmp_path, CLEAN)

@@ -31,6 +31,7 @@ def test_a_written_schedule_reads_back(name):
         CLEAN.replace(",", "\t").encode("utf-16"),
         CLEAN.lower().replace(",", " , ").encode(),
         (CLEAN + "\n,,,\n").encode(),
+        CLEAN.replace("\n", ";;\n").encode(),
         b'sep=;\n0F0;"(0F1;0B0)OVERLAP_F_B";0I1;0W1;;\n;1F0;1B0;;1F1;1B1',
         CLEAN.replace(",", ";").encode(),
         b'"0F0", "(0F1; 0B0)OVERLAP_F_B", "0I1", "0W1"\n"1F0","1B0","1F1","1B1"',
