@@ -101,6 +101,14 @@ def test_no_token_sees_a_later_one(variant):
     assert not np.allclose(first[3], second[3])
 
 
+@pytest.mark.parametrize(
+    ("name", "at_one"),
+    [("sigmoid", 0.731059), ("silu", 0.731059), ("gelu", 0.841192), ("exact gelu", 0.841345)],
+)
+def test_activations_have_their_known_values(name, at_one):
+    assert LAYERS[name][0](1.0) == pytest.approx(at_one, abs=1e-6)
+
+
 def test_an_8b_model_allocates_nothing():
     tracemalloc.start()
     net = nn.Transformer("llama3-8b").place([4] * 8)

@@ -139,3 +139,10 @@ def test_devices_with_the_same_slice_take_the_lowest_ones():
         nn.parameter_broadcast(step, initial_rank=5)
     with pytest.raises(ValueError, match="cur_rank"):
         nn.parameter_broadcast(step, cur_rank=1)
+
+
+def test_a_save_leaves_another_programs_strategy_file_alone(tmp_path):
+    (tmp_path / "strategy.json").write_text("{}")
+    with pytest.raises(ValueError, match=r"strategy\.json: would be replaced"):
+        nn.save_checkpoint(nn.Dense(1, 1), tmp_path)
+    assert [(f.name, f.read_text()) for f in tmp_path.iterdir()] == [("strategy.json", "{}")]
