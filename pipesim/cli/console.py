@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ from rich.console import Console
 
 from pipesim.errors import InputError
 from pipesim.files import write_text
+from pipesim.report.folder import json_text
 
 CHECK_FAILED = 1
 BAD_INPUT = 2
@@ -43,7 +43,7 @@ def console(stderr: bool = False) -> Console:
 
 
 def print_json(document: Any) -> None:
-    print(json.dumps(document, indent=2, allow_nan=False))
+    sys.stdout.write(json_text(document))
 
 
 def warn(message: str) -> None:

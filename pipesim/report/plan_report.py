@@ -12,6 +12,7 @@ from pipesim.report.folder import Files, json_text
 from pipesim.report.heading import plan_heading
 from pipesim.report.page import render
 from pipesim.report.plan_table import observations, plan_table, shared_choices, verdict
+from pipesim.report.table import Table
 from pipesim.report.timeline_plot import timeline_plot
 from pipesim.report.tradeoff_plot import Point, tradeoff_plot
 from pipesim.search.plans import Plan, Plans
@@ -61,7 +62,7 @@ def _page(plans: Plans, shown: dict[str, Plan], tradeoff: bytes) -> str:
         warnings=list(dict.fromkeys(words.warnings(results))),
         observations=shared_choices(listed) + observations(plans),
         comparison=plan_table(plans, listed),
-        frontier=plan_table(plans, plans.frontier) if plans.frontier else None,
+        frontier=_figures_first(plan_table(plans, plans.frontier)) if plans.frontier else None,
         frontier_notes=shared_choices(plans.frontier or listed),
         tradeoff=tradeoff,
         time_bars=[time_bar(k, p.result, time_parts(p.result.timeline)) for k, p in shown.items()],
@@ -72,3 +73,8 @@ def _page(plans: Plans, shown: dict[str, Plan], tradeoff: bytes) -> str:
         schedule_assumptions=schedule_assumptions(labels, results),
         caveats=words.caveats(results),
     )
+
+
+def _figures_first(table: Table) -> Table:
+    """The frontier has so many choices that a phone would show none of its figures."""
+    return sorted(table, key=lambda column: column.title not in ("#", "Step", "Memory"))

@@ -108,7 +108,10 @@ def _draw_memory(axes: Axes, result: Result, bars: Sequence[Bar], top: float) ->
     if error_bars := result.costs.error_bars:
         low, high = (factor * bars[rank].total / unit for factor in error_bars.memory)
         axes.vlines(rank, low, high, palette.INK, lw=1)
+        top = max(top, high * unit / 1.08)  # so that the range stays inside
     outcome = {None: "", True: ": fits", False: ": does not fit"}[result.fits]
+    if result.marginal:
+        outcome = ": barely fits" if result.fits else ": does not quite fit"
     peak = f"{bars[rank].note.partition(', ')[0]} on rank {rank}{outcome}"
     colour = palette.RED if result.fits is False else palette.INK
     axes.set_title(f"{style.shortened(result.label, 28)}\n{peak}", color=colour, fontsize=9)

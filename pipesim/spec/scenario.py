@@ -42,7 +42,10 @@ class Scenario:
         return getattr(self.jobs[0].work, "model", None)
 
     def changed(self, changes: Mapping[str, Any]) -> Scenario:
-        """A copy with dotted keys replaced, such as `{"parallel.pp": 4}`."""
+        """A copy with dotted keys replaced, such as `{"parallel.pp": 4}`.
+
+        For a change that names a config or a calibration file, use `load(scenario, changes)`.
+        """
         return build_scenario(with_changes(self.settings, changes), self.file)
 
 

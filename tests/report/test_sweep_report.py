@@ -46,3 +46,10 @@ def test_a_large_grid_is_drawn_as_its_best_points(plots):
     axes = plots["Bubble against parallel.pp"]
     assert "fastest over the other keys" in axes.get_title("left")
     assert axes.lines[0].get_ydata() == pytest.approx([100 / 9, 300 / 11])  # free transfers
+
+
+def test_the_command_names_the_best_point_and_says_that_jitter_is_left_out(cli):
+    vary = ("--vary", "training.microbatches=8,16", "--set", "schedules=1f1b")
+    outcome = cli("sweep", "jitter", *vary, "--no-report", "--workers", 1)
+    assert "highest for 1f1b with training.microbatches = 16" in outcome.out
+    assert "without jitter" in outcome.err
