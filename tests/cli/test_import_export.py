@@ -110,3 +110,9 @@ def test_init_writes_a_scenario_that_fits_and_never_overwrites(cli):
     assert all(result["fits"] for result in pipesim.simulate("scenario.yaml").to_dict()["results"])
     assert cli("init").code == 2
     assert "seq_len: 4096" in Path("scenario.yaml").read_text()
+
+
+def test_an_export_passes_over_a_faster_schedule_that_does_not_fit(cli):
+    both = "schedules=[gpipe, {name: 1f1b, recompute: full}]"
+    outcome = cli("export", "llama8", "--to", "torch-csv", "--set", both, "--json")
+    assert outcome.json["label"] == "1f1b"

@@ -198,6 +198,7 @@ def test_no_layer_is_dropped(layers, ranks):
     counts = job.work.layers_per_stage
     assert sum(counts) == layers
     assert max(counts) - min(counts) <= 1
+    assert counts[-1] == min(counts)  # the last stage has the head too
 
 
 def dotted_keys(section, prefix=""):

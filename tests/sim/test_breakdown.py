@@ -45,3 +45,10 @@ def test_the_critical_path_has_no_gap(scenario):
     assert timeline.start[path[0]] == 0
     assert np.array_equal(timeline.end[path[:-1]], timeline.start[path[1:]])
     assert timeline.end[path[-1]] == timeline.windows[np.diff(timeline.windows).argmax(), 1]
+
+
+def test_without_a_pipeline_all_idle_time_is_the_reduction_and_the_gather():
+    result = only_result(small_model({"parallel.pp": 1, "parallel.dp_overlap": False}))
+    idle_s = result.bubble_fraction * result.step_time_s
+    assert idle_s > 0
+    assert time_parts(result.timeline)["data_traffic"] == pytest.approx(idle_s)

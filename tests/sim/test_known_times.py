@@ -126,3 +126,11 @@ def test_blocking_never_deadlocks_in_megatrons_groups(p, v, spare, groups, short
     m = (p + spare) * groups + p * short_last
     entry = {"name": "interleaved", "chunks": v, "group": p + spare, "transfers": "blocking"}
     assert only_result(direct(p, m, entry)).step_time_s == 3 * (v * m + p - 1)
+
+
+@pytest.mark.parametrize("transfer", [0, 0.5])
+def test_a_pair_releases_its_activation_only_at_its_end(transfer):
+    rows = ["0F0,(0F1;0B0)OVERLAP_F_B,0B1", "1F0,1B0,1F1,1B1"]
+    # Nothing overlaps: four forwards of 1, four backwards of 2, and four messages.
+    result = only_result(direct(2, 2, {"rows": rows}, transfer=transfer))
+    assert result.step_time_s == 12 + 4 * transfer

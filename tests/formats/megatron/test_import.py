@@ -212,3 +212,9 @@ def test_flags_of_forks_are_read_or_listed():
     assert (job.work.model.vocab, job.schedule) == (51200, "zb-h1")
     notes = imported(f"{BASE} --num-layers 16 --full-attention-interval 4 --freeze-LM").unmodelled
     assert "linear or sparse attention" in notes[0] and notes[1] == "--freeze-lm"
+
+
+def test_the_first_step_of_a_log_is_start_up():
+    arguments = (DATA / "run.log").read_text().partition("elapsed time per iteration")[0]
+    steps = "".join(f"elapsed time per iteration (ms): {ms} |\n" for ms in (9000, 500))
+    assert import_log(Path("run.log"), arguments + steps, H100).measured.step_time_s == 0.5
