@@ -57,9 +57,12 @@ def _search(space: Space, top: int, tokens: float) -> Plans:
     considered = sum(len(space.options(layout)) for layout in space.layouts)
     is_tiny = considered <= WHOLE_FRONTIER_UP_TO and not _has_splits_to_search(space)
     places, estimator = max(top, considered * is_tiny), Estimator(space)
-    ranking = Ranking(estimator, places)
-    budget = Budget(tries=20 + 2 * places, survey=1e6, refinement=3e6, proof=8e6 + 1e5 * places)
-    exact = ranking.run(budget) and all(c.option.entry.name != AUTO for c in ranking.contenders)
+    ranking = Ranking(estimator, min(places, DEFAULT_TOP))
+    if places > DEFAULT_TOP:  # a long list must not thin out the effort spent on its head
+        ranking.explore(_budget(DEFAULT_TOP))
+        ranking.top = places
+    exact = ranking.run(_budget(places))
+    exact &= all(contender.option.entry.name != AUTO for contender in ranking.contenders)
     if not ranking.contenders:
         raise space.obstacle()
     plan_of, leaders = cache(partial(_plan_of, space)), ranking.leaders()[:places]
@@ -72,6 +75,10 @@ def _search(space: Space, top: int, tokens: float) -> Plans:
         return Plans(name, (), (), *counts, plan_of(closest), _smallest_devices(space))
     frontier = _frontier(map(plan_of, leaders + leaner), 1.0 if is_tiny else FRONTIER_GAP)
     return Plans(name, tuple(found[:top]), frontier, *counts)
+
+
+def _budget(places: int) -> Budget:
+    return Budget(tries=20 + 2 * places, survey=1e6, refinement=3e6, proof=8e6 + 1e5 * places)
 
 
 def _checked(top: object, tokens: object) -> tuple[int, float]:
@@ -130,10 +137,13 @@ def _plan_of(space: Space, contender: Contender) -> Plan:
 def _leaner(
     estimator: Estimator, last: Contender, plan_of: Callable[[Contender], Plan]
 ) -> Iterator[Contender]:
-    """The fastest within somewhat less memory than the last, a few times over."""
+    """The fastest that is not marginal, and then within less memory, a few times over."""
     effort = 0.0
     for _ in range(FRONTIER_STEPS):
-        share = FRONTIER_STEP * plan_of(last).memory_bytes / plan_of(last).capacity_bytes
+        before = plan_of(last)
+        share = FRONTIER_STEP * before.memory_bytes / before.capacity_bytes
+        if before.result.marginal and (bars := before.result.costs.error_bars):
+            share = 1 / bars.memory[1]
         ranking = Ranking(estimator, 1, share)
         ranking.survey(_GLANCE, MEMORY_DOUBT)
         if not ranking.leaders():

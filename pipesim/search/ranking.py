@@ -73,7 +73,7 @@ def leaders_of(contenders: Iterable[Contender]) -> list[Contender]:
 class Ranking:
     def __init__(self, estimator: Estimator, top: int, memory_share: float = 1.0) -> None:
         self._estimator, self._space = estimator, estimator.space
-        self._top, self._memory_share = top, memory_share
+        self.top, self._memory_share = top, memory_share
         self._queue: list[_Entry] = []
         self._numbers = count()
         self._efforts: dict[int, int] = {}
@@ -99,16 +99,20 @@ class Ranking:
 
     def _cutoff_s(self) -> float:
         leaders = self.leaders()
-        return leaders[self._top - 1].time_s if len(leaders) >= self._top else math.inf
+        return leaders[self.top - 1].time_s if len(leaders) >= self.top else math.inf
 
     def run(self, budget: Budget) -> bool:
         """True if the first `top` of `leaders` are proven the fastest. SimPy has timed them."""
-        self.survey(budget)
-        self._refine(budget.refinement)
-        self._confirm()
+        self.explore(budget)
         is_proven = self._prove(budget.proof)
         self._confirm()
         return is_proven
+
+    def explore(self, budget: Budget) -> None:
+        """Unlike `run`, it discards nothing, so `top` may be raised afterwards."""
+        self.survey(budget)
+        self._refine(budget.refinement)
+        self._confirm()
 
     def survey(self, budget: Budget, most_fullness: float = math.inf) -> None:
         cutoff_s, is_spent = math.inf, False
@@ -136,7 +140,7 @@ class Ranking:
     def _refine(self, effort: float) -> None:
         """In turns that grow longer and include fewer, so that the best gets the most."""
         stop = self.effort + effort
-        for rounds, places in ((3, 3 * self._top), (6, self._top), (ROUNDS, 1)):
+        for rounds, places in ((3, 3 * self.top), (6, self.top), (ROUNDS, 1)):
             limit_s = self._cutoff_s() * SPLIT_DOUBT**2
             close = [c for c in self.leaders()[:places] if c.time_s <= limit_s]
             for contender in close:
@@ -144,7 +148,7 @@ class Ranking:
 
     def _confirm(self) -> None:
         """SimPy may add time for shared ports, and so let the next one in."""
-        while waiting := [c for c in self.leaders()[: self._top] if not c.search.best.result]:
+        while waiting := [c for c in self.leaders()[: self.top] if not c.search.best.result]:
             waiting[0].search.confirm()
 
     def _prove(self, effort: float) -> bool:

@@ -213,3 +213,8 @@ def test_no_bound_of_a_layout_exceeds_its_true_time(framework, experts, synced, 
         result = simulate_job(space.job(layout, random.choice(space.options(layout))), "fast")
         assert 0 < estimator.of_layout(layout, 1).bound_s <= result.step_time_s
         assert estimator.unpriced(layout, 1).bound_s == 0 or not result.fits
+
+
+def test_a_longer_list_has_no_slower_head():
+    short, long = (pipesim.plan("plan-llama70", memory_of(74), top=top) for top in (5, 40))
+    assert long[0].result.step_time_s <= short[0].result.step_time_s
