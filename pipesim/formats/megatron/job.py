@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -91,7 +92,7 @@ class _Job:
         return devices
 
     def _global_batch(self) -> int:
-        stated = self._arguments.whole("global_batch_size")
+        stated = final_batch(self._arguments)
         return stated or self._imported.count("training.micro_batch") * self._imported.replicas()
 
     def _zero(self) -> int:
@@ -204,6 +205,16 @@ class _Job:
             "group": group if group not in (0, self._imported.count("parallel.pp")) else None,
             "transfers": None if overlaps else "blocking",
         }
+
+
+def final_batch(arguments: Arguments) -> int:
+    """The global batch once any ramp is over, or 0 if the arguments leave it to the default."""
+    name = "step_batch_size_schedule"
+    if not arguments.text(name):
+        return arguments.whole("global_batch_size")
+    if not (sizes := re.findall(r":([0-9]{1,9})\b", " ".join(arguments.given[name]))):
+        raise arguments.error(name, "has no sizes; write them as '0:256 100B:512'")
+    return int(sizes[-1])
 
 
 def _generation(arguments: Arguments) -> str:

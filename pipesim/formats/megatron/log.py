@@ -11,7 +11,7 @@ from pipesim.errors import InputError
 from pipesim.files import read_text
 from pipesim.formats.imported import Imported, Measured, Undecided, placed_in
 from pipesim.formats.megatron.arguments import Arguments
-from pipesim.formats.megatron.job import read_job
+from pipesim.formats.megatron.job import final_batch, read_job
 from pipesim.formats.scenario_yaml import Changes
 from pipesim.formats.shell.unknown import without_reserved
 from pipesim.units import MIB
@@ -66,7 +66,7 @@ def import_log(path: Path, text: str, changes: Changes | None = None) -> Importe
     arguments = Arguments(given)
     read_job(imported, arguments, lambda: arguments.required("world_size"))
     imported.assumed.append("the accelerator's usual node and network, which a log does not state")
-    seconds = _step_time_s(imported, progress, arguments.whole("global_batch_size"))
+    seconds = _step_time_s(imported, progress, final_batch(arguments))
     imported.measured = Measured(seconds, _peak_memory(arguments, progress))
     return imported
 

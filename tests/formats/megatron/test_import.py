@@ -218,3 +218,9 @@ def test_the_first_step_of_a_log_is_start_up():
     arguments = (DATA / "run.log").read_text().partition("elapsed time per iteration")[0]
     steps = "".join(f"elapsed time per iteration (ms): {ms} |\n" for ms in (9000, 500))
     assert import_log(Path("run.log"), arguments + steps, H100).measured.step_time_s == 0.5
+
+
+def test_a_batch_schedule_gives_its_last_size():
+    flags = BASE.replace("--global-batch-size 64", "--step-batch-size-schedule '0:16 2B:64'")
+    found = imported(f"{flags} --num-layers 16", {"cluster.devices": 8})
+    assert found.settings["training"]["global_batch"] == 64
