@@ -8,9 +8,15 @@ from pipesim.report.run_table import result_columns
 from pipesim.report.table import Table, column
 from pipesim.report.words import split
 from pipesim.search.plans import Plan, Plans
-from pipesim.units import format_bytes, format_count, format_large
+from pipesim.units import format_bytes, format_count, format_counts, format_large
 
-_TITLES = {"zero": "ZeRO", "micro_batch": "Micro", "schedule": "Schedule", "recompute": "Recompute"}
+_TITLES = {
+    "zero": "ZeRO",
+    "micro_batch": "Micro",
+    "schedule": "Schedule",
+    "recompute": "Recompute",
+    "layers": "Layers a stage",
+}
 _SPARE = {"Bubble": 6, "Tokens/s": 8, "MFU": 4, "Rank": 9, "Median": 5, "99th pct": 5, "Fits": 1}
 
 
@@ -22,7 +28,7 @@ def plan_table(plans: Plans, which: Sequence[Plan] | None = None) -> Table:
     table = column("#", places, str) if any(places) else []
     for key, values in _choices(shown).items():
         if len(set(values)) > 1 or len(shown) == 1:
-            is_numeric = key not in ("schedule", "recompute")
+            is_numeric = key not in ("schedule", "recompute", "layers")
             table += column(
                 _TITLES.get(key, key), values, str, numeric=is_numeric, spare=7 * (key == "dp")
             )
@@ -42,7 +48,10 @@ def _choices(shown: Sequence[Plan]) -> dict[str, list[object]]:
         chunks = row.pop("chunks")
         row["schedule"] += f" ×{chunks}" * (chunks > 1)
         del row["split"]
-    return {key: [row[key] for row in rows] for key in rows[0]}
+    choices = {key: [row[key] for row in rows] for key in rows[0]}
+    if len(rows) > 1 and all(row == rows[0] for row in rows):  # only their splits tell them apart
+        choices["layers"] = [format_counts(plan.result.layers_per_stage or ()) for plan in shown]
+    return choices
 
 
 def shared_choices(shown: Sequence[Plan]) -> list[str]:
