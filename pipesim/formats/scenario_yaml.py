@@ -101,7 +101,7 @@ def parse_changes(assignments: Iterable[str]) -> dict[str, Any]:
             raise InputError(f"--set {shown(assignment)} is not KEY=VALUE, such as parallel.pp=4")
         changes.pop(key.strip(), None)  # so that they apply in the order typed
         try:
-            changes[key.strip()] = parse_yaml(value).value
+            changes[key.strip()] = parse_yaml(value, key.strip()).value
         except InputError as error:
             raise InputError(error.problem, key=f"--set {key}") from None
     return changes

@@ -24,6 +24,7 @@ MAX_DEPTH = 20
 # Web pages turn indentation, and the space after a colon or a dash, into no-break spaces.
 _PASTED_SPACES = re.compile(r"(?:^|(?<=[:,-]))\xa0[ \xa0]*|^ +\xa0[ \xa0]*", re.MULTILINE)
 _TAG = "tag:yaml.org,2002:"
+_TEXT_KEYS = ("name", "label")  # so that 1.10 and 007 stay as they were typed
 _TYPED_TAGS = {_TAG + name for name in ("int", "float", "bool", "null")}
 
 
@@ -46,7 +47,8 @@ def read_yaml(path: Path) -> YamlDocument:
         raise InputError.of(error, file=path) from None
 
 
-def parse_yaml(text: str) -> YamlDocument:
+def parse_yaml(text: str, key: str = "") -> YamlDocument:
+    """`key` is the one whose value the text is, if it is not a whole file."""
     yaml = YAML(typ="safe", pure=True)
     try:
         # The scanner's time grows with the square of the open brackets, so count them first.
@@ -59,8 +61,8 @@ def parse_yaml(text: str) -> YamlDocument:
         raise InputError(f"nested more than {MAX_DEPTH} levels deep; flatten it") from None
     except (YAMLError, AssertionError, ValueError) as error:
         raise _syntax_error(error) from None
-    converter = _Converter(yaml)
-    return YamlDocument(None if root is None else converter.convert(root, ()), converter.lines)
+    converter, path = _Converter(yaml), (key.rpartition(".")[2],) if key else ()
+    return YamlDocument(None if root is None else converter.convert(root, path), converter.lines)
 
 
 def _syntax_error(error: Exception) -> InputError:
@@ -86,7 +88,8 @@ class _Converter:
                 line=node.start_mark.line + 1,
             )
         if isinstance(node, ScalarNode):
-            return self._scalar(node)
+            is_text = path and path[-1].lower() in _TEXT_KEYS and node.tag != _TAG + "null"
+            return node.value if is_text else self._scalar(node)
         if isinstance(node, MappingNode):
             return dict(self._items(node, path))
         for number, item in enumerate(node.value):

@@ -40,7 +40,13 @@ def microbatches(document: Document) -> int:
 
 def costs_of(document: Document, entry: ScheduleEntry, entry_key: str, stages: int) -> DirectCosts:
     costs = required(entry.costs or document.costs, "costs", "{forward: 1}")
-    key = f"{entry_key}.costs" if entry.costs else "costs"
+    own = entry.costs.model_fields_set if entry.costs else set()
+    if document.costs:  # or a slower link would reach only some of the schedules compared
+        costs = document.costs.model_copy(update={name: getattr(costs, name) for name in own})
+
+    def key(name: str) -> str:
+        return f"{entry_key}.costs.{name}" if name in own else f"costs.{name}"
+
     passes = ("forward", "backward_input", "backward_weight")
     for name, length in (dict.fromkeys(passes, stages) | {"transfer": stages - 1}).items():
         times = getattr(costs, name)
@@ -48,9 +54,9 @@ def costs_of(document: Document, entry: ScheduleEntry, entry_key: str, stages: i
             raise ScenarioError(
                 f"lists {len(times)} times, but {entry_key} has {stages} stages (pp × chunks); "
                 f"list {length}, or give one number such as 1",
-                key=f"{key}.{name}",
+                key=key(name),
             )
     times = [getattr(costs, name) for name in passes]
     if not any(any(time) if isinstance(time, tuple) else time for time in times):
-        raise ScenarioError("all passes take no time; give one such as 1", key=f"{key}.forward")
+        raise ScenarioError("all passes take no time; give one such as 1", key=key("forward"))
     return costs

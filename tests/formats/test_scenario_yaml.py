@@ -240,3 +240,15 @@ def test_examples_copy_out_and_run(cli, tmp_path, name):
         assert pipesim.plan(name, narrowed, top=1)[0].result.fits
     else:
         assert all(result.step_time_s > 0 for result in pipesim.simulate(name).results)
+
+
+def test_a_name_that_looks_like_a_number_stays_as_typed(tmp_path):
+    (job,) = jobs_of(tmp_path, CLEAN.replace("[1f1b]", "{name: 1f1b, label: 007}"))
+    assert (job.label, pipesim.load("llama8", parse_changes(["name=1.10"])).name) == ("007", "1.10")
+
+
+def test_a_schedules_own_costs_keep_the_common_transfer_time():
+    own = {"forward": 2, "backward_input": 1, "backward_weight": 1}
+    entries = [{"name": "1f1b", "costs": costs} for costs in (own, own | {"transfer": 0})]
+    results = pipesim.simulate(direct(2, 1, "1f1b", transfer=10) | {"schedules": entries})
+    assert [result.step_time_s for result in results] == [2 * 4 + 2 * 10, 2 * 4]

@@ -237,6 +237,4 @@ def _with_costs(imported: Imported, given: Any, times: NDArray[np.float64], rank
     note = "schedules with other stages share out the traced times evenly along the model"
     imported.assumed += [note] * (note not in imported.assumed)
     own = _costs(times, stages)
-    for name in ("transfer", "kept_for_weight"):
-        own |= {name: imported.changes[key]} if (key := f"costs.{name}") in imported.changes else {}
     return (given if isinstance(given, dict) else {"name": given}) | {"costs": own}
