@@ -40,7 +40,8 @@ def built_in_schedule(result: Result, family: FrameworkFamily) -> str:
         problem = f"{_LAUNCHERS[family]} cannot load a schedule file; use --to torchtitan"
         raise InputError(problem, key=job.key)
     shape = replace(job.shape, framework=family)
-    if job.shape.chunks > 1 and shape.groups != job.shape.groups:
+    from_torch = family == "megatron" and job.shape.framework == "torch" and job.shape.torch_group
+    if job.shape.chunks > 1 and (from_torch or shape.groups != job.shape.groups):
         shape = replace(shape, group=job.shape.groups[0])
     refusal = frameworks.unavailable(job.schedule, family) or frameworks.refusal(
         job.schedule, shape

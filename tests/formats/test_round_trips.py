@@ -88,7 +88,8 @@ def jobs(draw, to):
         training["dtype"] = pick("bf16", "fp16", "fp32")
     accelerator = "h100"
     if to == "mindformers":
-        accelerator = pick("ascend-910b", {"preset": "ascend-910b", "memory_gib": 52.5})
+        pool = {"memory_gib": 52.5, "context_gib": 0, "communicator_gib": 0}
+        accelerator = pick("ascend-910b", {"preset": "ascend-910b", **pool})
     return {
         "model": model,
         "cluster": {"accelerator": accelerator, "devices": ranks * tp * cp * dp},
@@ -157,6 +158,18 @@ def test_what_a_framework_cannot_run_is_refused(to, changes, said):
 def test_what_a_framework_runs_differently_is_warned_of():
     assert "async transfers" in exported("megatron", parallel__transfers="async").warnings[0]
     assert "simulated for torch" in exported("megatron", training__framework="torch").warnings[0]
+
+
+def test_mindspores_pool_leaves_out_the_context_and_the_communication_library():
+    device = {"preset": "ascend-910b", "memory_gib": 60, "context_gib": 2, "communicator_gib": 0}
+    assert "max_device_memory: 58GB" in exported("mindformers", cluster__accelerator=device).text
+
+
+def test_megatron_is_given_the_group_that_torch_derived():
+    job = {"schedules": "interleaved", "training__global_batch": 80, "training__framework": "torch"}
+    assert (
+        "--microbatch-group-size-per-virtual-pipeline-stage 10" in exported("megatron", **job).text
+    )
 
 
 def test_values_are_quoted():

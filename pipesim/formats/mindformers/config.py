@@ -122,7 +122,9 @@ class _Config:
             raise Undecided(f"device_target is {shown(target)}")
         self._imported.assumed.append(f"{ACCELERATOR}, the one Ascend device with a profile")
         limit = self._file.read("context.max_device_memory", _gibibytes, None)
-        return {"preset": ACCELERATOR, "memory_gib": limit} if limit else ACCELERATOR
+        # The limit is that of MindSpore's pool. The driver and HCCL use the memory outside it.
+        pool = {"memory_gib": limit, "context_gib": 0, "communicator_gib": 0}
+        return {"preset": ACCELERATOR, **pool} if limit else ACCELERATOR
 
     def _devices(self) -> int:
         if self._degrees.word("data_parallel") in ("", "auto", "-1"):

@@ -13,6 +13,7 @@ from pipesim.formats.yaml_text import dump_yaml
 from pipesim.sim.result import Result
 from pipesim.spec.job import Job, Workload
 from pipesim.spec.profiles import Accelerator
+from pipesim.units import GIB
 
 _SCHEDULERS = {"gpipe": "gpipe", "looped-bfs": "gpipe", "dualpipe-v": "zero_bubble_v"}
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -39,7 +40,7 @@ def export_mindformers(result: Result) -> Exported:
     sections = {
         "use_legacy": "type" in model,
         "use_parallel": True,
-        "context": _context(work.accelerator),
+        "context": _context(result, work.accelerator),
         "runner_config": {
             "batch_size": work.micro_batch // work.interleave_num,
             "gradient_accumulation_steps": job.shape.microbatches if ranks == 1 else 1,
@@ -67,12 +68,13 @@ def _check(job: Job, work: Workload, name: str) -> None:
         raise InputError("without a pipeline, MindFormers only accumulates; use 1f1b", key=job.key)
 
 
-def _context(accelerator: Accelerator) -> dict[str, Any]:
+def _context(result: Result, accelerator: Accelerator) -> dict[str, Any]:
     """A limit below the device's memory is passed on. All of it would starve communication."""
     context = {"device_target": "Ascend"}
     whole_gib = Accelerator.parse(ACCELERATOR).memory_gib
     if accelerator.name == ACCELERATOR and accelerator.memory_gib < whole_gib:
-        context["max_device_memory"] = f"{accelerator.memory_gib:g}GB"
+        outside_gib = max(rank.overhead_bytes for rank in result.costs.ranks) / GIB
+        context["max_device_memory"] = f"{max(1, accelerator.memory_gib - outside_gib):g}GB"
     return context
 
 
