@@ -146,8 +146,9 @@ class Imported:
 
     @property
     def settings(self) -> Settings:
-        found = {key: value for key, value in self._found.items() if value is not None}
-        return read_draft(with_changes({}, found), self.changes).settings
+        found = {key: self.changes.get(key, value) for key, value in self._found.items()}
+        stated = {key: value for key, value in found.items() if value is not None}
+        return read_draft(with_changes({}, stated), self.changes).settings
 
     def scenario(self) -> Scenario:
         """Raises ScenarioError, naming each missing key with the `--set` that supplies it."""

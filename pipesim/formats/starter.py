@@ -30,8 +30,7 @@ _KEYS: dict[str, tuple[object, str]] = {
 def starter_text(changes: Changes) -> str:
     """Raises ScenarioError if the changes give a scenario that cannot run."""
     settings = with_changes({}, {key: value for key, (value, _) in _KEYS.items()})
-    load_scenario(settings, changes)
-    text = dump_scenario(with_changes(settings, changes))
+    text = dump_scenario(load_scenario(settings, changes).settings)  # with named files read in
     lines, numbers = text.splitlines(), parse_yaml(text).lines
     for key, (_, comment) in _KEYS.items():
         if key in numbers:

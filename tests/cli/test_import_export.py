@@ -116,3 +116,12 @@ def test_an_export_passes_over_a_faster_schedule_that_does_not_fit(cli):
     both = "schedules=[gpipe, {name: 1f1b, recompute: full}]"
     outcome = cli("export", "llama8", "--to", "torch-csv", "--set", both, "--json")
     assert outcome.json["label"] == "1f1b"
+
+
+def test_init_in_another_folder_keeps_a_config_that_was_named_from_here(cli):
+    Path("config.json").write_text((DATA / "config.json").read_text())
+    assert (
+        cli("init", "jobs/a.yaml", "--set", "model=config.json", "--set", "schedules=1f1b").code
+        == 0
+    )
+    assert pipesim.load("jobs/a.yaml").model.hidden == 64
