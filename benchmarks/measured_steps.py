@@ -1,6 +1,6 @@
 """Predicted against measured step times on two MPI ranks, one thread each. Needs two idle cores.
 
-python benchmarks/measured_steps.py [--repeats 15] [--plot FILE.png]
+python benchmarks/measured_steps.py [--repeats 60] [--plot FILE.png]
 
 The baseline has the same task times and no simulator: the closed-form bubble of each schedule.
 """
@@ -31,7 +31,7 @@ def work_s(step):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--repeats", type=int, default=60)
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     timing = measure(simulate_scenario(pipesim.load(SCENARIO)), SOURCE, arguments.repeats)
