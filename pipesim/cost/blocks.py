@@ -34,10 +34,11 @@ class Block:
     exchanges: tuple[tuple[Exchange, ...], ...]
 
 
-def make_block(tally: Tally, replicas: Replicas, redo: Redo = "none") -> Block:
+def make_block(tally: Tally, replicas: Replicas, redo: Redo = "none", offload: float = 0) -> Block:
+    """`offload` is the share of what the block holds that waits in host memory."""
     setup, slices = tally.setup, tally.setup.work.interleave_num
     redone_s, redone_launches, held, redone_exchanges = _recomputation(tally, redo)
-    share = replicas.share(tally.tensors)
+    share, away = replicas.share(tally.tensors), offload * held
     times, exchanges = [], []
     for phases in _PHASES_OF_PASS:
         redoes = INPUT in phases
@@ -46,16 +47,18 @@ def make_block(tally: Tally, replicas: Replicas, redo: Redo = "none") -> Block:
         compute_s = slices * sum(tally.seconds[phase] for phase in phases)
         recompute_s = slices * redone_s * redoes
         own += replicas.pass_exchanges(share, phases, compute_s + recompute_s)
+        if away and phases != (WEIGHT,):
+            recompute_s += _offloading_s(setup, slices * away, compute_s + recompute_s)
         launches = slices * (sum(tally.launches[p] for p in phases) + redone_launches * redoes)
         times.append(_pass_time(setup, compute_s, recompute_s, launches, own, len(phases) > 1))
         exchanges.append(tuple(own))
     forward, input_grad, weight_grad = tally.scratch_bytes
     partial = [tensor for tensor in tally.tensors if tensor.partial and setup.work.tp > 1]
-    restored = tally.saved_bytes - held
+    restored = tally.saved_bytes - held + 2 * away  # a neighbour's copy is under way too
     scratch = (forward + restored, restored + input_grad + weight_grad, restored + input_grad)
     return Block(
         times=tuple(times),
-        held_bytes=slices * held,
+        held_bytes=slices * (held - away),
         kept_bytes=slices * tally.kept_bytes,
         scratch_bytes=(*(slices * size for size in scratch), weight_grad),
         flops=slices * tally.flops,
@@ -84,6 +87,12 @@ def _recomputation(tally: Tally, redo: Redo) -> tuple[float, float, float, list[
         return seconds - tally.stored_s, launches, block_input + tally.stored_bytes, gathers
     ring = [exchange for exchange in forward if exchange.cause == "context"]
     return tally.core_s, tally.core_launches, tally.saved_bytes - tally.core_bytes, ring
+
+
+def _offloading_s(setup: Setup, size_bytes: float, beside_s: float) -> float:
+    """What shows of a copy to or from the host, which runs beside a neighbouring block."""
+    copy_s = setup.network.host_copy_s(size_bytes)
+    return copy_s - setup.framework.prefetch_overlap * min(copy_s, beside_s)
 
 
 def _pass_time(

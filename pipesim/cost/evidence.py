@@ -82,6 +82,7 @@ def _derived(setup: Setup) -> list[str]:
             "sliding windows": work.model.sliding_window is not None,
             "fp32": work.dtype == "fp32",
             "ZeRO-2": work.zero == 2,
+            "offloading": work.offload > 0,
             "sliced micro-batches": work.interleave_num > 1,
             "tensor parallelism across nodes": setup.tensor_group.port == "network",
             "a pipeline in torch": setup.framework.family == "torch" and setup.ranks > 1,

@@ -37,6 +37,7 @@ class Network:
         self._network_rate = work.network_gbit * BYTES_PER_GBIT * device.network_efficiency
         self._link_latency_s = device.link_latency_us * 1e-6
         self._network_latency_s = device.network_latency_us * 1e-6
+        self._host_rate = device.host_gb_per_s * 1e9 * device.link_efficiency
         self._message_s = framework.message_us * 1e-6
         self._switch_reduction = device.switch_reduction
 
@@ -74,6 +75,9 @@ class Network:
         last = (max(sender, receiver) + 1) * self._rank_devices - 1
         port: Port = "node" if first // self._node == last // self._node else "network"
         return Send(self._message_s + self._send_s(message_bytes, port), port, message_bytes)
+
+    def host_copy_s(self, size_bytes: float) -> float:
+        return size_bytes / self._host_rate
 
     def _send_s(self, message_bytes: float, port: Port) -> float:
         if port == "node":

@@ -9,7 +9,8 @@ from pipesim.spec.profiles import Framework
 
 FP32_BYTES = 4
 DEFAULT_EXPERT_IMBALANCE = 1.1  # an assumption for routers trained with a balancing loss
-_BYTES = {"fp32": FP32_BYTES, "bf16": 2, "fp16": 2, "fp8": 2}  # FP8 is only the products' inputs
+# FP8 is only the products' inputs.
+BYTES_OF_DTYPE = {"fp32": FP32_BYTES, "bf16": 2, "fp16": 2, "fp8": 2}
 
 
 class Setup:
@@ -25,10 +26,13 @@ class Setup:
         self.expert_group = self.network.group(work.ep, work.tp)
 
         self.fp8 = work.dtype == "fp8"
-        self.value_bytes = _BYTES[work.dtype]
+        self.value_bytes = BYTES_OF_DTYPE[work.dtype]
         in_fp16 = work.dtype == "fp16" and framework.fp16_gradients
-        self.gradient_bytes = _BYTES[work.gradient_dtype or ("fp16" if in_fp16 else "fp32")]
-        self.reduce_bytes = _BYTES[work.reduce_dtype] if work.reduce_dtype else self.gradient_bytes
+        self.gradient_bytes = BYTES_OF_DTYPE[work.gradient_dtype or ("fp16" if in_fp16 else "fp32")]
+        self.reduce_bytes = (
+            BYTES_OF_DTYPE[work.reduce_dtype] if work.reduce_dtype else self.gradient_bytes
+        )
+        self.moment_bytes = 2 * BYTES_OF_DTYPE[work.moment_dtype]  # Adam keeps two
         self.fused_loss = framework.fused_loss if work.fused_loss is None else work.fused_loss
         usual_dropout = framework.dropout and not work.model.gated_mlp
         self.dropout = usual_dropout if work.dropout is None else work.dropout

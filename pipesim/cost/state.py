@@ -8,8 +8,6 @@ from pipesim.cost.setup import FP32_BYTES, Setup
 from pipesim.cost.table import RankCost
 from pipesim.units import GIB
 
-MOMENT_BYTES = 2 * FP32_BYTES
-
 
 def rank_cost(replicas: Replicas, runs: Runs, layers: Runs, receive_bytes: float) -> RankCost:
     """`runs` are all the rank's blocks, and `layers` the transformer layers among them."""
@@ -27,7 +25,9 @@ def rank_cost(replicas: Replicas, runs: Runs, layers: Runs, receive_bytes: float
     if setup.fp8 and framework.fp8_weight_copies and replicas.traffic_level < 3:
         static["weights"] += 2 * sum(count * sum(block.share) for block, count in layers)
     static["buffers"] = receive_bytes + _buffer_bytes(replicas, runs, layers)
-    moved = own * framework.update_traffic_bytes + static["gradients"]  # which are then cleared
+    spared = 2 * (2 * FP32_BYTES - setup.moment_bytes)  # the moments are read and written
+    moved = own * max(0.0, framework.update_traffic_bytes - spared)
+    moved += static["gradients"]  # which are then cleared
     work = setup.work
     partial_bytes = sum(count * block.partial_bytes for block, count in runs)
     summing_s = setup.network.seconds("all_reduce", partial_bytes, setup.tensor_group)
@@ -51,7 +51,8 @@ def _model_state(replicas: Replicas, elements: float, own: float) -> dict[str, f
     if level == 3 and framework.casts_on_gather:
         weights, master = FP32_BYTES * own, 0
     gradients = _gradient_bytes(setup) * (own if level >= 2 else elements)
-    return {"weights": weights, "gradients": gradients, "optimizer": own * (master + MOMENT_BYTES)}
+    optimizer = own * (master + setup.moment_bytes)
+    return {"weights": weights, "gradients": gradients, "optimizer": optimizer}
 
 
 def _gradient_bytes(setup: Setup) -> int:

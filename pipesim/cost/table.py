@@ -19,7 +19,7 @@ class PassTime(NamedTuple):
     """Seconds by cause. Traffic counts only as far as compute does not hide it."""
 
     compute_s: float = 0.0
-    recompute_s: float = 0.0
+    recompute_s: float = 0.0  # with the waits of offloading, which serves the same end
     tensor_s: float = 0.0
     context_s: float = 0.0
     expert_s: float = 0.0

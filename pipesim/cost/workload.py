@@ -129,8 +129,10 @@ class LayoutPrices:
         return setup.network.seconds("all_reduce", size, Group(2, 1 + same_node)), size
 
     def _layer_block(self, kind: int, recomputed: bool) -> Block:
-        otherwise: Redo = "selective" if self.setup.work.recompute == "selective" else "none"
-        return make_block(self._tallies[kind], self.replicas, "full" if recomputed else otherwise)
+        work = self.setup.work
+        otherwise: Redo = "selective" if work.recompute == "selective" else "none"
+        redo: Redo = "full" if recomputed else otherwise
+        return make_block(self._tallies[kind], self.replicas, redo, work.offload)
 
     def _head(self, shares_table: bool) -> Block:
         tally = tally_head(self.setup)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipesim.cost.setup import BYTES_OF_DTYPE
 from pipesim.search.habits import Outlines, habits_of, idle_microbatches, outlines_of
 from pipesim.search.probes import Part, Probes, State
 from pipesim.search.space import Layout, Option, Space
@@ -19,9 +20,6 @@ from pipesim.sim.durations import Floats
 from pipesim.spec.job import Job, Workload
 from pipesim.units import GIB
 
-# No framework keeps less per parameter: weights, gradients, and Adam's moments with what a master
-# copy adds. ZeRO level n shards the last n of them.
-LEAST_STATE_BYTES = (2, 2, 10)
 MEMORY_DOUBT = 1.02  # an estimate this far over the limit is still worth a simulation
 
 
@@ -42,13 +40,17 @@ class Estimator:
         self._is_plain = not (what_if.ranks or what_if.seq_lens)  # else it may run faster
         self._routed = sum(map(space.model.routed_parameters, range(self.layers)))
         self._dense = space.model.parameters - self._routed
+        # No framework keeps less per parameter: weights, gradients, and Adam's moments with what
+        # a master copy adds. ZeRO level n shards the last n of them.
+        moment_bytes = 2 * BYTES_OF_DTYPE[space.document.training.moment_dtype]
+        self._least_bytes = (2, 2, moment_bytes + 2)
         self._habits = cache(lambda option: habits_of(option.job))
         self._outlines_of: dict[tuple[int, int], Outlines] = {}
 
     @property
     def fewest_devices(self) -> int:
         """With fewer, the model's state cannot fit however it is sharded."""
-        size = (self._dense + self._routed) * sum(LEAST_STATE_BYTES)
+        size = (self._dense + self._routed) * sum(self._least_bytes)
         return int(size / self._capacity_bytes) * self._is_plain
 
     def unpriced(self, layout: Layout, memory_share: float) -> Opinion:
@@ -59,8 +61,8 @@ class Estimator:
     def _least_state_bytes(self, layout: Layout) -> float:
         own = (self._dense + self._routed / layout.ep) / (layout.pp * layout.tp)
         shard = (self._dense + self._routed) / self.space.cluster.devices
-        whole = len(LEAST_STATE_BYTES) - layout.zero
-        return own * sum(LEAST_STATE_BYTES[:whole]) + shard * sum(LEAST_STATE_BYTES[whole:])
+        whole = len(self._least_bytes) - layout.zero
+        return own * sum(self._least_bytes[:whole]) + shard * sum(self._least_bytes[whole:])
 
     def of_layout(self, layout: Layout, memory_share: float) -> Opinion:
         """Whatever the schedule. The bound is the work spread perfectly, or one round trip."""

@@ -19,15 +19,14 @@ class Offer:
     zero_levels: tuple[int, ...] = _ALL_LEVELS
     pipelined_zero_levels: tuple[int, ...] = _ALL_LEVELS
     context_parallel: bool = True
-    any_split: bool = (
-        True  # else equal stages, where the embedding and the head may count as layers
-    )
+    any_split: bool = True  # else equal stages, with the embedding and the head as layers or not
+    offloads_freely: bool = True  # else only without a pipeline and without recomputation
     recompute_per_stage: bool = True  # else one count of layers for all stages
 
 
 # Megatron shards gradients and weights only through FSDP, which it refuses in a pipeline. Its
 # --recompute-num-layers is one number, and --pipeline-model-parallel-layout dates from 2025.
-_MEGATRON = Offer(pipelined_zero_levels=(0, 1), recompute_per_stage=False)
+_MEGATRON = Offer(pipelined_zero_levels=(0, 1), recompute_per_stage=False, offloads_freely=False)
 _OLDER_MEGATRON = replace(_MEGATRON, zero_levels=(0, 1), any_split=False)
 _BY_PROFILE = {
     # DDP or FSDP. In a pipeline FSDP keeps the weights gathered, so its two levels run alike.

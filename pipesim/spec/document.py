@@ -148,6 +148,8 @@ class Training(Section):
     dtype: Annotated[Dtype, one_of("bf16", "fp16", "fp32", "fp8", aliases=_DTYPE_ALIASES)] = "bf16"
     gradient_dtype: _GradientDtype | None = Field(None, description="of the accumulated gradients")
     reduce_dtype: _GradientDtype | None = Field(None, description="of gradients between replicas")
+    moment_dtype: _GradientDtype = Field("fp32", description="of Adam's two moments")
+    offload: Share = Field(0, description="share of the layers' activations held by the host")
     recompute: _Recompute | None = Field(None, description="auto: what each stage needs to fit")
     flash_attention: Flag | None = None
     fused_loss: Flag | None = Field(None, description="cross-entropy without float32 logits")

@@ -41,6 +41,8 @@ class Workload:
     dtype: Dtype
     gradient_dtype: Dtype | None
     reduce_dtype: Dtype | None
+    moment_dtype: Dtype
+    offload: float
     flash_attention: bool
     fused_loss: bool | None
     dropout: bool | None

@@ -102,6 +102,7 @@ class Accelerator(Profile):
     memory_gb_per_s: Positive = Field(examples=[3350])
     link_gb_per_s: Positive = Field(examples=[450], description="inside a node, one direction")
     peer_gb_per_s: Positive | None = Field(None, description="to one peer, if links form a mesh")
+    host_gb_per_s: Positive = Field(31, description="to host memory, one direction; PCIe 4")
     devices_per_node: Count = 8
     network_gbit: Positive = 400
     calibrated_on_runs: CountOrZero = Field(0, description="set by a calibration")

@@ -101,8 +101,8 @@ _PARALLEL_KEYS = (
     *("zero", "zero_group", "zero_threshold_kib"),
 )
 _TRAINING_KEYS = (
-    *("micro_batch", "dtype", "gradient_dtype", "reduce_dtype"),
-    *("fused_loss", "dropout", "expert_imbalance"),
+    *("micro_batch", "dtype", "gradient_dtype", "reduce_dtype", "moment_dtype"),
+    *("offload", "fused_loss", "dropout", "expert_imbalance"),
 )
 
 

@@ -50,6 +50,7 @@ def not_executed(result: Result) -> tuple[str, ...]:
         f"ZeRO-{work.zero} over context-parallel devices": work.zero and work.cp > 1,
         "expert parallelism": work.ep > 1,
         "flash attention": work.flash_attention,
+        "offloading": work.offload,
         "dropout": has_dropout,
         "blocking sends": result.job.blocking and result.schedule.ranks > 1,
         "micro-batches of different lengths": result.job.what_if.seq_lens,

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 
 from pipesim.cost.setup import Setup
 from pipesim.errors import InputError
 from pipesim.formats.exported import Exported, built_in_schedule, common_warnings, workload_of
-from pipesim.formats.megatron.job import SHARDING, VOCAB_MULTIPLE
+from pipesim.formats.megatron.job import MOMENTS, SHARDING, VOCAB_MULTIPLE
 from pipesim.formats.megatron.layout import split_flags
 from pipesim.formats.megatron.model import model_flags
 from pipesim.sim.result import Result
@@ -27,6 +28,8 @@ def export_megatron(result: Result) -> Exported:
         | _sharding_flags(job, work)
         | _training_flags(job, work, setup)
         | _recompute_flags(work)
+        | _moment_flags(work)
+        | _offload_flags(job, work)
     )
     model = work.model
     unsaid: dict[str, object] = {
@@ -145,4 +148,26 @@ def _recompute_flags(work: Workload) -> dict[str, object]:
         "recompute_granularity": "full",
         "recompute_method": "uniform" if counts == layers else "block",
         "recompute_num_layers": 1 if counts == layers else most,
+    }
+
+
+def _moment_flags(work: Workload) -> dict[str, object]:
+    if work.moment_dtype == "fp32":
+        return {}
+    if not work.zero:
+        problem = "Megatron has 16-bit moments only in its distributed optimizer; use 1"
+        raise InputError(problem, key="parallel.zero")
+    return {"use_precision_aware_optimizer": True} | dict.fromkeys(MOMENTS, work.moment_dtype)
+
+
+def _offload_flags(job: Job, work: Workload) -> dict[str, object]:
+    """Whole layers, enough for the share, but never the last."""
+    if not work.offload:
+        return {}
+    if job.shape.ranks > 1 or _recompute_flags(work):
+        problem = "Megatron offloads layers only with pp 1 and no recomputation; use 0"
+        raise InputError(problem, key="training.offload")
+    layers = work.model.layers
+    return {
+        "cpu_offloading_num_layers": min(math.ceil(round(work.offload * layers, 6)), layers - 1)
     }

@@ -18,6 +18,7 @@ from pipesim.units import MIB
 VOCAB_MULTIPLE = 128
 SHARDING = ("no_shard", "optim", "optim_grads", "optim_grads_params")  # by ZeRO level
 _TP_OVERLAPS = ("tp_comm_overlap", "use_ascend_coc", "use_ascend_mc2")
+MOMENTS = ("exp_avg_dtype", "exp_avg_sq_dtype")
 _BEFORE_2023 = ("megatron-2022", "megatron-deepspeed")
 
 
@@ -62,6 +63,8 @@ class _Job:
         decide("training.global_batch", self._global_batch)
         decide("training.dtype", self._dtype)
         decide("training.gradient_dtype", self._gradient_dtype)
+        decide("training.moment_dtype", self._moment_dtype)
+        decide("training.offload", self._offload)
         decide("parallel.bucket_mib", self._bucket_mib)
         decide("training.recompute", self._recompute)
         switches = {
@@ -126,6 +129,15 @@ class _Job:
             return "bf16"
         in_fp32 = self._arguments.switch("accumulate_allreduce_grads_in_fp32")
         return "fp32" if in_fp32 and self._imported.value("training.dtype") == "fp16" else None
+
+    def _moment_dtype(self) -> str | None:
+        """One type stands for both moments, so any other mix is taken as fp32."""
+        first, second = (self._arguments.word(name).removeprefix("torch.") for name in MOMENTS)
+        return first if first == second and first.endswith("16") else None
+
+    def _offload(self) -> float | None:
+        layers = self._arguments.whole("cpu_offloading_num_layers", low=0)
+        return layers / self._imported.count("model.layers") if layers else None
 
     def _bucket_mib(self) -> float | None:
         parameters = self._arguments.read("ddp_bucket_size", values.number, 0)

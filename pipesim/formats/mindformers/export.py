@@ -125,6 +125,8 @@ def _warnings(result: Result, work: Workload) -> list[str]:
         "parallel.dp_overlap: false": not work.dp_overlap,
         "training.gradient_dtype": work.gradient_dtype not in (None, "fp32"),
         "training.reduce_dtype": work.reduce_dtype not in (None, "fp32"),
+        "training.moment_dtype": work.moment_dtype != "fp32",
+        "training.offload": work.offload,
         "training.fused_loss": work.fused_loss,
         "training.sync_optimizer": not job.sync_optimizer,
         "model.sliding_window": model.sliding_window,

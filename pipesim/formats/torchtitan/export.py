@@ -158,6 +158,8 @@ def _warnings(result: Result, work: Workload) -> list[str]:
         "parallel.interleave_num": work.interleave_num > 1,
         "gradient buckets": work.bucket_mib or work.bucket_ends,
         "16-bit gradients": {work.gradient_dtype, work.reduce_dtype} - {None, "fp32"},
+        "training.moment_dtype": work.moment_dtype != "fp32",
+        "training.offload": work.offload,
         "blocking transfers": result.job.blocking and result.job.schedule != "1f1b",
         "training.flash_attention: false": not work.flash_attention,
         "training.sync_optimizer": not result.job.sync_optimizer,
