@@ -1,4 +1,7 @@
-"""Which splits to simulate: good first guesses, better neighbours, and all that might still win."""
+"""Which splits to simulate: good first guesses, better neighbours, and all that might still win.
+
+Each of them gives every stage its count in `least`, or more.
+"""
 
 from __future__ import annotations
 
@@ -17,23 +20,24 @@ _SOFTNESS = 1e-3  # chains within this share of the longest count too, so that t
 _MOVED_STAGES = 8  # a step of the descent tries moves among this many givers and takers
 
 
-def first_guesses(rates: Rates, placement: tuple[int, ...]) -> list[Ints]:
+def first_guesses(rates: Rates, placement: tuple[int, ...], least: Ints) -> list[Ints]:
     """Level ranks with their spare layers in late stages, or in early ones; and level stages."""
     seconds = rates.passes[:, :, 0, : Kind.BACKWARD + 1].sum(axis=2)
     kinds = rates.kinds_before[-1] / rates.layers
     fixed, layer = seconds[:, FIXED], seconds[:, LAYERS : LAYERS + len(kinds)] @ kinds
+    fixed, spare = fixed + least * layer, rates.layers - int(least.sum())
     rank_of = np.array(placement)
     totals = level_out(
         np.bincount(rank_of, fixed).astype(np.float64),
         np.bincount(rank_of, layer) / np.bincount(rank_of),
-        rates.layers,
+        spare,
     )
     guesses = [np.zeros_like(rank_of), np.zeros_like(rank_of)]
     for rank, total in enumerate(totals):
         own = np.flatnonzero(rank_of == rank)
         for guess, stages in zip(guesses, (own, own[::-1]), strict=True):
             guess[stages] = level_out(fixed[stages], layer[stages], total)
-    return [*guesses, np.array(level_out(fixed, layer, rates.layers))]
+    return [least + guess for guess in (*guesses, np.array(level_out(fixed, layer, spare)))]
 
 
 def level_out(fixed: Floats, each: Floats, count: int) -> list[int]:
@@ -49,11 +53,13 @@ def level_out(fixed: Floats, each: Floats, count: int) -> list[int]:
     return dealt
 
 
-def descend(forecast: Forecast, split: Ints, max_steps: int) -> Ints:
+def descend(forecast: Forecast, split: Ints, least: Ints, max_steps: int) -> Ints:
     """Move one layer at a time for as long as the forecast improves."""
     unit = np.eye(len(split), dtype=np.int64)
     for _ in range(max_steps):
-        givers, takers = np.flatnonzero(split), np.arange(len(split))
+        givers, takers = np.flatnonzero(split > least), np.arange(len(split))
+        if not len(givers):
+            break
         if len(split) > _MOVED_STAGES:
             changed = _scores(forecast, np.concatenate([split - unit[givers], split + unit]))
             takers = changed[len(givers) :].argsort(kind="stable")[:_MOVED_STAGES]
@@ -80,7 +86,9 @@ def _soft_max(values: Floats) -> Floats:
     return soft
 
 
-def contenders(forecast: Forecast, placement: tuple[int, ...], cutoff_s: float) -> Ints | None:
+def contenders(
+    forecast: Forecast, placement: tuple[int, ...], least: Ints, cutoff_s: float
+) -> Ints | None:
     """Every split that no bound rules out of fitting and beating `cutoff_s`; None if too many.
 
     Splits are built stage by stage. Each chain and each memory peak is a linear constraint, with
@@ -101,7 +109,7 @@ def contenders(forecast: Forecast, placement: tuple[int, ...], cutoff_s: float) 
     most_after = most.sum() - most.cumsum()
     left, rooms = np.array([layers]), room[None]
     for stage, slope in enumerate(slopes):
-        low = np.maximum(left - most_after[stage], 0)
+        low = np.maximum(left - most_after[stage], least[stage])
         choices = np.maximum(np.minimum(left, most[stage]) - low + 1, 0)
         if choices.sum() * (len(slopes) + len(room)) > MAX_PARTIAL_CELLS:
             return None

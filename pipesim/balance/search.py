@@ -83,6 +83,7 @@ class SplitSearch:
         self.effort = 0
         self._reach = 4 * _LEAST_REACH  # how many layers one round may move
         self._rates = rates_of(self._job)
+        self._least = _least_layers(job, self._rates.layers)
         costs = self._priced(np.array(self._work.layers_per_stage), None)[1]
         graph = self._graph_for(costs)
         self._schedule = graph.schedule
@@ -119,7 +120,7 @@ class SplitSearch:
         for split in self._starts:
             self._try(split)
         for _ in range(rounds):
-            split = descend(self._forecast, self.best.split, max_steps=self._reach)
+            split = descend(self._forecast, self.best.split, self._least, max_steps=self._reach)
             self.effort += self._trial_effort
             if split.tobytes() in self._trials or self.effort > stop:
                 return
@@ -139,7 +140,7 @@ class SplitSearch:
         stop = self.effort + effort
         cutoff_s = self._confirm(cutoff_s, stop)
         splits = (
-            contenders(self._forecast, self._job.placement, cutoff_s)
+            contenders(self._forecast, self._job.placement, self._least, cutoff_s)
             if self._work.balance
             else self.best.split[None]
         )
@@ -197,7 +198,7 @@ class SplitSearch:
         given = np.array(self._work.layers_per_stage)
         if not self._work.balance:
             return [given]
-        return [*first_guesses(self._rates, self._job.placement), given]
+        return [*first_guesses(self._rates, self._job.placement, self._least), given]
 
     def _try(self, split: Ints) -> None:
         """Recompute as little as fits, and time the split if it does."""
@@ -235,6 +236,13 @@ class SplitSearch:
 
     def _graph_for(self, costs: Costs) -> TaskGraph:
         return graph_of(self._job, costs.step_options(self._job.sync_optimizer))
+
+
+def _least_layers(job: Job, layers: int) -> Ints:
+    """Only Megatron launches a stage with nothing in it. The ends hold the embedding and head."""
+    least = np.zeros(len(job.placement), np.int64)
+    least[1:-1] = job.framework.family != "megatron" and len(least) - 2 <= layers
+    return least
 
 
 def with_stand_in(job: Job) -> Job:

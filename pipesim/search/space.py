@@ -79,8 +79,7 @@ class Space:
         training = self.document.training
         self.seq_len = required(training.seq_len, "training.seq_len", 8192)
         self.batch = required(training.global_batch, "training.global_batch", 256)
-        self.offer = Offer() if any_framework else offer_of(training.framework)
-        self._only_offloads = training.offload > 0 and not self.offer.offloads_freely
+        self.offer = Offer() if any_framework else offer_of(training, self.model)
         self._axes = [
             Axis.read(self._given(key), key, *_RANGES.get(key, ())) for key in LAYOUT_KEYS
         ]
@@ -122,7 +121,7 @@ class Space:
         # Causal attention is balanced over a context group by giving each device two pieces.
         splits_context = self.offer.context_parallel and self.seq_len % 2 == 0
         usual = (
-            [1] if self._only_offloads else range(1, model.layers + 1),
+            range(1, model.layers + 1) if self.offer.pipelines else [1],
             divisors(math.gcd(heads, model.ffn_hidden, model.expert_ffn_hidden)),
             divisors(self.seq_len // 2) if splits_context else [1],
         )
@@ -221,14 +220,12 @@ class Space:
 
     @cached_property
     def _usual_recomputes(self) -> list[str]:
-        """`auto` runs from none to full. Flash attention leaves selective nothing to drop."""
-        if self._only_offloads:
-            return ["none"]
+        """Flash attention leaves selective nothing to drop."""
         training = self.document.training
         flash, framework = training.flash_attention, training.framework
         is_flash = framework.flash_attention if flash is None else flash
         is_useless = is_flash and framework.selective_recompute == "attention"
-        return ["auto"] if is_useless else ["auto", "selective"]
+        return [mode for mode in self.offer.recomputes if not (is_useless and mode == "selective")]
 
     def job(self, layout: Layout, option: Option) -> Job | None:
         return self._built(self._document(layout, {}), option.entry, option.listing.key)

@@ -187,3 +187,13 @@ def test_levelling_finds_the_least_peak():
     fixed, each = np.array([0.5, 0.0, 3.2]), np.array([1.0, 2.0, 1.0])
     best = min(max(fixed + each * split) for split in every_split(9, 3))
     assert max(fixed + each * level_out(fixed, each, 9)) == best
+
+
+@pytest.mark.parametrize(("framework", "least"), [("megatron", 0), ("torch", 1), ("mindspore", 1)])
+def test_an_inner_stage_is_emptied_only_where_that_can_be_launched(framework, least):
+    job = job_of(training__framework=framework, what_if__ranks={"rank": 1, "speed": 0.05})
+    allowed = [split for split in every_split(7, 3) if split[1] >= least]
+    best_s = min(simulate_job(with_split(job, s, recompute="none")).step_time_s for s in allowed)
+    found = simulate_job(job)
+    assert found.workload.layers_per_stage[1] == least
+    assert found.step_time_s == pytest.approx(best_s)

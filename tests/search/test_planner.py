@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipesim
+from pipesim.formats.exports import export
 from pipesim.formats.scenario_yaml import read_draft
 from pipesim.resolve import simulate_job
 from pipesim.search.estimate import Estimator
@@ -218,3 +219,18 @@ def test_no_bound_of_a_layout_exceeds_its_true_time(framework, experts, synced, 
 def test_a_longer_list_has_no_slower_head():
     short, long = (pipesim.plan("plan-llama70", memory_of(74), top=top) for top in (5, 40))
     assert long[0].result.step_time_s <= short[0].result.step_time_s
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    ("framework", "to"),
+    [("megatron", "megatron"), ("torch", "torchtitan"), ("mindspore", "mindformers")],
+)
+def test_every_plan_can_be_exported_to_its_framework(framework, to, tied):
+    model = MODEL | {"gated_mlp": True, "vocab": 8000, "tied_embeddings": tied}
+    sizes = {"parallel.cp": 1, "parallel.tp": 1, "training.micro_batch": 1}
+    changes = {"model": model, "training.framework": framework, "training.seq_len": 16384}
+    plans = pipesim.plan(OPEN, changes | sizes | memory_of(9))
+    assert any(plan.choices["recompute"] != "none" for plan in plans.plans)
+    for plan in (*plans.plans, *plans.frontier):
+        assert export(pipesim.load(plan.scenario), to, None, "order.csv").text
