@@ -177,6 +177,8 @@ def test_every_field_of_a_workload_changes_the_prices():
         **dict.fromkeys(("dtype", "gradient_dtype", "reduce_dtype"), "fp16"),
         "tp_overlap": True,
         "dropout": True,
+        "moment_dtype": "bf16",
+        "offload": 0.5,
         "fused_loss": False,
         "bucket_ends": (3,),
         "layers_per_stage": (8, 0),
