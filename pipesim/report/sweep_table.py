@@ -12,7 +12,7 @@ from pipesim.units import format_aligned_seconds, format_bytes, format_seconds
 
 
 def sweep_table(sweep: Sweep) -> Table:
-    """Invalid points are numbered in the last column; `reasons` has what the numbers stand for."""
+    """Warnings and errors are numbers in the last columns, for which `reasons` has the texts."""
 
     def values(field: str) -> list[Any]:
         return [row[field] for row in sweep.rows]
@@ -25,21 +25,28 @@ def sweep_table(sweep: Sweep) -> Table:
         texts = list(map(shown, values(key)))
         table += column(title if is_clear else key, texts, str, numeric=is_numeric)
     number_of = {reason: number for number, reason in enumerate(reasons(sweep), 1)}
+
+    def numbered(reason: str) -> Cell:
+        return Cell(f"({number_of[reason]})", "warn")
+
     return (
         table
         + column("Schedule", values("label"), str, numeric=False)
         + column("Step", values("step_time_s"), format_aligned_seconds)
+        + column("Median", values("jitter_median_s"), format_aligned_seconds)
+        + column("99th pct", values("jitter_p99_s"), format_aligned_seconds)
         + column("Bubble", values("bubble_fraction"), "{:.1%}".format)
         + column("Tokens/s", values("tokens_per_s"), "{:,.0f}".format, spare=2)
         + column("MFU", values("mfu"), "{:.1%}".format, spare=3)
         + column("Memory", values("device_memory_bytes"), format_bytes, spare=1)
         + column("Fits", values("fits"), lambda fits: "yes" if fits else Cell("no", "bad"))
-        + column("Invalid", values("error"), lambda why: Cell(f"({number_of[why]})", "warn"))
+        + column("Warning", values("warning"), numbered)
+        + column("Invalid", values("error"), numbered)
     )
 
 
 def reasons(sweep: Sweep) -> list[str]:
-    return list(dict.fromkeys(row["error"] for row in sweep.rows if row["error"]))
+    return list(dict.fromkeys(filter(None, (row["error"] or row["warning"] for row in sweep.rows))))
 
 
 def fastest_row(sweep: Sweep) -> Row | None:

@@ -29,7 +29,8 @@ SWEEP_VERSION = 1
 MAX_POINTS = 20_000
 FIELDS = (
     *("label", "step_time_s", "bubble_fraction", "tokens_per_s", "mfu", "fits"),
-    *("device_memory_bytes", "peak_in_flight", "microbatches", "devices", "error"),
+    *("device_memory_bytes", "peak_in_flight", "microbatches", "devices"),
+    *("jitter_median_s", "jitter_p99_s", "warning", "error"),
 )
 
 
@@ -219,6 +220,9 @@ def _simulated(job: Job, engine: Engine) -> Row:
         "peak_in_flight": max(rank.peak_in_flight for rank in ranks),
         "microbatches": job.shape.microbatches,
         "devices": work and job.shape.ranks * work.tp * work.cp * work.dp,
+        "jitter_median_s": result.jitter and result.jitter.median_s,
+        "jitter_p99_s": result.jitter and result.jitter.p99_s,
+        "warning": "; ".join(result.warnings) or None,
         "error": None,
     }
 

@@ -29,7 +29,7 @@ def test_bubble_against_microbatches_is_the_closed_form(plots):
     assert points.ravel() == pytest.approx([4, 100 * 3 / 7, 16, 100 * 3 / 19])
     assert "bubble-training.microbatches.png" in files
     assert label not in files["report.html"] and "&lt;img src=x&gt;" in files["report.html"]
-    assert "Why some points are invalid" in files["report.html"]
+    assert "why some points are invalid" in files["report.html"]
 
 
 def test_scaling_is_drawn_beside_perfect_scaling(plots):
@@ -48,8 +48,8 @@ def test_a_large_grid_is_drawn_as_its_best_points(plots):
     assert axes.lines[0].get_ydata() == pytest.approx([100 / 9, 300 / 11])  # free transfers
 
 
-def test_the_command_names_the_best_point_and_says_that_jitter_is_left_out(cli):
+def test_the_command_names_the_best_point_and_shows_the_jitter(cli):
     vary = ("--vary", "training.microbatches=8,16", "--set", "schedules=1f1b")
     outcome = cli("sweep", "jitter", *vary, "--no-report", "--workers", 1)
     assert "highest for 1f1b with training.microbatches = 16" in outcome.out
-    assert "without jitter" in outcome.err
+    assert "99th pct" in outcome.out

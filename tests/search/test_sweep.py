@@ -114,3 +114,10 @@ def test_the_command_prints_json_and_writes_its_report(cli):
     assert "'=1+1" in (folder / "sweep.csv").read_text() and list(folder.glob("*.png"))
     assert len((folder / "rows.jsonl").read_text().splitlines()) == 3
     assert "(1) training.microbatches: expected" in cli(*arguments, "--no-report").out
+
+
+def test_rows_carry_jitter_and_what_the_framework_would_refuse():
+    changes = {"schedules": "interleaved", "what_if.jitter": {"spread": 0.2, "samples": 20}}
+    taken, refused = sweep(UNIT, {"training.microbatches": [8, 9]}, changes, workers=1).rows
+    assert taken["step_time_s"] < taken["jitter_median_s"] < taken["jitter_p99_s"]
+    assert taken["warning"] is None and "last group" in refused["warning"]

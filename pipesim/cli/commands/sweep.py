@@ -16,7 +16,6 @@ from pipesim.cli.console import (
     SetOption,
     console,
     print_json,
-    warn,
 )
 from pipesim.cli.tables import print_item, print_table
 from pipesim.formats.scenario_yaml import parse_changes, read_draft
@@ -65,10 +64,7 @@ def command(
     from pipesim.search.sweep import name_of, parse_vary, sweep
 
     grid, fixed = parse_vary(vary or []), parse_changes(changes or [])
-    draft = read_draft(scenario, fixed)
-    name, what_if = name_of(draft), draft.settings.get("what_if")
-    if any("jitter" in key for key in (*grid, *(what_if if isinstance(what_if, dict) else ()))):
-        warn("a sweep shows each step without jitter; pipesim run gives the median and percentile")
+    name = name_of(read_draft(scenario, fixed))
     folder = None if no_report else out or default_folder(f"{name}-sweep")
     with _progress(is_saved=folder is not None) as progress:
         found = sweep(
