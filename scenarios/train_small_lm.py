@@ -12,6 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pipesim import nn
+
+# Internal, and here only to inject the fault. A training loop needs nothing but `nn`.
 from pipesim.runtime.devices import Device
 from pipesim.runtime.transport import InProcessTransport
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from pipesim.verification.real_run.run import RealRun
 
 _LEAST_CORE_SHARE = 0.95
+_MOST_UNCERTAINTY = 0.02
 
 
 def command(
@@ -59,6 +60,8 @@ def command(
         raise typer.Exit(CHECK_FAILED) from None
     if run.timing and (share := run.timing.core_share) < _LEAST_CORE_SHARE:
         warn(f"a rank had only {share:.0%} of a core, so the times mislead; stop other programs")
+    elif run.timing and (doubt := run.timing.uncertainty) > _MOST_UNCERTAINTY:
+        warn(f"the steps vary, so a median is only good to about {doubt:.0%}; raise --repeats")
     if not as_json:
         _show(run)
     if run.timing or out:

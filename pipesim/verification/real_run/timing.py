@@ -70,6 +70,11 @@ class Timing:
         """How much of its working time a rank really ran. Under 1, it shared its core."""
         return min(1.0, median(step.core_share for one in self.schedules for step in one.measured))
 
+    @property
+    def uncertainty(self) -> float:
+        """Of the least steady schedule: roughly the standard error of its median, as a share."""
+        return max(one.spread / len(one.measured) ** 0.5 for one in self.schedules)
+
 
 def measure(
     results: Sequence[Result],

@@ -52,14 +52,16 @@ def twin_with(weights, schedule, dp=1, tp=1):
 def their_step(torch, model, twin, stock_loss=False):
     """The library's own loss, and the gradients by stored name.
 
-    Without `stock_loss`, these come from its logits through a float64 cross-entropy. PyTorch's
-    float32 one, over 50,000 classes, alone moves some gradients by several 1e-4 on a CPU.
+    Without `stock_loss`, these come from its logits through `logsumexp`.
+    PyTorch's fused float32 cross-entropy, over 50,000 classes, alone moves some gradients by several 1e-4 on a CPU.
     """
     tokens = torch.tensor(np.pad(twin.tokens, ((0, 0), (0, 1))))
     labels = torch.tensor(np.pad(twin.labels, ((0, 0), (1, 0)), constant_values=-100))
     output = model.eval()(tokens, labels=labels)  # it shifts the labels itself
-    logits = output.logits[:, :-1].double().flatten(0, 1)
-    exact = torch.nn.functional.cross_entropy(logits, labels[:, 1:].flatten())
+    logits = output.logits[:, :-1].flatten(0, 1)
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))  # as the library does
+    logs = logits - logits.logsumexp(-1, keepdim=True)
+    exact = torch.nn.functional.nll_loss(logs, labels[:, 1:].flatten())
     (output.loss if stock_loss else exact).backward()
     gradients = {name: p.grad.float().numpy() for name, p in model.named_parameters()}
     return output.loss.item(), gradients

@@ -6,7 +6,7 @@ from pipesim.resolve import simulate_scenario
 from pipesim.runtime.processes.watched import Span
 from pipesim.verification.real_run import clock
 from pipesim.verification.real_run.prediction import LayerTimes, layer_times, predict
-from pipesim.verification.real_run.timing import timed_twins
+from pipesim.verification.real_run.timing import ScheduleTiming, Timing, timed_twins
 
 
 @pytest.fixture(scope="module")
@@ -42,3 +42,14 @@ def test_uneven_layers_transfers_and_updates_are_read_back(twins):
     assert measured.seconds == pytest.approx(step.seconds)
     np.testing.assert_allclose(times.passes_s, given.passes_s)
     np.testing.assert_allclose([*times.update_s, times.transfer_s], [*given.update_s, 0.125])
+
+
+def test_the_uncertainty_is_about_the_standard_error_of_a_median():
+    samples = np.random.default_rng(0).normal(1, 0.1, (400, 49))
+
+    def uncertainty(seconds):
+        steps = tuple(clock.TimedStep(s, ()) for s in seconds)
+        return Timing("a", (ScheduleTiming("a", None, steps, steps),)).uncertainty
+
+    stated = np.mean(list(map(uncertainty, samples)))
+    assert stated == pytest.approx(np.median(samples, axis=1).std(), rel=0.15)
