@@ -79,3 +79,9 @@ def test_the_planner_finds_a_job_that_fits_only_with_16_bit_moments():
     needed_gib = only_result(pipesim.load(settings, lean)).memory[0].device_bytes / 2**30
     room = {"cluster.accelerator.memory_gib": needed_gib * 1.01}
     assert pipesim.plan(settings, room | lean) and not pipesim.plan(settings, room)
+
+
+def test_the_waits_of_offloading_are_not_called_recomputation_alone(cli):
+    quick = ("--no-verify", "--no-report", "--set", "schedules=1f1b", "--explain")
+    outcome = cli("run", "llama8", "--set", "training.offload=0.8", *quick)
+    assert "% offloading and recomputation" in " ".join(outcome.out.split())

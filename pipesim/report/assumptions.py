@@ -24,6 +24,9 @@ def settings(job: Job) -> dict[str, str]:
         "sequence parallelism": work.sequence_parallel and work.tp > 1,
         "tensor-parallel overlap": work.tp_overlap and work.tp > 1,
         "data-parallel overlap": work.dp_overlap and work.dp * work.cp > 1,
+        f"{work.gradient_dtype} gradients": work.gradient_dtype is not None,
+        f"{work.moment_dtype} moments": work.moment_dtype != "fp32",
+        f"{work.offload:.0%} of activations offloaded": work.offload > 0,
     }
     return {
         "Job": setting(job),

@@ -12,7 +12,7 @@ from pipesim.report import palette
 from pipesim.report.blocks import LOOKS
 from pipesim.report.findings import memory_unit
 from pipesim.report.words import part_title
-from pipesim.sim.breakdown import PART_TITLES
+from pipesim.sim.breakdown import time_part_title
 from pipesim.sim.result import Result
 from pipesim.units import format_bytes, format_count, format_seconds
 
@@ -43,7 +43,12 @@ def time_bar(label: str, result: Result, parts: Mapping[str, float]) -> Bar:
     """The step by cause."""
     step_s = result.step_time_s
     segments = (
-        Segment(PART_TITLES[part], palette.TIME_PARTS[part], seconds, f"{seconds / step_s:.1%}")
+        Segment(
+            time_part_title(part, result.workload),
+            palette.TIME_PARTS[part],
+            seconds,
+            f"{seconds / step_s:.1%}",
+        )
         for part, seconds in parts.items()
     )
     note = f"{format_seconds(step_s)}, bubble {result.bubble_fraction:.1%}"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pipesim.report.findings import SAME_TIME, Findings, memory_use
-from pipesim.sim.breakdown import PART_TITLES
+from pipesim.sim.breakdown import time_part_title
 from pipesim.sim.result import Result
 from pipesim.spec.job import Workload
 from pipesim.units import format_bytes, format_counts, format_seconds
@@ -120,7 +120,11 @@ def _time_parts(findings: Findings) -> str:
     best = findings.best
     parts = findings.time_parts[findings.results.index(best)]
     shares = sorted(((s / best.step_time_s, part) for part, s in parts.items()), reverse=True)
-    named = (f"{share:.0%} {PART_TITLES[part]}" for share, part in shares if share > LEAST_SHARE)
+    named = (
+        f"{share:.0%} {time_part_title(part, best.workload)}"
+        for share, part in shares
+        if share > LEAST_SHARE
+    )
     return f"A step of {best.label} is {', '.join(named)}."
 
 

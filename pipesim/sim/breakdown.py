@@ -14,6 +14,7 @@ from pipesim.graph.tasks import NOTHING, Kind
 from pipesim.sim.durations import Floats, hidden_seconds, variants_of
 from pipesim.sim.fast import run_fast
 from pipesim.sim.timeline import Timeline
+from pipesim.spec.job import Workload
 
 PART_TITLES = {
     "compute": "useful compute",
@@ -33,6 +34,11 @@ _PASS_PARTS = (  # the fields of PassTime, in order
 )
 _DATA_TRAFFIC = (Kind.REDUCE, Kind.GATHER)
 _PIPELINE_TRAFFIC = (Kind.SEND_ACTIVATION, Kind.SEND_GRADIENT, Kind.EXCHANGE_TIED)
+
+
+def time_part_title(part: str, work: Workload | None) -> str:
+    shares_part = part == "recomputation" and work and work.offload
+    return "offloading and recomputation" if shares_part else PART_TITLES[part]
 
 
 def time_parts(timeline: Timeline) -> dict[str, float]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import sqrt
 from statistics import median
 from typing import Any
 
@@ -73,7 +74,7 @@ class Timing:
     @property
     def uncertainty(self) -> float:
         """Of the least steady schedule: roughly the standard error of its median, as a share."""
-        return max(one.spread / len(one.measured) ** 0.5 for one in self.schedules)
+        return max(one.spread / sqrt(len(one.measured)) for one in self.schedules)
 
 
 def measure(

@@ -52,8 +52,8 @@ def twin_with(weights, schedule, dp=1, tp=1):
 def their_step(torch, model, twin, stock_loss=False):
     """The library's own loss, and the gradients by stored name.
 
-    Without `stock_loss`, these come from its logits through `logsumexp`.
-    PyTorch's fused float32 cross-entropy, over 50,000 classes, alone moves some gradients by several 1e-4 on a CPU.
+    Without `stock_loss`, these come from its logits through `logsumexp`. PyTorch's fused float32
+    cross-entropy, over 50,000 classes, alone moves some gradients by several 1e-4 on a CPU.
     """
     tokens = torch.tensor(np.pad(twin.tokens, ((0, 0), (0, 1))))
     labels = torch.tensor(np.pad(twin.labels, ((0, 0), (1, 0)), constant_values=-100))
