@@ -90,7 +90,7 @@ def observations(plans: Plans) -> list[str]:
     if plans.plans and first.result.marginal:
         safe = [p for p in (*plans.plans, *plans.frontier) if not p.result.marginal]
         fastest = min(safe, key=lambda plan: plan.result.step_time_s, default=None)
-        other = f" The fastest with room to spare is {fastest.summary}." if fastest else ""
+        other = f" The fastest found with room to spare is {fastest.summary}." if fastest else ""
         sentences.append(f"Plan 1 fits by less than the error of the memory prediction.{other}")
     if not plans.plans:
         return sentences
