@@ -72,7 +72,7 @@ def _scores(predictions: Sequence[Prediction]) -> Scores:
 def _task(prediction: Prediction) -> Hashable:
     """What a user is given, as against what they choose: model, cluster, batch and precision."""
     job, work = prediction.run.job, prediction.run.work
-    devices = job.shape.ranks * work.tp * work.cp * work.dp
+    devices = job.shape.ranks * work.rank_devices
     batch = job.shape.microbatches * work.micro_batch * work.dp
     software = (job.framework.name, work.dtype)
     return work.model, work.accelerator.name, devices, work.seq_len, batch, software

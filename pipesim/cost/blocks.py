@@ -48,7 +48,9 @@ def make_block(tally: Tally, replicas: Replicas, redo: Redo = "none", offload: f
         recompute_s = slices * redone_s * redoes
         own += replicas.pass_exchanges(share, phases, compute_s + recompute_s)
         if away and phases != (WEIGHT,):
-            recompute_s += _offloading_s(setup, slices * away, compute_s + recompute_s)
+            copy_s = setup.network.host_copy_s(slices * away)  # beside a neighbouring block
+            overlap = setup.framework.prefetch_overlap
+            recompute_s += _exposed_s(copy_s, overlap, beside_s=compute_s + recompute_s)
         launches = slices * (sum(tally.launches[p] for p in phases) + redone_launches * redoes)
         times.append(_pass_time(setup, compute_s, recompute_s, launches, own, len(phases) > 1))
         exchanges.append(tuple(own))
@@ -89,10 +91,9 @@ def _recomputation(tally: Tally, redo: Redo) -> tuple[float, float, float, list[
     return tally.core_s, tally.core_launches, tally.saved_bytes - tally.core_bytes, ring
 
 
-def _offloading_s(setup: Setup, size_bytes: float, beside_s: float) -> float:
-    """What shows of a copy to or from the host, which runs beside a neighbouring block."""
-    copy_s = setup.network.host_copy_s(size_bytes)
-    return copy_s - setup.framework.prefetch_overlap * min(copy_s, beside_s)
+def _exposed_s(traffic_s: float, overlap: float, beside_s: float) -> float:
+    """`overlap` of the traffic hides, as far as the compute beside it lasts."""
+    return traffic_s - overlap * min(traffic_s, beside_s)
 
 
 def _pass_time(
@@ -107,7 +108,7 @@ def _pass_time(
     for exchange in exchanges:
         seconds = setup.network.seconds(exchange.collective, exchange.payload_bytes, exchange.group)
         if whole_backward or not exchange.needs_whole_backward:
-            seconds -= exchange.overlap * min(seconds, exchange.beside_s)
+            seconds = _exposed_s(seconds, exchange.overlap, exchange.beside_s)
         exposed[exchange.cause] += exchange.repeats * seconds
         launches += exchange.repeats
     # One slice's traffic runs beside another's compute; the first and the last have no partner.

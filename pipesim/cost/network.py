@@ -29,7 +29,7 @@ class Group(NamedTuple):
 class Network:
     def __init__(self, work: Workload, framework: Framework, ranks: int) -> None:
         device = work.accelerator
-        self._rank_devices = work.tp * work.cp * work.dp
+        self._rank_devices = work.rank_devices
         self._node = _devices_used_per_node(work.devices_per_node, ranks * self._rank_devices)
         link_share = min(1, device.link_efficiency * framework.collective_speed)
         self._link_rate = device.link_gb_per_s * 1e9 * link_share

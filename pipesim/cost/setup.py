@@ -18,7 +18,7 @@ class Setup:
 
     def __init__(self, work: Workload, framework: Framework, ranks: int) -> None:
         self.work, self.framework, self.model, self.ranks = work, framework, work.model, ranks
-        self.devices = ranks * work.tp * work.cp * work.dp
+        self.devices = ranks * work.rank_devices
         self.kernels = Kernels(work.accelerator, framework, work.dtype, self.devices)
         self.network = Network(work, framework, ranks)
         self.tensor_group = self.network.group(work.tp, 1)
@@ -34,8 +34,7 @@ class Setup:
         )
         self.moment_bytes = 2 * BYTES_OF_DTYPE[work.moment_dtype]  # Adam keeps two
         self.fused_loss = framework.fused_loss if work.fused_loss is None else work.fused_loss
-        usual_dropout = framework.dropout and not work.model.gated_mlp
-        self.dropout = usual_dropout if work.dropout is None else work.dropout
+        self.dropout = work.has_dropout(framework)
         self.imbalance = min(work.ep, work.expert_imbalance or DEFAULT_EXPERT_IMBALANCE)
 
         self.sequence_parallel = work.sequence_parallel and work.tp > 1

@@ -170,7 +170,7 @@ def _reader(weights: Any, parameter: Parameter) -> Callable[[], ArrayLike]:
 
 
 def _check_tp(model: Model, tp: int) -> None:
-    heads = model.heads if model.latent_attention else model.kv_heads
+    heads = model.divisible_heads
     if heads % tp:
         raise InputError(f"{tp} does not divide the {heads} key-value heads; use {heads}", key="tp")
     if tp > (narrowest := min(model.vocab, model.ffn_hidden, model.expert_ffn_hidden)):

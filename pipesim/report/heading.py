@@ -30,7 +30,7 @@ def setting(job: Job) -> str:
         return "costs given directly"
     others = {change.rank: change.accelerator for change in job.what_if.ranks}
     ranks = Counter((others.get(rank) or work.accelerator).name for rank in range(job.shape.ranks))
-    devices = (f"{n * work.tp * work.cp * work.dp:,} × {name}" for name, n in ranks.items())
+    devices = (f"{n * work.rank_devices:,} × {name}" for name, n in ranks.items())
     size = f"{format_large(work.model.parameters)} parameters"
     model = f"{work.model.name} ({size})" if work.model.name else size
     return f"{model} on {' and '.join(devices)}"

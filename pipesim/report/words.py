@@ -88,9 +88,7 @@ def _has_only_the_head_extra(result: Result, rank: int) -> bool:
     if not work or rank != job.placement[-1] or job.what_if.ranks or job.what_if.stages:
         return False
     layers = np.bincount(job.placement, work.layers_per_stage)
-    recomputed = np.bincount(
-        job.placement, [*map(work.recomputed_layers, range(len(job.placement)))]
-    )
+    recomputed = np.bincount(job.placement, work.recomputed_counts)
     return all(
         counts[rank] <= np.median(np.delete(counts, rank)) for counts in (layers, recomputed)
     )
@@ -111,7 +109,7 @@ def _searched_split(findings: Findings) -> Iterator[str]:
 def split(result: Result) -> str:
     work = result.workload
     assert work
-    again = list(map(work.recomputed_layers, range(len(work.layers_per_stage))))
+    again = work.recomputed_counts
     recomputed = f", and recompute {format_counts(again)}" * any(again)
     return f"hold {format_counts(work.layers_per_stage, 'layers')}{recomputed}"
 

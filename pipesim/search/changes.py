@@ -35,9 +35,7 @@ def speed_ups(scenario: Scenario, result: Result) -> Iterator[Change]:
         yield from _other_schedules(scenario, result)
         return
     yield from _balanced(scenario, result)
-    if work.recompute == "selective" or any(
-        map(work.recomputed_layers, range(result.schedule.stages))
-    ):
+    if work.recompute == "selective" or any(work.recomputed_counts):
         yield from _recomputing(scenario, result, "none", "selective", "auto")
     if work.micro_batch % 2 == 0:
         yield Change(

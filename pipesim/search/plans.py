@@ -70,7 +70,7 @@ class Plan:
 
     @property
     def devices(self) -> int:
-        return self.result.job.shape.ranks * self._work.tp * self._work.cp * self._work.dp
+        return self.result.job.shape.ranks * self._work.rank_devices
 
     def days(self, tokens: float) -> float:
         return tokens / (self.result.tokens_per_s or 1) / SECONDS_PER_DAY

@@ -16,7 +16,15 @@ from pipesim.errors import InputError, ScenarioError
 from pipesim.schedule.catalog import AUTO, AUTO_CHUNKS, FAMILIES
 from pipesim.search.axes import Axis, listed, per_stage_candidates
 from pipesim.search.offers import Offer, offer_of
-from pipesim.spec.document import MAX_CHUNKS, MAX_RANKS, Document, Parallel, ScheduleEntry, Training
+from pipesim.spec.document import (
+    MAX_CHUNKS,
+    MAX_RANKS,
+    SEARCHED_SIZES,
+    Document,
+    Parallel,
+    ScheduleEntry,
+    Training,
+)
 from pipesim.spec.job import Job, Workload, even_split
 from pipesim.spec.scenario import build_job
 from pipesim.spec.settings import Settings, with_changes
@@ -26,14 +34,13 @@ from pipesim.spec.workload import divisors, required
 MAX_LAYOUTS = 500_000
 EVERY_CHUNK_COUNT_UP_TO = 8  # above it, only counts that give every stage the same load
 SPLIT, RECOMPUTE = "parallel.layers_per_stage", "training.recompute"
-LAYOUT_KEYS = (
-    *(f"parallel.{key}" for key in ("pp", "tp", "cp", "ep", "zero")),
-    "training.micro_batch",
-)
+LAYOUT_KEYS = tuple(f"{section}.{key}" for section, keys in SEARCHED_SIZES.items() for key in keys)
 _RANGES = {"parallel.pp": (1, MAX_RANKS), "parallel.zero": (0, 3)}
 
 
 class Layout(NamedTuple):
+    """The values of LAYOUT_KEYS, in their order."""
+
     pp: int
     tp: int
     cp: int
@@ -117,7 +124,7 @@ class Space:
     def sizes(self, devices: int | None = None) -> tuple[list[int], list[int], list[int]]:
         """The pp, tp and cp to try: on this many devices, or on any number."""
         model = self.model
-        heads = model.heads if model.latent_attention else model.kv_heads
+        heads = model.divisible_heads
         # Causal attention is balanced over a context group by giving each device two pieces.
         splits_context = self.offer.context_parallel and self.seq_len % 2 == 0
         usual = (

@@ -219,7 +219,7 @@ def _simulated(job: Job, engine: Engine) -> Row:
         "device_memory_bytes": work and round(max(rank.device_bytes for rank in ranks)),
         "peak_in_flight": max(rank.peak_in_flight for rank in ranks),
         "microbatches": job.shape.microbatches,
-        "devices": work and job.shape.ranks * work.tp * work.cp * work.dp,
+        "devices": work and job.shape.ranks * work.rank_devices,
         "jitter_median_s": result.jitter and result.jitter.median_s,
         "jitter_p99_s": result.jitter and result.jitter.p99_s,
         "warning": "; ".join(result.warnings) or None,

@@ -106,7 +106,7 @@ class Result:
     @property
     def warnings(self) -> tuple[str, ...]:
         work = self.workload
-        recomputes = work and any(map(work.recomputed_layers, range(self.schedule.stages)))
+        recomputes = work and any(work.recomputed_counts)
         if recomputes and (self.timeline.graph.kind == Kind.WEIGHT_GRAD).any():
             return (*self.job.warnings, _SPLIT_RECOMPUTE)
         return self.job.warnings

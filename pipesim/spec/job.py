@@ -53,6 +53,19 @@ class Workload:
     recompute: Recompute  # that search also replaces "auto" with a count per stage
 
     @property
+    def rank_devices(self) -> int:
+        """The devices at one position of the pipeline, over all replicas."""
+        return self.tp * self.cp * self.dp
+
+    @property
+    def recomputed_counts(self) -> tuple[int, ...]:
+        return tuple(map(self.recomputed_layers, range(len(self.layers_per_stage))))
+
+    def has_dropout(self, framework: Framework) -> bool:
+        usual = framework.dropout and not self.model.gated_mlp
+        return usual if self.dropout is None else self.dropout
+
+    @property
     def is_open(self) -> bool:
         return self.balance or self.recompute == "auto"
 

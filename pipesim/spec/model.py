@@ -138,6 +138,11 @@ class Model(Section):
         inputs = (1 + self.gated_mlp) * width
         return (self.hidden + self.mlp_bias) * inputs + (width + self.mlp_bias) * self.hidden
 
+    @property
+    def divisible_heads(self) -> int:
+        """Those that tensor parallelism must divide. Latent attention has no groups."""
+        return self.heads if self.latent_attention else self.kv_heads
+
     def routed_parameters(self, layer: int) -> int:
         """Those of the layer's routed experts, which expert parallelism divides."""
         return self.has_experts(layer) * self.experts * self.mlp_parameters(self.expert_ffn_hidden)

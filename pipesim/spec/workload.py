@@ -128,7 +128,7 @@ def check_divisions(work: Workload) -> None:
 
 
 def _check_tp(tp: int, model: Model) -> None:
-    heads = model.heads if model.latent_attention else model.kv_heads
+    heads = model.divisible_heads
     what = f"the {heads} {'attention' if heads == model.heads else 'key-value'} heads"
     _require_divisor(tp, heads, "parallel.tp", what)
 

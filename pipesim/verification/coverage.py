@@ -26,7 +26,7 @@ def executed(work: Workload, schedule: Schedule) -> tuple[str, ...]:
         f"tp {work.tp}": work.tp > 1,
         "sequence parallelism": work.tp > 1 and work.sequence_parallel,
         f"{work.interleave_num} interleaved slices": work.interleave_num > 1,
-        "full recomputation": any(map(work.recomputed_layers, range(schedule.stages))),
+        "full recomputation": any(work.recomputed_counts),
         "selective recomputation": work.recompute == "selective",
         "tied embeddings": model.tied_embeddings,
         "experts": model.experts,
@@ -40,10 +40,6 @@ def not_executed(result: Result) -> tuple[str, ...]:
     work = result.workload
     if work is None:
         return ()
-    model, framework = work.model, result.job.framework
-    has_dropout = (
-        framework.dropout and not model.gated_mlp if work.dropout is None else work.dropout
-    )
     features = {
         f"{work.dtype} arithmetic": True,
         "context parallelism": work.cp > 1,
@@ -51,7 +47,7 @@ def not_executed(result: Result) -> tuple[str, ...]:
         "expert parallelism": work.ep > 1,
         "flash attention": work.flash_attention,
         "offloading": work.offload,
-        "dropout": has_dropout,
+        "dropout": work.has_dropout(result.job.framework),
         "blocking sends": result.job.blocking and result.schedule.ranks > 1,
         "micro-batches of different lengths": result.job.what_if.seq_lens,
     }

@@ -73,9 +73,9 @@ def command(
 
 
 def _should_time(wanted: bool | None, ranks: int) -> bool:
-    from pipesim.verification.real_run.run import usable_cores
+    from pipesim.search.workers import local_cores
 
-    if wanted is not False and ranks > (cores := usable_cores()):
+    if wanted is not False and ranks > (cores := local_cores()):
         effect = "the times will mislead" if wanted else "nothing is timed"
         shared = f"{ranks} ranks share {format_count(cores, 'core')}"
         warn(f"{shared}, so {effect}; use --set parallel.pp={cores}")

@@ -135,7 +135,7 @@ def _recompute_flags(work: Workload) -> dict[str, object]:
     if work.recompute == "selective":
         return {"recompute_granularity": "selective"}
     layers = work.layers_per_stage
-    counts = tuple(map(work.recomputed_layers, range(len(layers))))
+    counts = work.recomputed_counts
     if not (most := max(counts)):
         return {}
     if counts != (nearest := tuple(min(most, count) for count in layers)):

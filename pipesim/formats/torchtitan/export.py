@@ -137,7 +137,7 @@ def _recompute(job: Job, work: Workload) -> dict[str, Any]:
     if work.recompute == "selective":
         return {"mode": "selective", "selective_ac_option": "op"}
     layers = work.layers_per_stage
-    counts = list(map(work.recomputed_layers, range(len(layers))))
+    counts = list(work.recomputed_counts)
     if not any(counts) or counts == list(layers):
         return {"mode": "full" if any(counts) else "none"}
     for period in range(2, sum(layers) + 1):

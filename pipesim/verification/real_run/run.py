@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,9 +74,3 @@ def execute_scenario(
         raise ScenarioError.of(error, file=scenario.file) from None
     timing = measure(results, source, repeats, timeout_s) if timed else None
     return RealRun(scenario.name, checks, timing)
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
