@@ -15,7 +15,7 @@ from pipesim.accuracy.scores import grouped, mean, overall, scores_by_source
 from pipesim.accuracy.shipping import write_study
 from pipesim.accuracy.study import Study, study
 from pipesim.cost.price import price
-from pipesim.report.accuracy_report import percent, runs_table, scores_table
+from pipesim.report.accuracy.published import percent, runs_table, scores_table
 from pipesim.report.table import as_text, column
 
 BASELINE_EFFICIENCY = 0.5

@@ -10,9 +10,9 @@ from pathlib import Path
 from statistics import median
 
 import pipesim
-from pipesim.report.measured_plot import measured_plot
+from pipesim.execute.timing import measure
+from pipesim.report.accuracy.clocked import measured_plot
 from pipesim.resolve import simulate_scenario
-from pipesim.verification.real_run.timing import measure
 
 RANKS, MICROBATCHES = 2, 4  # few micro-batches, so that the schedules' bubbles differ widely
 SOURCE = "interleaved-zb"

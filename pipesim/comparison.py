@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pipesim.errors import suggest
 from pipesim.report import words
 from pipesim.report.findings import Findings
-from pipesim.report.run_table import run_table
+from pipesim.report.run.table import run_table
 from pipesim.report.table import as_text
 from pipesim.sim.result import Result
 from pipesim.spec.scenario import Scenario
@@ -74,7 +74,9 @@ class Comparison:
 
     def picture(self, kind: PictureKind = "bubble", label: str | None = None) -> Picture:
         """A picture of the report. A timeline is that of `label`, by default the best schedule."""
-        from pipesim.report import run_plots, timeline_plot, tradeoff_plot
+        from pipesim.report.pictures import timeline as timeline_plot
+        from pipesim.report.pictures import tradeoff as tradeoff_plot
+        from pipesim.report.run import plots as run_plots
 
         findings = self._findings
         result = findings.best if label is None else self[label]

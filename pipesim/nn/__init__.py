@@ -1,8 +1,5 @@
 """MindSpore's training stack, on numpy arrays."""
 
-from pipesim.nn.activations import GELU, Activation, ReLU, Sigmoid, SiLU, Tanh
-from pipesim.nn.assembly import from_scenario
-from pipesim.nn.auto_parallel import AutoParallel
 from pipesim.nn.cell import Cell
 from pipesim.nn.checkpoint.copies import parameter_broadcast, sync_pipeline_shared_parameters
 from pipesim.nn.checkpoint.placement import save_strategy
@@ -18,38 +15,41 @@ from pipesim.nn.checkpoint.transform import (
     transform_checkpoint_by_rank,
     transform_checkpoints,
 )
-from pipesim.nn.clipping import clip_by_global_norm
-from pipesim.nn.containers import CellList, Residual, SequentialCell
-from pipesim.nn.context import (
+from pipesim.nn.decoder.assembly import from_scenario
+from pipesim.nn.decoder.transformer import Transformer
+from pipesim.nn.layers.activations import GELU, Activation, ReLU, Sigmoid, SiLU, Tanh
+from pipesim.nn.layers.containers import CellList, Residual, SequentialCell
+from pipesim.nn.layers.dense import Dense, Flatten, LayerNorm, RMSNorm, TensorParallel
+from pipesim.nn.layers.dropout import Dropout
+from pipesim.nn.layers.embedding import Embedding
+from pipesim.nn.layers.losses import CrossEntropyLoss, MSELoss
+from pipesim.nn.parallel.auto_parallel import AutoParallel
+from pipesim.nn.parallel.context import (
     get_auto_parallel_context,
     reset_auto_parallel_context,
     set_auto_parallel_context,
 )
-from pipesim.nn.context_keys import ParallelMode
-from pipesim.nn.description import describe
-from pipesim.nn.dropout import Dropout
-from pipesim.nn.embedding import Embedding
-from pipesim.nn.layers import Dense, Flatten, LayerNorm, RMSNorm, TensorParallel
-from pipesim.nn.layout import Layout
-from pipesim.nn.loss_scale import (
+from pipesim.nn.parallel.context_keys import ParallelMode
+from pipesim.nn.parallel.description import describe
+from pipesim.nn.parallel.layout import Layout
+from pipesim.nn.parallel.reducers import DistributedGradReducer, PipelineGradReducer
+from pipesim.nn.parameter import Parameter
+from pipesim.nn.tensor import Tensor
+from pipesim.nn.training.clipping import clip_by_global_norm
+from pipesim.nn.training.loss_scale import (
     DynamicLossScaleManager,
     DynamicLossScaleUpdateCell,
     FixedLossScaleManager,
     FixedLossScaleUpdateCell,
 )
-from pipesim.nn.losses import CrossEntropyLoss, MSELoss
-from pipesim.nn.optimizers import SGD, Adam, AdamWeightDecay, Momentum
-from pipesim.nn.own_loop import value_and_grad
-from pipesim.nn.parameter import Parameter
-from pipesim.nn.reducers import DistributedGradReducer, PipelineGradReducer
-from pipesim.nn.steps import (
+from pipesim.nn.training.optimizers import SGD, Adam, AdamWeightDecay, Momentum
+from pipesim.nn.training.own_loop import value_and_grad
+from pipesim.nn.training.steps import (
     TrainGradAccuStepCell,
     TrainOneStepCell,
     TrainOneStepWithLossScaleCell,
 )
-from pipesim.nn.tensor import Tensor
-from pipesim.nn.transformer import Transformer
-from pipesim.nn.wrappers import (
+from pipesim.nn.training.wrappers import (
     GradAccumulation,
     GradAccumulationCell,
     MicroBatchInterleaved,

@@ -15,7 +15,7 @@ from pipesim.runtime.weights import Sharding, Weight, WeightSpec
 
 if TYPE_CHECKING:
     from pipesim.nn.cell import Cell
-    from pipesim.nn.dropout import Dropout
+    from pipesim.nn.layers.dropout import Dropout
 
 
 class Builder:

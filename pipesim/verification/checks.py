@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pipesim import nn
-from pipesim.nn.context import ParallelContext
+from pipesim.nn.parallel.context import ParallelContext
 from pipesim.runtime.execution import Execution
 from pipesim.runtime.precision import Array
 from pipesim.verification.twin import Twin

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from pipesim import nn
-from pipesim.nn.context import ParallelContext
+from pipesim.nn.parallel.context import ParallelContext
 from pipesim.runtime.precision import Array, bfloat16
 from pipesim.schedule.actions import Ints
 from pipesim.sim.result import Result

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pipesim import nn
-from pipesim.nn.assembly import MakeOptimizer, context_of, network_of, pipeline_of
+from pipesim.nn.decoder.assembly import MakeOptimizer, context_of, network_of, pipeline_of
 from pipesim.schedule.actions import MICROBATCH, PAIRED, STAGE, Ints, Schedule
 from pipesim.sim.result import Result
 from pipesim.sim.timeline import Timeline

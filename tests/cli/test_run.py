@@ -9,7 +9,8 @@ from rich.console import Console
 
 import pipesim
 from pipesim.cli.commands import run
-from pipesim.report import findings, style
+from pipesim.report import findings
+from pipesim.report.pictures import style
 from pipesim.verification import checks
 
 SCENARIO = """

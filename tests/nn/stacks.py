@@ -3,7 +3,7 @@
 import numpy as np
 
 from pipesim import nn
-from pipesim.nn.context import ParallelContext
+from pipesim.nn.parallel.context import ParallelContext
 
 LLAMA = {"layers": 4, "hidden": 8, "heads": 4, "kv_heads": 2, "head_dim": 4, "ffn_hidden": 12}
 LLAMA |= {"vocab": 16, "gated_mlp": True}

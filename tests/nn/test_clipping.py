@@ -1,6 +1,6 @@
 import numpy as np
 
-from pipesim.nn import clipping
+from pipesim.nn.training import clipping
 from tests.nn.goldens import assert_close, assert_same_outcome, cases
 
 

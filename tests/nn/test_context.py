@@ -1,7 +1,7 @@
 import pytest
 
-from pipesim.nn.auto_parallel import AutoParallel
-from pipesim.nn.context import (
+from pipesim.nn.parallel.auto_parallel import AutoParallel
+from pipesim.nn.parallel.context import (
     ParallelContext,
     current_context,
     get_auto_parallel_context,

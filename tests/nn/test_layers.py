@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from pipesim import nn
-from pipesim.nn.activations import Gated
-from pipesim.nn.attention import AttentionCore
-from pipesim.nn.embedding import TokenEmbedding
+from pipesim.nn.decoder.attention import AttentionCore
+from pipesim.nn.layers.activations import Gated
+from pipesim.nn.layers.embedding import TokenEmbedding
 from pipesim.spec.model import Model
 from tests.nn.stacks import VARIANTS, largest_error, per_token, ragged_batch, transformer, unsplit
 

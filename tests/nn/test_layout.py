@@ -3,7 +3,7 @@ import math
 
 import numpy as np
 
-from pipesim.nn.layout import Layout, numbered_layout
+from pipesim.nn.parallel.layout import Layout, numbered_layout
 from tests.nn.goldens import GOLDENS, assert_same_outcome, cases
 
 

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from pipesim.nn import loss_scale
+from pipesim.nn.training import loss_scale
 from tests.nn.goldens import assert_close, assert_same_outcome, cases
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pipesim import nn
-from pipesim.nn.stack import read_stack
+from pipesim.nn.parallel.stack import read_stack
 from pipesim.schedule.catalog import generate
 from pipesim.schedule.shape import Shape
 from tests.nn.stacks import context, largest_error

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from pipesim.report.run_report import run_page
-from pipesim.report.tradeoff_plot import Point, tradeoff_plot
+from pipesim.report.pictures.tradeoff import Point, tradeoff_plot
+from pipesim.report.run.files import run_page
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect

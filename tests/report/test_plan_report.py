@@ -8,8 +8,8 @@ import pytest
 
 import pipesim
 from pipesim.formats.yaml_text import parse_yaml
-from pipesim.report import style
-from pipesim.report.plan_table import plan_table
+from pipesim.report.pictures import style
+from pipesim.report.plan.table import plan_table
 
 
 @pytest.fixture(autouse=True)

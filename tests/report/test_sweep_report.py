@@ -1,7 +1,7 @@
 import pytest
 
-from pipesim.report import style
-from pipesim.report.sweep_report import sweep_files
+from pipesim.report.pictures import style
+from pipesim.report.sweep.files import sweep_files
 from pipesim.search.sweep import sweep
 
 COSTS = {"forward": 1, "backward_input": 1, "backward_weight": 1}

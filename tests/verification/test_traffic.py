@@ -8,7 +8,7 @@ import pytest
 
 import pipesim
 from pipesim.cost.traffic import step_traffic
-from pipesim.nn.assembly import step_of
+from pipesim.nn.decoder.assembly import step_of
 from pipesim.resolve import simulate_job
 from pipesim.verification.twin import twin_of
 

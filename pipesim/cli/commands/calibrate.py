@@ -78,7 +78,7 @@ def _document(calibrated: Calibrated, output: Path) -> dict[str, Any]:
 
 
 def _print_tables(calibrated: Calibrated, output: Path) -> None:
-    from pipesim.report.accuracy_report import signed_percent
+    from pipesim.report.accuracy.published import signed_percent
 
     screen, before, after = console(), calibrated.before, calibrated.after
     print_table(

@@ -11,7 +11,7 @@ from pipesim.formats.scenario_yaml import load_scenario, parse_changes
 from pipesim.spec.values import choice
 
 if TYPE_CHECKING:
-    from pipesim.verification.diff.findings import Diagnosis
+    from pipesim.diff.findings import Diagnosis
 
 _DUMP = "a .safetensors or .npz file, or a folder of them."
 _MOST_FINDINGS = 20
@@ -34,7 +34,7 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Compare two gradient dumps and name the likely cause of a difference."""
-    from pipesim.verification.diff.diagnose import diagnose
+    from pipesim.diff.diagnose import diagnose
 
     if changes and not scenario:
         raise InputError("changes a scenario; give --scenario too", key="--set")
@@ -49,7 +49,7 @@ def command(
 
 
 def _precision(dtype: str) -> str:
-    from pipesim.verification.diff.tolerance import PRECISIONS, SCENARIO_DTYPES
+    from pipesim.diff.tolerance import PRECISIONS, SCENARIO_DTYPES
 
     try:
         return choice(dtype, tuple(PRECISIONS), SCENARIO_DTYPES | {"fp64": "float64"})
@@ -58,7 +58,7 @@ def _precision(dtype: str) -> str:
 
 
 def _print(diagnosis: Diagnosis) -> None:
-    from pipesim.verification.diff.pairing import listed
+    from pipesim.diff.pairing import listed
 
     out = console()
     summary = diagnosis.summary

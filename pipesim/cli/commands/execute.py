@@ -19,7 +19,7 @@ from pipesim.formats.scenario_yaml import load_scenario, parse_changes
 from pipesim.units import format_count, format_seconds
 
 if TYPE_CHECKING:
-    from pipesim.verification.real_run.run import RealRun
+    from pipesim.execute.run import RealRun
 
 _LEAST_CORE_SHARE = 0.95
 _MOST_UNCERTAINTY = 0.02
@@ -44,8 +44,8 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Run each schedule's twin on MPI processes; check its gradients, and time it."""
+    from pipesim.execute.run import execute_scenario, failure_dict
     from pipesim.runtime.processes.launch import ProcessFailure
-    from pipesim.verification.real_run.run import execute_scenario, failure_dict
 
     loaded = load_scenario(scenario, parse_changes(changes or []))
     timed = _should_time(timed, loaded.jobs[0].shape.ranks)
@@ -84,8 +84,8 @@ def _should_time(wanted: bool | None, ranks: int) -> bool:
 
 
 def _write(run: RealRun, out: Path | None) -> Path:
+    from pipesim.report.accuracy.clocked import measured_plot
     from pipesim.report.folder import default_folder, json_text, write_folder
-    from pipesim.report.measured_plot import measured_plot
 
     folder = out or default_folder(f"{run.name}-execute")
     pictures = {"measured.png": measured_plot(run.timing)} if run.timing else {}

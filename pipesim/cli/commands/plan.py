@@ -58,7 +58,7 @@ def command(
 
     Whatever the scenario leaves out is searched: sizes, schedule, split and recomputation.
     """
-    from pipesim.report.plan_table import verdict
+    from pipesim.report.plan.table import verdict
     from pipesim.search.planner import plan
 
     refuse_to_replace(output, scenario)
@@ -71,7 +71,7 @@ def command(
         write_text(output, dump_scenario(plans[0].scenario))
         written.append(f"Best plan: {output}")
     if not no_report and (out or not as_json):  # scripts that want figures do not wait for plots
-        from pipesim.report.plan_report import plan_files
+        from pipesim.report.plan.files import plan_files
 
         write_folder(folder := out or default_folder(f"{plans.name}-plan"), plan_files(plans))
         written.append(f"Report: {folder / 'report.html'}")
@@ -86,7 +86,7 @@ def command(
 
 
 def _print_plans(plans: Plans, written: list[str]) -> None:
-    from pipesim.report.plan_table import observations, plan_table, shared_choices, verdict
+    from pipesim.report.plan.table import observations, plan_table, shared_choices, verdict
 
     screen, shown = console(), [plans.closest] if plans.closest else plans.plans
     print_heading(screen, plans.name, plan_heading(shown[0].result.job))

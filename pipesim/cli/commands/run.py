@@ -24,7 +24,7 @@ from pipesim.report import words
 from pipesim.report.findings import Findings
 from pipesim.report.folder import default_folder, write_folder
 from pipesim.report.heading import run_heading
-from pipesim.report.run_table import run_table
+from pipesim.report.run.table import run_table
 
 OutOption = Annotated[
     Path | None,
@@ -56,7 +56,7 @@ def command(
     findings = Findings(loaded, results)
     folder = None if no_report else out or default_folder(loaded.name)
     if folder:
-        from pipesim.report.run_report import run_files, run_pictures
+        from pipesim.report.run.files import run_files, run_pictures
         from pipesim.search.workers import meanwhile
 
         with meanwhile(run_pictures, findings) as draw:

@@ -60,7 +60,7 @@ def command(
 
     If it is interrupted, run it again to resume.
     """
-    from pipesim.report.sweep_table import reasons, sweep_table, verdict
+    from pipesim.report.sweep.table import reasons, sweep_table, verdict
     from pipesim.search.sweep import name_of, parse_vary, sweep
 
     grid, fixed = parse_vary(vary or []), parse_changes(changes or [])
@@ -78,7 +78,7 @@ def command(
             progress=progress,
         )
     if folder:
-        from pipesim.report.sweep_report import sweep_files
+        from pipesim.report.sweep.files import sweep_files
 
         write_folder(folder, sweep_files(found))
     if as_json:

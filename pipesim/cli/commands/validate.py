@@ -56,7 +56,7 @@ def command(
 ) -> None:
     """Compare predicted time and memory with measured runs."""
     from pipesim.accuracy.runs import PUBLISHED_RUNS, read_runs
-    from pipesim.report.accuracy_report import accuracy_plot
+    from pipesim.report.accuracy.published import accuracy_plot
     from pipesim.report.csv_text import csv_text
     from pipesim.report.folder import json_text, write_folder
 
@@ -115,7 +115,7 @@ def _document(predictions: list[Prediction]) -> dict[str, Any]:
 def _print_tables(predictions: list[Prediction], were_fitted: bool) -> None:
     from pipesim.accuracy.scores import scores_by_source
     from pipesim.cost.evidence import evidence
-    from pipesim.report.accuracy_report import runs_table, scores_table
+    from pipesim.report.accuracy.published import runs_table, scores_table
 
     screen, listed = console(), predictions
     print_table(screen, scores_table(scores_by_source(predictions)))

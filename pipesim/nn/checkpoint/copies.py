@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from pipesim.errors import InputError
 from pipesim.nn import checks
 from pipesim.nn.checkpoint.placement import Network, stack_of, unwrap
-from pipesim.nn.context import using
-from pipesim.nn.gradient_cell import GradientCell
-from pipesim.nn.layout import Layout
-from pipesim.nn.runner import Runner
+from pipesim.nn.parallel.context import using
+from pipesim.nn.parallel.layout import Layout
+from pipesim.nn.parallel.runner import Runner
+from pipesim.nn.training.gradient_cell import GradientCell
 from pipesim.runtime.devices import Device
 from pipesim.runtime.transport import Collective
 from pipesim.runtime.weights import Weight

@@ -9,14 +9,14 @@ from pathlib import Path
 from pipesim import files
 from pipesim.errors import InputError
 from pipesim.nn import checks
-from pipesim.nn.auto_parallel import AutoParallel
 from pipesim.nn.cell import Cell, require_cell
 from pipesim.nn.checkpoint.strategy import AnyPath, Placement, Strategy, strategy_of_layouts
-from pipesim.nn.context import ParallelContext, current_context, using
-from pipesim.nn.gradient_cell import GradientCell
-from pipesim.nn.layout import Layout
-from pipesim.nn.planning import Gradients, Survey, make_plan
-from pipesim.nn.stack import BatchCutter, Stack, read_stack
+from pipesim.nn.parallel.auto_parallel import AutoParallel
+from pipesim.nn.parallel.context import ParallelContext, current_context, using
+from pipesim.nn.parallel.layout import Layout
+from pipesim.nn.parallel.planning import Gradients, Survey, make_plan
+from pipesim.nn.parallel.stack import BatchCutter, Stack, read_stack
+from pipesim.nn.training.gradient_cell import GradientCell
 from pipesim.runtime.devices import Device
 from pipesim.runtime.plan import Plan
 from pipesim.runtime.weights import Weight, WeightSpec

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from pipesim import files
 from pipesim.errors import InputError, shown
-from pipesim.nn.layout import Axes, Layout, numbered_layout
+from pipesim.nn.parallel.layout import Axes, Layout, numbered_layout
 
 FORMAT = "pipesim-strategy"
 VERSION = 1

@@ -15,11 +15,11 @@ from pipesim.nn.checkpoint.placement import Network, stack_of, strategy_of, unwr
 from pipesim.nn.checkpoint.segments import read_ranks, read_segments
 from pipesim.nn.checkpoint.shards import checksum
 from pipesim.nn.checkpoint.strategy import AnyPath
-from pipesim.nn.context import using
-from pipesim.nn.gradient_cell import GradientCell
-from pipesim.nn.loss_scale import DynamicLossScaleUpdateCell
-from pipesim.nn.steps import TrainOneStepCell, TrainOneStepWithLossScaleCell
+from pipesim.nn.parallel.context import using
 from pipesim.nn.tensor import as_tensor
+from pipesim.nn.training.gradient_cell import GradientCell
+from pipesim.nn.training.loss_scale import DynamicLossScaleUpdateCell
+from pipesim.nn.training.steps import TrainOneStepCell, TrainOneStepWithLossScaleCell
 from pipesim.runtime.precision import Array
 
 _COUNTERS = ("global_step", "scale_sense", "cur_iter", "last_overflow_iter")

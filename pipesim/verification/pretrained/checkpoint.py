@@ -20,9 +20,9 @@ from pipesim.formats.json_text import parse_json
 from pipesim.formats.keys import Keys
 from pipesim.runtime.precision import Array, is_float
 from pipesim.spec.model import Model
+from pipesim.tensor_files import StoredTensor, open_tensors
 from pipesim.units import format_bytes
 from pipesim.verification.pretrained.families import FAMILIES, Family
-from pipesim.verification.tensor_files import StoredTensor, open_tensors
 
 # Masks and tables that older checkpoints store, and the second copy of a tied embedding.
 _NOT_PARAMETERS = (".attn.bias", ".attn.masked_bias", ".inv_freq", "lm_head.weight")

@@ -4,7 +4,7 @@ from safetensors.numpy import load_file
 
 from pipesim import nn
 from pipesim.errors import InputError
-from pipesim.nn.context import ParallelContext
+from pipesim.nn.parallel.context import ParallelContext
 from pipesim.runtime.devices import Device
 
 MODEL = {"layers": 4, "hidden": 8, "heads": 2, "vocab": 16, "tied_embeddings": True}

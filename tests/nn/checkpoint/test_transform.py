@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 from pipesim import nn
 from pipesim.errors import InputError
-from pipesim.nn.layout import numbered_layout
+from pipesim.nn.parallel.layout import numbered_layout
 from tests.nn.goldens import assert_same_outcome, cases
 
 WHOLE = {"a": np.arange(16.0).reshape(4, 4), "layer-1.b": np.arange(8.0)}

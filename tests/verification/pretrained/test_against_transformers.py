@@ -7,9 +7,9 @@ import pytest
 from safetensors.numpy import save_file
 
 import pipesim
+from pipesim.diff.diagnose import diagnose
 from pipesim.resolve import simulate_scenario
 from pipesim.verification.checks import execute
-from pipesim.verification.diff.diagnose import diagnose
 from pipesim.verification.pretrained.twin import RealTwins
 
 HUB_IDS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]

@@ -1,0 +1,93 @@
+"""Groups gradients that are off by the same factor, and names the mistakes that give it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from statistics import median
+from typing import NamedTuple
+
+from pipesim.diff.findings import Finding, Kind
+from pipesim.diff.setting import Setting
+from pipesim.diff.tolerance import Ratio
+
+SMALLEST_LOSS_SCALE = 32  # smaller powers of two are more likely some size of the layout
+NO_CAUSE = "no known cause fits"
+
+
+class Group(NamedTuple):
+    names: tuple[str, ...]
+    ratio: Ratio
+
+
+def group_by_ratio(ratios: Mapping[str, Ratio]) -> list[Group]:
+    """The surest ratios found the groups. Groups and their names keep the mapping's order."""
+    founders: list[Ratio] = []
+    founder_of = {}
+    for name, ratio in sorted(ratios.items(), key=lambda item: item[1].slack):
+        founder_of[name] = next((f for f in founders if ratio.over(f).matches(1)), ratio)
+        if founder_of[name] is ratio:
+            founders.append(ratio)
+    members: dict[Ratio, list[str]] = {}
+    for name in ratios:
+        members.setdefault(founder_of[name], []).append(name)
+    return [Group(tuple(ns), typical([ratios[name] for name in ns])) for ns in members.values()]
+
+
+def typical(ratios: list[Ratio]) -> Ratio:
+    return Ratio(median(r.value for r in ratios), median(r.slack for r in ratios))
+
+
+def explain_factor(group: Group, setting: Setting | None) -> Finding:
+    """Where sizes coincide, every mistake that gives the factor is named, the commonest first."""
+    causes = list(_causes(group.ratio, setting))
+    if causes:
+        text = "; or ".join(cause for _, cause in causes)
+        return Finding(group.names, group.ratio.value, causes[0][0], text)
+    advice = "" if setting else "; give --scenario to test it against the sizes of the run"
+    cause = f"{NO_CAUSE} a factor of {group.ratio}{advice}"
+    return Finding(group.names, group.ratio.value, "unknown", cause)
+
+
+def _causes(ratio: Ratio, setting: Setting | None) -> Iterator[tuple[Kind, str]]:
+    sized = [(k, text) for factor, k, text in _by_size(setting) if ratio.matches(factor)]
+    yield from sized
+    if ratio.value <= 0:
+        return
+    scale = 2 ** round(abs(math.log2(ratio.value)))
+    uses_a_scale = setting is not None and setting.dtype == "float16"
+    is_likely = uses_a_scale or (scale >= SMALLEST_LOSS_SCALE and not sized)
+    if scale > 1 and is_likely and ratio.matches(scale):
+        yield "loss_scale", f"a loss scale of {scale:,} was left in"
+    elif scale > 1 and is_likely and ratio.matches(1 / scale):
+        yield "loss_scale", f"a loss scale of {scale:,} was removed twice"
+    if setting and setting.microbatch_tokens:
+        tokens = setting.microbatch_tokens * setting.microbatches * setting.dp
+        # Masks leave out some of the tokens, but seldom most.
+        is_count = ratio.matches(round(ratio.value)) and tokens / 4 < ratio.value < tokens
+        if ratio.matches(tokens) or (is_count and not sized and not ratio.matches(scale)):
+            yield "token_count", f"the loss was not divided by its {ratio} unmasked tokens"
+
+
+def _by_size(setting: Setting | None) -> list[tuple[float, Kind, str]]:
+    if setting is None:
+        return []
+    count, dp = setting.microbatches, setting.dp
+    summed = f"the {count:,} micro-batches were summed, not averaged"
+    twice = f"the loss was divided twice by the {count:,} micro-batches"
+    undivided = f"the division by the data-parallel size {dp} is missing"
+    extra = f"there is an extra division by the data-parallel size {dp}"
+    causes: list[tuple[float, Kind, str]] = [
+        (count, "microbatches_summed", summed),
+        (1 / count, "microbatches_divided_twice", twice),
+        (dp, "dp_division_missing", undivided),
+        (1 / dp, "dp_division_extra", extra),
+    ]
+    if count > 1 and dp > 1:
+        causes.append((count * dp, "microbatches_summed", f"{summed}, and {undivided}"))
+        causes.append((1 / (count * dp), "microbatches_divided_twice", f"{twice}, and {extra}"))
+    for size, group in ((setting.tp, "tensor"), (setting.cp, "context")):
+        ranks = f"the {size} {group}-parallel devices"
+        causes.append((size, "group_factor", f"equal gradients were summed over {ranks}"))
+        causes.append((1 / size, "group_factor", f"parts were averaged over {ranks}, not summed"))
+    return [cause for cause in causes if cause[0] != 1]

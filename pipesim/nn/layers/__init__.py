@@ -1,0 +1,1 @@
+"""The layers and losses that users build networks from."""

@@ -1,0 +1,1 @@
+"""The wrappers, step cells and optimizers that train a network."""

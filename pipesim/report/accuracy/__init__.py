@@ -1,0 +1,1 @@
+"""Predictions beside measurements: published runs, and steps timed on this machine."""

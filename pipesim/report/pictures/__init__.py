@@ -1,0 +1,1 @@
+"""The look of all pictures, and those that several reports draw."""
