@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Self
+from typing import Any, Self
 
 from pipesim.nn.parameter import Parameter, dotted
 from pipesim.runtime.blocks import Block, Cast, Chain, Leaf, Recompute
@@ -13,9 +13,7 @@ from pipesim.runtime.lockstep import Group
 from pipesim.runtime.precision import Array
 from pipesim.runtime.weights import Sharding, Weight, WeightSpec
 
-if TYPE_CHECKING:
-    from pipesim.nn.cell import Cell
-    from pipesim.nn.layers.dropout import Dropout
+Cell = Any  # cells know their builder, and it knows only their `build` and their settings
 
 
 class Builder:
@@ -24,7 +22,7 @@ class Builder:
     group = Group()  # for tensor parallelism
     in_split_region = False
 
-    def __init__(self, dropouts: Iterable[Dropout] = ()) -> None:
+    def __init__(self, dropouts: Iterable[Cell] = ()) -> None:
         self.dropouts = list(dropouts)  # each use so far, from the start of the network
         self.copies: list[tuple[Cell, Cell]] = []  # each layer, and the copy that computes
 
@@ -40,7 +38,7 @@ class Builder:
         return weight
 
     def block(self, cell: Cell) -> Block:
-        block = cell.build(self)
+        block: Block = cell.build(self)
         return Recompute(block) if cell.recomputed else block
 
     def chain(self, *cells: Cell | None) -> Chain:
