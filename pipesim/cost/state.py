@@ -4,9 +4,18 @@ from __future__ import annotations
 
 from pipesim.cost.buckets import Runs
 from pipesim.cost.replicas import Replicas, Share
-from pipesim.cost.setup import FP32_BYTES, Setup
+from pipesim.cost.setup import BYTES_OF_DTYPE, FP32_BYTES, Setup
 from pipesim.cost.table import RankCost
+from pipesim.spec.document import Training
 from pipesim.units import GIB
+
+
+def least_bytes(training: Training) -> tuple[float, float, float]:
+    """No framework keeps less per parameter. ZeRO level n shards the last n of these.
+
+    They are weights, gradients, and Adam's moments with what a master copy adds.
+    """
+    return 2, 2, 2 * BYTES_OF_DTYPE[training.moment_dtype] + 2
 
 
 def rank_cost(replicas: Replicas, runs: Runs, layers: Runs, receive_bytes: float) -> RankCost:

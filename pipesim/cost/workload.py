@@ -5,7 +5,7 @@ A search asks for many splits of one layout, so blocks, stages and ranks are pri
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 from itertools import groupby
@@ -15,13 +15,15 @@ from pipesim.cost.blocks import Block, Redo, make_block
 from pipesim.cost.buckets import Runs, stage_sync
 from pipesim.cost.evidence import error_bars, notes
 from pipesim.cost.kernels import peak_flops
-from pipesim.cost.layers import LayerKind, tally_embedding, tally_head, tally_layer
 from pipesim.cost.network import Group
+from pipesim.cost.parts import tally_layer
+from pipesim.cost.parts.ends import tally_embedding, tally_head
 from pipesim.cost.replicas import Replicas
 from pipesim.cost.setup import FP32_BYTES, Setup
 from pipesim.cost.stages import stage_cost
 from pipesim.cost.state import rank_cost
 from pipesim.cost.table import Costs, RankCost, Send, StageCost, StageSync
+from pipesim.model.layers import LayerSpec
 from pipesim.spec.job import Job, Workload
 from pipesim.spec.profiles import Framework
 
@@ -39,9 +41,9 @@ class Contents(NamedTuple):
     shares_table: bool  # its head is tied to an embedding on the same rank
 
 
-def price_workload(job: Job, work: Workload) -> Costs:
+def price_workload(job: Job, work: Workload, layers: Sequence[LayerSpec] | None) -> Costs:
     prices, placement = layout_prices(job, work), job.placement
-    contents = list(prices.contents(work, placement))
+    contents = list(prices.contents(work, placement, layers))
     sends = prices.sends(placement)
     on_rank: list[list[Contents]] = [[] for _ in range(job.shape.ranks)]
     incoming = [0] * job.shape.ranks
@@ -80,12 +82,9 @@ class LayoutPrices:
     def __init__(self, work: Workload, framework: Framework, ranks: int) -> None:
         self.setup = setup = Setup(work, framework, ranks)
         self.replicas = Replicas(setup)
-        model = work.model
-        kinds = [LayerKind(model.has_experts(n), model.window(n)) for n in range(model.layers)]
-        distinct = list(dict.fromkeys(kinds))
-        self._kind_of_layer = bytes(map(distinct.index, kinds))
-        self._tallies = [tally_layer(setup, kind) for kind in distinct]
-        self.embedding = make_block(tally_embedding(setup), self.replicas)
+        self.spec = spec = work.model.spec
+        self._tallies = [tally_layer(setup, kind) for kind in spec.kinds]
+        self.embedding = make_block(tally_embedding(setup, spec.embedding), self.replicas)
         self.error_bars, self.notes = error_bars(setup), notes(setup)
         self.message_bytes = setup.own_hidden_bytes * work.interleave_num
         # Per instance, so that they are dropped with it.
@@ -93,15 +92,16 @@ class LayoutPrices:
         self.stage, self.sync = cache(self._stage), cache(self._sync)
         self.rank, self.sends = cache(self._rank), cache(self._sends)
 
-    def contents(self, work: Workload, placement: tuple[int, ...]) -> Iterator[Contents]:
-        shares_table = work.model.tied_embeddings and placement[0] == placement[-1]
+    def contents(
+        self, work: Workload, placement: tuple[int, ...], layers: Sequence[LayerSpec] | None = None
+    ) -> Iterator[Contents]:
+        shares_table = self.spec.head.tied and placement[0] == placement[-1]
         start, last = 0, len(placement) - 1
-        # A search probes with more layers than the model has; they are like its last.
-        kinds = self._kind_of_layer.ljust(sum(work.layers_per_stage), self._kind_of_layer[-1:])
+        kinds = bytes(map(self.spec.kinds.index, layers)) if layers else self.spec.kind_of_layer
         for stage, count in enumerate(work.layers_per_stage):
-            layers, is_last = kinds[start : start + count], stage == last
+            own, is_last = kinds[start : start + count], stage == last
             recomputed = work.recomputed_layers(stage)
-            yield Contents(layers, recomputed, stage == 0, is_last, is_last and shares_table)
+            yield Contents(own, recomputed, stage == 0, is_last, is_last and shares_table)
             start += count
 
     def runs(self, contents: Contents) -> Runs:
@@ -112,14 +112,14 @@ class LayoutPrices:
     def ideal_s(self) -> float:
         """One micro-batch's model FLOPs, spread over the pipeline, at the peak rate."""
         setup = self.setup
-        layers = sum(self._block(kind, False).flops for kind in self._kind_of_layer)
+        layers = sum(self._block(kind, False).flops for kind in self.spec.kind_of_layer)
         flops = PASSES_OF_FLOPS * (layers + self.head(False).flops)
         return flops / setup.ranks / peak_flops(setup.work.accelerator, setup.work.dtype)
 
     def tied_exchange(self, first_rank: int, last_rank: int) -> tuple[float, float]:
         """Seconds and bytes."""
         setup = self.setup
-        if not setup.model.tied_embeddings or first_rank == last_rank:
+        if not self.spec.head.tied or first_rank == last_rank:
             return 0.0, 0.0
         table = self.replicas.share(self.embedding.tensors[:1])
         scattered = setup.work.zero >= 2 or setup.framework.exchanges_tied_shards
@@ -135,7 +135,7 @@ class LayoutPrices:
         return make_block(self._tallies[kind], self.replicas, redo, work.offload)
 
     def _head(self, shares_table: bool) -> Block:
-        tally = tally_head(self.setup)
+        tally = tally_head(self.setup, self.spec.head)
         if shares_table:
             tally.tensors.pop()
         return make_block(tally, self.replicas)

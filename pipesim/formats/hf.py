@@ -8,13 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pipesim.errors import InputError, shown
+from pipesim.errors import InputError, placed_in, shown
 from pipesim.files import read_text
 from pipesim.formats.hf_families import FAMILIES, LATENT, SAME_LAYERS, SIZES, Family
-from pipesim.formats.imported import Imported, placed_in
 from pipesim.formats.json_text import parse_json
 from pipesim.formats.keys import ABSENT, Keys
-from pipesim.formats.scenario_yaml import Changes
 from pipesim.spec import values
 from pipesim.spec.model import Model
 
@@ -26,20 +24,9 @@ def model_settings(reference: str, folder: Path) -> dict[str, Any]:
     """The model mapping for a scenario's `model:`. Its `source` says what the count leaves out."""
     path = _find_config(reference, folder)
     with placed_in(path):
-        model, left_out = _read_config(Keys(parse_json(read_text(path))))
+        model, left_out = read_config(read_text(path))
     source = "; without ".join([f"Hugging Face config {reference}", *left_out])
     return {"name": _name(reference), "source": source} | model
-
-
-def import_config(path: Path, text: str, changes: Changes | None = None) -> Imported:
-    imported = Imported(path, "a Hugging Face config", changes)
-    model, imported.unmodelled = _read_config(Keys(parse_json(text)))
-    imported.put("model", model)
-    imported.is_model_only = True
-    needed = ("cluster.accelerator", "cluster.devices", "parallel.pp", "training.seq_len")
-    for key in (*needed, "training.global_batch"):
-        imported.lack(key, "a config describes only the model")
-    return imported
 
 
 def _find_config(reference: str, folder: Path) -> Path:
@@ -72,8 +59,9 @@ def _name(reference: str) -> str:
     return name[:200] if name.isprintable() and name.strip(". ") else "model"
 
 
-def _read_config(outer: Keys) -> tuple[dict[str, Any], list[str]]:
+def read_config(text: str) -> tuple[dict[str, Any], list[str]]:
     """The model's settings, and the parts of it that they leave out."""
+    outer = Keys(parse_json(text))
     nested = bool(outer.get("text_config"))
     config = outer.section("text_config") if nested else outer
     name = config.word("model_type") or (nested and f"{outer.word('model_type')}_text")

@@ -1,12 +1,15 @@
-"""The shape of a decoder-only transformer, and the parameters that follow from it."""
+"""The shape of a decoder-only transformer, as keys, and the layers that they stand for."""
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from pipesim.errors import InputError
+from pipesim.model import parts
+from pipesim.model.layers import LayerSpec, ModelSpec
 from pipesim.spec.section import Section
 from pipesim.spec.values import Count, CountOrZero, Flag, Text, one_of, whole_between
 
@@ -97,60 +100,51 @@ class Model(Section):
             )
         return self
 
-    def has_experts(self, layer: int) -> bool:
-        return self.experts > 0 and layer >= self.dense_layers
-
-    def window(self, layer: int) -> int | None:
-        is_full = self.full_attention_every and (layer + 1) % self.full_attention_every == 0
-        return None if is_full else self.sliding_window
+    @property
+    def spec(self) -> ModelSpec:
+        return model_spec(self)
 
     @property
     def parameters(self) -> int:
-        layers = sum(self.layer_parameters(layer) for layer in range(self.layers))
-        head = 0 if self.tied_embeddings else self.vocab * self.hidden
-        return self.embedding_parameters + layers + self.norm_parameters + head
-
-    @property
-    def embedding_parameters(self) -> int:
-        rows = self.vocab + self.learned_positions
-        return rows * self.hidden + self.embedding_norm * self.norm_parameters
-
-    @property
-    def norm_parameters(self) -> int:
-        return self.hidden * (2 if self.norm == "layer" else 1)
-
-    @property
-    def attention_parameters(self) -> int:
-        if latent := self.latent_attention:
-            queries = self.heads * (self.head_dim + latent.rope_dim)
-            rank = latent.query_rank
-            return (
-                ((self.hidden + 1 + queries) * rank if rank else self.hidden * queries)
-                + self.hidden * (latent.kv_rank + latent.rope_dim)
-                + latent.kv_rank * (1 + self.heads * (self.head_dim + latent.value_dim))
-                + self.heads * latent.value_dim * self.hidden
-            )
-        qkv = (self.heads + 2 * self.kv_heads) * self.head_dim
-        output = (self.heads * self.head_dim + self.attention_output_bias) * self.hidden
-        return (self.hidden + self.qkv_bias) * qkv + output + self.qk_norm * 2 * self.head_dim
-
-    def mlp_parameters(self, width: int) -> int:
-        inputs = (1 + self.gated_mlp) * width
-        return (self.hidden + self.mlp_bias) * inputs + (width + self.mlp_bias) * self.hidden
+        return self.spec.parameters
 
     @property
     def divisible_heads(self) -> int:
         """Those that tensor parallelism must divide. Latent attention has no groups."""
         return self.heads if self.latent_attention else self.kv_heads
 
-    def routed_parameters(self, layer: int) -> int:
-        """Those of the layer's routed experts, which expert parallelism divides."""
-        return self.has_experts(layer) * self.experts * self.mlp_parameters(self.expert_ffn_hidden)
 
-    def layer_parameters(self, layer: int) -> int:
-        common = self.attention_parameters + self.norms_per_layer * self.norm_parameters
-        if not self.has_experts(layer):
-            return common + self.mlp_parameters(self.ffn_hidden)
-        shared = self.shared_experts * self.mlp_parameters(self.expert_ffn_hidden)
-        router = (self.experts + self.shared_expert_gate) * self.hidden
-        return common + router + shared + self.routed_parameters(layer)
+@lru_cache(maxsize=64)  # not on the instance, where `model_copy` would copy a stale value
+def model_spec(model: Model) -> ModelSpec:
+    """The only reader of the keys that say what layer n is."""
+    hidden, norm = model.hidden, parts.NormSpec(model.hidden, bias=model.norm == "layer")
+    layers = (
+        LayerSpec((_attention(model, n), _feed_forward(model, n)), norm, model.norms_per_layer)
+        for n in range(model.layers)
+    )
+    first_norm = norm if model.embedding_norm else None
+    embedding = parts.EmbeddingSpec(hidden, model.vocab, model.learned_positions, first_norm)
+    head = parts.HeadSpec(hidden, model.vocab, norm, model.tied_embeddings)
+    return ModelSpec(embedding, tuple(layers), head)
+
+
+def _attention(model: Model, layer: int) -> parts.Part:
+    is_full = model.full_attention_every and (layer + 1) % model.full_attention_every == 0
+    common = {key: getattr(model, key) for key in ("hidden", "heads", "head_dim")} | {
+        "window": None if is_full else model.sliding_window,
+        "rotary": not model.learned_positions,
+        "output_bias": model.attention_output_bias,
+    }
+    if model.latent_attention:
+        return parts.LatentAttentionSpec(**common, **dict(model.latent_attention))
+    return parts.AttentionSpec(
+        **common, kv_heads=model.kv_heads, qkv_bias=model.qkv_bias, qk_norm=model.qk_norm
+    )
+
+
+def _feed_forward(model: Model, layer: int) -> parts.Part:
+    routed = model.experts > 0 and layer >= model.dense_layers
+    width = model.expert_ffn_hidden if routed else model.ffn_hidden
+    mlp = parts.MlpSpec(model.hidden, width, model.gated_mlp, model.mlp_bias)
+    shared = model.shared_experts, model.shared_expert_gate
+    return parts.MoeSpec(model.hidden, model.experts, model.top_k, mlp, *shared) if routed else mlp

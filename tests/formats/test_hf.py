@@ -66,7 +66,7 @@ def test_a_nested_config_takes_its_familys_defaults(read):
     text |= {"num_attention_heads": 32, "num_key_value_heads": 16, "head_dim": 128}
     model = read({"model_type": "gemma3", "text_config": text, "vision_config": {"size": 1}})
     assert model.parameters == 27_009_346_304
-    assert [model.window(layer) for layer in (4, 5)] == [4096, None]
+    assert [layer.parts[0].window for layer in model.spec.layers[4:6]] == [4096, None]
     assert "without the vision tower" in model.source
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pipesim.cost.kernels import BACKWARD_ATTENTION_FLOPS
 from pipesim.cost.operators import FORWARD, INPUT, Exchange, Tally
 from pipesim.cost.setup import FP32_BYTES
-from pipesim.spec.model import LatentAttention
+from pipesim.model.parts import Attending, AttentionSpec, LatentAttentionSpec
 
 RANDOM_MASK_SLOWDOWN = 2.0  # drawing dropout's mask takes about as long again as moving its bytes
 
@@ -25,19 +25,47 @@ class Heads(NamedTuple):
         return self.keys * (self.key_dim + self.value_dim)
 
 
-def add_attention(tally: Tally, window: int | None) -> None:
-    setup, model = tally.setup, tally.setup.model
-    latent = model.latent_attention
-    heads = _project_latent(tally, latent) if latent else _project(tally)
+def add_attention(tally: Tally, part: AttentionSpec) -> None:
+    setup = tally.setup
+    tp, size = setup.work.tp, part.head_dim
+    heads = Heads(part.heads // tp, part.kv_heads // tp, size, size)
+    parts = [heads.queries * size, heads.keys * size, heads.keys * size]
+    tally.linear(part.hidden, parts, "columns", bias=part.qkv_bias, redone=parts[1] / sum(parts))
+    for count in (heads.queries, heads.keys) if part.qk_norm else ():
+        tally.inner_norm(setup.tokens * count, size)
+    _attend(tally, part, heads)
+
+
+def add_latent_attention(tally: Tally, part: LatentAttentionSpec) -> None:
+    """Every device computes the low-rank vectors; only their expansions are split."""
+    setup = tally.setup
+    count = part.heads // setup.work.tp
+    heads = Heads(count, count, part.head_dim + part.rope_dim, part.value_dim)
+
+    def compress(rank: int, unnormed: int, saves_input: bool) -> None:
+        tally.linear(part.hidden, [rank + unnormed], "none", saves_input=saves_input)
+        tally.inner_norm(setup.own_tokens, rank)
+
+    if part.query_rank:
+        compress(part.query_rank, 0, saves_input=True)
+    tally.linear(part.query_rank or part.hidden, [count * heads.key_dim], "columns", redone=1)
+    compress(part.kv_rank, part.rope_dim, saves_input=False)
+    tally.linear(part.kv_rank, [count * (part.head_dim + part.value_dim)], "columns", redone=1)
+    _attend(tally, part, heads)
+
+
+def _attend(tally: Tally, part: Attending, heads: Heads) -> None:
+    """From queries, keys and values to the output."""
+    setup = tally.setup
     token_bytes = setup.tokens * setup.value_bytes
     inputs = token_bytes * (heads.queries * heads.key_dim + heads.key_value_width)
     output = token_bytes * heads.queries * heads.value_dim
-    if not model.learned_positions:
+    if part.rotary:
         rotated = token_bytes * (heads.queries + heads.keys) * heads.key_dim
         tally.elementwise(2 * rotated, 2 * rotated)
 
     length = setup.work.seq_len
-    span = min(window or length, length)
+    span = min(part.window or length, length)
     keys_seen = span * (1 - span / length / 2)  # on average, under the causal mask
     rows = setup.tokens * heads.queries
     tally.flops += 2 * rows * keys_seen * (heads.key_dim + heads.value_dim)
@@ -54,37 +82,8 @@ def add_attention(tally: Tally, window: int | None) -> None:
     tally.stored_bytes += output
     _ring(tally, token_bytes * heads.key_value_width, forward_s, backward_s)
 
-    width, bias = heads.queries * heads.value_dim, model.attention_output_bias
-    tally.linear(width, [model.hidden], "rows", bias=bias, redone=1)
-
-
-def _project(tally: Tally) -> Heads:
-    setup, model = tally.setup, tally.setup.model
-    tp, size = setup.work.tp, model.head_dim
-    heads = Heads(model.heads // tp, model.kv_heads // tp, size, size)
-    parts = [heads.queries * size, heads.keys * size, heads.keys * size]
-    tally.linear(model.hidden, parts, "columns", bias=model.qkv_bias, redone=parts[1] / sum(parts))
-    for count in (heads.queries, heads.keys) if model.qk_norm else ():
-        tally.inner_norm(setup.tokens * count, size)
-    return heads
-
-
-def _project_latent(tally: Tally, latent: LatentAttention) -> Heads:
-    """Every device computes the low-rank vectors; only their expansions are split."""
-    setup, model = tally.setup, tally.setup.model
-    count = model.heads // setup.work.tp
-    heads = Heads(count, count, model.head_dim + latent.rope_dim, latent.value_dim)
-
-    def compress(rank: int, unnormed: int, saves_input: bool) -> None:
-        tally.linear(model.hidden, [rank + unnormed], "none", saves_input=saves_input)
-        tally.inner_norm(setup.own_tokens, rank)
-
-    if latent.query_rank:
-        compress(latent.query_rank, 0, saves_input=True)
-    tally.linear(latent.query_rank or model.hidden, [count * heads.key_dim], "columns", redone=1)
-    compress(latent.kv_rank, latent.rope_dim, saves_input=False)
-    tally.linear(latent.kv_rank, [count * (model.head_dim + latent.value_dim)], "columns", redone=1)
-    return heads
+    width = heads.queries * heads.value_dim
+    tally.linear(width, [part.hidden], "rows", bias=part.output_bias, redone=1)
 
 
 def _flash_core(tally: Tally, heads: Heads, keys_seen: float, moved: float) -> tuple[float, float]:

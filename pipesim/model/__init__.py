@@ -1,0 +1,1 @@
+"""What a model is made of. No hardware and no times."""
