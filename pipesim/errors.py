@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from os import PathLike
+from pathlib import Path
 from typing import Self
 
 
@@ -64,3 +66,13 @@ def shown(value: object, limit: int = 60) -> str:
     """A user's value, short enough to quote in a message."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[: limit - 3]}..."
+
+
+@contextmanager
+def placed_in(file: Path) -> Iterator[None]:
+    """Make an error name the file, unless it names another."""
+    try:
+        yield
+    except InputError as error:
+        error.file = error.file or file
+        raise

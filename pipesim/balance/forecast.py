@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from pipesim.balance.paths import Chain, rank_chains
-from pipesim.balance.rates import COLUMNS, FIXED, HELD, KEPT, SCRATCH, STATIC, Rates
+from pipesim.balance.rates import FIXED, Rates
 from pipesim.graph.tasks import TaskGraph
 from pipesim.schedule.actions import KIND, MICROBATCH, STAGE, Ints, Pass
 from pipesim.sim.durations import Floats
@@ -46,7 +46,7 @@ class Forecast:
         self._earlier_on_rank = np.triu(self._on_rank @ self._on_rank.T, 1)
         certain, likely = rank_chains(graph, rates)
         self.chains: dict[Form, Floats] = {"certain": certain, "likely": likely}
-        static = rates.steps[None, ..., STATIC]
+        static = rates.static_bytes[None]
         self.peaks: dict[Form, Floats] = {"certain": static, "likely": static}
         self._moments: set[bytes] = set()
 
@@ -61,7 +61,7 @@ class Forecast:
         if moments.tobytes() in self._moments:
             return
         self._moments.add(moments.tobytes())
-        peak = self.rates.steps[..., STATIC] + self._held_at(memories, moments)
+        peak = self.rates.static_bytes + self._held_at(memories, moments)
         missed = [m.peak_bytes for m in memories] - (peak * contents).sum(axis=1) @ self._on_rank
         likely = peak.copy()
         likely[:, FIXED] += (missed / self._on_rank.sum(axis=0))[self._rank_of]
@@ -69,20 +69,20 @@ class Forecast:
         self.peaks["likely"] = np.concatenate([self.peaks["likely"], likely[None]])
 
     def _held_at(self, memories: tuple[RankMemory, ...], moments: Ints) -> Floats:
-        stages, _, variants, _ = self.rates.passes.shape
-        counts = np.zeros((stages, variants, COLUMNS))
+        stages, _, variants = self.rates.held_bytes.shape
         done = np.concatenate([m.row[:at] for m, at in zip(memories, moments, strict=True)])
         now = np.array([m.row[at] for m, at in zip(memories, moments, strict=True)])
         variant_of = self.rates.variant_of_microbatch
         slot = done[:, STAGE] * variants + variant_of[done[:, MICROBATCH]]
-        for column, change in ((HELD, _HELD_CHANGE), (KEPT, _KEPT_CHANGE)):
-            total = np.bincount(slot, change[done[:, KIND]], stages * variants)
-            counts[..., column] = total.reshape(stages, variants)
-        active = (now[:, STAGE], variant_of[now[:, MICROBATCH]])
-        counts[(*active, HELD)] += now[:, KIND] == Pass.FORWARD
-        counts[(*active, SCRATCH + now[:, KIND])] = 1
-        held: Floats = np.einsum("svc,sdvc->sd", counts, self.rates.passes)
-        return held
+        held, kept = (
+            np.bincount(slot, change[done[:, KIND]], stages * variants).reshape(stages, 1, variants)
+            for change in (_HELD_CHANGE, _KEPT_CHANGE)
+        )
+        sizes: Floats = (held * self.rates.held_bytes + kept * self.rates.kept_bytes).sum(axis=2)
+        stage, variant, kind = now[:, STAGE], variant_of[now[:, MICROBATCH]], now[:, KIND]
+        sizes[stage] += self.rates.held_bytes[stage, :, variant] * (kind == Pass.FORWARD)[:, None]
+        sizes[stage] += self.rates.scratch_bytes[stage, :, variant, kind]
+        return sizes
 
     def outlook(self, splits: Ints, form: Form) -> Outlook:
         contents = self.rates.contents(splits, self.recomputed(splits, self.levels(splits, form)))

@@ -10,16 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipesim.balance.rates import (
-    COLUMNS,
-    FIXED,
-    HIDDEN,
-    HIDEABLE,
-    SYNC,
-    UPDATE,
-    Rates,
-    sync_seconds,
-)
+from pipesim.balance.rates import FIXED, Rates, sync_seconds
 from pipesim.cost.table import Costs
 from pipesim.graph.tasks import NOTHING, Kind, TaskGraph
 from pipesim.schedule.actions import Ints
@@ -27,6 +18,9 @@ from pipesim.sim.durations import Floats
 from pipesim.sim.timeline import Timeline
 
 _TRAFFIC = (Kind.REDUCE, Kind.GATHER, Kind.EXCHANGE_TIED)
+# Tasks are counted by kind, and then the forwards and the backwards among them that are paired.
+_PAIRED = Kind.SEND_GRADIENT + 1
+_COLUMNS = _PAIRED + 2
 
 
 class Chain(NamedTuple):
@@ -50,11 +44,11 @@ def rank_chains(graph: TaskGraph, rates: Rates) -> tuple[Floats, Floats]:
             first, last = graph.tasks(graph.passes_of(rank)[[0, -1]])
             fill = counts[rank, : first.stage, rates.variant_of_microbatch[first.index]]
             fill[:, [Kind.FORWARD, Kind.SEND_ACTIVATION]] += 1
-            fill[:, HIDDEN] -= pairs
+            fill[:, _PAIRED] -= pairs
             if last.kind == Kind.BACKWARD:
                 drain = counts[rank, :, rates.variant_of_microbatch[last.index]]
                 drain[: last.stage, backward] += 1
-                drain[: last.stage, HIDDEN + 1] -= pairs
+                drain[: last.stage, _PAIRED + 1] -= pairs
                 drain[1 : last.stage + 1, Kind.SEND_GRADIENT] += 1
     return _seconds(counts, rates)
 
@@ -73,11 +67,11 @@ def critical_chain(timeline: Timeline, rates: Rates, contents: Floats) -> Chain:
         certain = np.zeros_like(passes)
     kind, stage = graph.kind[tasks], graph.stage[tasks]
     updates = np.isin(graph.schedule.placement, graph.rank[tasks[kind == Kind.UPDATE]])
-    update = rates.steps[..., UPDATE] * updates[:, None]
+    update = rates.update_s * updates[:, None]
     syncs = (kind == Kind.REDUCE) | (kind == Kind.GATHER)
     exposed_s = np.bincount(stage[syncs], timeline.seconds[tasks[syncs]], len(updates))
     exposed_share = exposed_s / np.maximum(sync_seconds(timeline.costs), 1e-30)
-    closing = update + rates.steps[..., SYNC] * exposed_share[:, None]
+    closing = update + rates.sync_s * exposed_share[:, None]
     closing[0, FIXED] += timeline.step_time_s - ((passes + closing) * contents).sum()
     if graph.options.sync_optimizer:
         certain += update
@@ -115,24 +109,22 @@ def _chain_to(timeline: Timeline, task: int) -> Ints:
 
 def _seconds(counts: Floats, rates: Rates) -> tuple[Floats, Floats]:
     """By stage and content: the certain seconds, and the likely ones."""
-    unpaired = np.einsum("...svc,sdvc->...sd", counts[..., :HIDDEN], rates.passes[..., :HIDDEN])
-    certain, likely = (
-        np.einsum(
-            "...svc,sdvc->...sd", counts[..., HIDDEN:HIDEABLE], rates.passes[..., at : at + 2]
-        )
-        for at in (HIDEABLE, HIDDEN)
+    tasks, pairs = counts[..., :_PAIRED], counts[..., _PAIRED:]
+    unpaired, certain, likely = (
+        np.einsum("...svc,sdvc->...sd", *factors)
+        for factors in ((tasks, rates.seconds), (pairs, rates.hideable_s), (pairs, rates.hidden_s))
     )
     return unpaired + certain, unpaired + likely
 
 
 def _counts(graph: TaskGraph, rates: Rates, tasks: Ints) -> Floats:
-    """How often these tasks use each column of the rates, by stage and variant."""
+    """How many of these tasks are in each column, by stage and variant."""
     tasks = tasks[graph.kind[tasks] <= Kind.SEND_GRADIENT]
-    stages, _, variants, _ = rates.passes.shape
-    size, kind, paired = stages * variants * COLUMNS, graph.kind[tasks], graph.paired[tasks]
-    row = COLUMNS * (
+    stages, _, variants, _ = rates.seconds.shape
+    size, kind, paired = stages * variants * _COLUMNS, graph.kind[tasks], graph.paired[tasks]
+    row = _COLUMNS * (
         graph.stage[tasks] * variants + rates.variant_of_microbatch[graph.index[tasks]]
     )
-    hidden = np.bincount((row + HIDDEN + np.sign(kind))[paired], minlength=size)
+    hidden = np.bincount((row + _PAIRED + np.sign(kind))[paired], minlength=size)
     counts = np.bincount(row + kind, minlength=size) - hidden
-    return counts.reshape(stages, variants, COLUMNS).astype(np.float64)
+    return counts.reshape(stages, variants, _COLUMNS).astype(np.float64)

@@ -10,31 +10,36 @@ its kept layers of each kind, and its recomputed layers of each kind.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 import numpy as np
 
 from pipesim.cost.price import price
 from pipesim.cost.table import Costs, RankCost, StageCost
+from pipesim.model.layers import LayerSpec
 from pipesim.schedule.actions import Ints
 from pipesim.sim.durations import Floats
 from pipesim.spec.document import Recompute
 from pipesim.spec.job import Job, Workload
-from pipesim.spec.model import Model
 
 FIXED, OCCUPIED, LAYERS = range(3)  # the contents of a stage; LAYERS is the first of several
-# The columns of `Rates.passes`. The first six are numbered as the kinds of task are. What a pair
-# hides of a forward and of a backward does not quite add up, but the most that it can hide does.
-HIDDEN, HIDEABLE, HELD, KEPT, SCRATCH, COLUMNS = 6, 8, 10, 11, 12, 16
-STATIC, BUFFERS, UPDATE, SYNC = range(4)  # the columns of `Rates.steps`
 
 
 @dataclass(frozen=True, eq=False)
 class Rates:
-    """A rank's static bytes and update time are shared equally among its stages."""
+    """Arrays by stage and content. A rank's bytes and update are shared equally by its stages."""
 
-    passes: Floats  # by stage, content, variant and column: per micro-batch
-    steps: Floats  # by stage, content and column: per step
+    # Per micro-batch, and also by variant:
+    seconds: Floats  # and by kind of task, from the forward to the sent gradient
+    hidden_s: Floats  # what a pair hides of a forward and of a backward; it does not quite add up
+    hideable_s: Floats  # the most that a pair can hide, which does
+    held_bytes: Floats
+    kept_bytes: Floats
+    scratch_bytes: Floats  # and by pass
+    # Per step:
+    static_bytes: Floats
+    update_s: Floats
+    sync_s: Floats
+
     kinds_before: Floats  # by layer and kind: how many earlier layers have that kind
     variant_of_microbatch: Ints
     empty: Costs  # of the job without layers
@@ -46,7 +51,7 @@ class Rates:
     def contents(self, splits: Ints, recomputed: Ints) -> Floats:
         """By split, stage and content. A stage recomputes its first layers."""
         kinds = self.kinds_before.shape[1]
-        contents = np.empty((*splits.shape, self.steps.shape[1]))
+        contents = np.empty((*splits.shape, self.sync_s.shape[1]))
         contents[..., FIXED] = 1
         contents[..., OCCUPIED] = splits > 0
         if kinds == 1:
@@ -69,48 +74,32 @@ def rates_of(job: Job) -> Rates:
     """Kept and recomputed layers are told apart only if the job can have both."""
     work = job.work
     assert isinstance(work, Workload)
-    models, kinds_before = _layer_kinds(work.model)
-    stages = len(job.placement)
+    spec, stages = work.model.spec, len(job.placement)
     counted = work.recompute == "auto" or isinstance(work.recompute, tuple)
     modes: list[Recompute] = ["none", "full"] if counted else [work.recompute]
 
-    def priced(model: Model, layers: int, recompute: Recompute) -> Costs:
-        probe = replace(work, model=model, layers_per_stage=(layers,) * stages, recompute=recompute)
-        return price(replace(job, work=probe))
+    def priced(layers: tuple[LayerSpec, ...], recompute: Recompute) -> Costs:
+        probe = replace(work, layers_per_stage=(len(layers),) * stages, recompute=recompute)
+        return price(replace(job, work=probe), layers * stages)
 
-    empty = priced(models[0], 0, modes[0])
-    probes = [empty, empty, *(priced(model, 1, mode) for mode in modes for model in models)]
+    empty = priced((), modes[0])
+    probes = [empty, empty, *(priced((kind,), mode) for mode in modes for kind in spec.kinds)]
     passes, steps = _pass_columns(probes), _step_columns(probes, job.placement)
     passes[:, OCCUPIED:] -= passes[:, :OCCUPIED]
     steps[:, OCCUPIED:] -= steps[:, :OCCUPIED]
+    seconds, hidden, hideable, held, kept, scratch = np.split(passes, _PASS_FIELD_ENDS, axis=-1)
+    static, buffers, update, sync = np.moveaxis(steps, -1, 0)
     # Layers use their workspace and buffers in turn, so these count once, at their smallest.
-    steps[:, LAYERS:, STATIC] -= steps[:, LAYERS:, BUFFERS]
-    steps[:, OCCUPIED, STATIC] = steps[:, LAYERS:, BUFFERS].min(axis=1)
-    passes[:, OCCUPIED, :, SCRATCH:] = passes[:, LAYERS:, :, SCRATCH:].min(axis=1)
-    passes[:, LAYERS:, :, SCRATCH:] = 0
+    static[:, LAYERS:] -= buffers[:, LAYERS:]
+    static[:, OCCUPIED] = buffers[:, LAYERS:].min(axis=1)
+    scratch[:, OCCUPIED] = scratch[:, LAYERS:].min(axis=1)
+    scratch[:, LAYERS:] = 0
     # The embedding's backward comes last, when more layers have freed more.
-    passes[0, OCCUPIED, :, SCRATCH + 1 :] = -passes[0, FIXED, :, SCRATCH + 1 :]
+    scratch[0, OCCUPIED, :, 1:] = -scratch[0, FIXED, :, 1:]
+    is_kind = np.array([-1, *spec.kind_of_layer])[:, None] == np.arange(len(spec.kinds))
     variants = np.array(empty.variant_of_microbatch or (0,) * job.shape.microbatches)
-    return Rates(passes, steps, kinds_before, variants, empty)
-
-
-@lru_cache(maxsize=16)
-def _layer_kinds(model: Model) -> tuple[list[Model], Floats]:
-    """For each kind of layer a model that has no other, and the running count of the kinds."""
-    of_layer = [(model.has_experts(layer), model.window(layer)) for layer in range(model.layers)]
-    kinds = list(dict.fromkeys(of_layer))
-    models = [
-        model.model_copy(
-            update={
-                "dense_layers": 0 if routed or not model.experts else 10**9,
-                "sliding_window": window,
-                "full_attention_every": None,
-            }
-        )
-        for routed, window in kinds
-    ]
-    is_kind = np.array([[own == kind for kind in kinds] for own in [None, *of_layer]], np.float64)
-    return models, is_kind.cumsum(axis=0)
+    per_pass = seconds, hidden, hideable, held[..., 0], kept[..., 0], scratch
+    return Rates(*per_pass, static, update, sync, is_kind.cumsum(0, np.float64), variants, empty)
 
 
 def _pass_columns(probes: list[Costs]) -> Floats:
@@ -121,8 +110,11 @@ def _pass_columns(probes: list[Costs]) -> Floats:
             rows[id(cost)] = _pass_row(cost)
     number = {key: position for position, key in enumerate(rows)}
     table = np.array(list(rows.values()))[[number[id(cost)] for cost in costs]]
-    by_probe = table.reshape(len(probes), len(probes[0].variants), -1, COLUMNS)
+    by_probe = table.reshape(len(probes), len(probes[0].variants), -1, table.shape[1])
     return by_probe.transpose(2, 0, 1, 3).copy()
+
+
+_PASS_FIELD_ENDS = [6, 8, 10, 11, 12]  # in `_pass_row`
 
 
 def _pass_row(cost: StageCost) -> list[float]:
@@ -142,9 +134,9 @@ def _pass_row(cost: StageCost) -> list[float]:
 def _step_columns(probes: list[Costs], placement: tuple[int, ...]) -> Floats:
     rank_of = np.array(placement)
     by_rank = np.array([list(map(_rank_row, probe.ranks)) for probe in probes])
-    steps = np.empty((len(placement), len(probes), SYNC + 1))
-    steps[..., :SYNC] = (by_rank / np.bincount(rank_of)[:, None])[:, rank_of].transpose(1, 0, 2)
-    steps[..., SYNC] = np.transpose([sync_seconds(probe) for probe in probes])
+    steps = np.empty((len(placement), len(probes), by_rank.shape[-1] + 1))
+    steps[..., :-1] = (by_rank / np.bincount(rank_of)[:, None])[:, rank_of].transpose(1, 0, 2)
+    steps[..., -1] = np.transpose([sync_seconds(probe) for probe in probes])
     return steps
 
 

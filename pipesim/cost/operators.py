@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from pipesim.cost.network import Collective, Group
 from pipesim.cost.setup import FP32_BYTES, Setup
+from pipesim.model.parts import NormSpec
 
 FORWARD, INPUT, WEIGHT = range(3)  # the phases of an operator
 Cause = Literal["tensor", "context", "expert", "data"]
@@ -72,13 +73,12 @@ class Tally:
         self.saved_bytes += saved
         self.tail_s *= not saved
 
-    def norm(self) -> None:
+    def norm(self, norm: NormSpec) -> None:
         """Of the hidden state."""
-        setup = self.setup
-        size, model = setup.own_hidden_bytes, setup.model
+        size = self.setup.own_hidden_bytes
         self.elementwise(2 * size, 5 * size, saved=size)
-        vector = Tensor(model.hidden, partial=setup.sequence_parallel)
-        self.tensors += [vector] * (2 if model.norm == "layer" else 1)
+        vector = Tensor(norm.hidden, partial=self.setup.sequence_parallel)
+        self.tensors += [vector] * (1 + norm.bias)
 
     def inner_norm(self, rows: float, width: int) -> None:
         """Of heads or of a low-rank vector, inside the tensor-parallel region."""

@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 import math
 import shlex
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pipesim.errors import InputError, ScenarioError
+from pipesim.errors import InputError, ScenarioError, placed_in
 from pipesim.formats.scenario_yaml import Changes, Draft, dump_scenario, read_draft
 from pipesim.spec import values
 from pipesim.spec.document import MAX_RANKS
@@ -213,16 +213,6 @@ class Imported:
                     f"{written} {ep} reaches beyond the {dp} replicas; it is simulated as ep "
                     f"{within} with tp {tp}, which leaves a device {memory} weights"
                 )
-
-
-@contextmanager
-def placed_in(file: Path) -> Iterator[None]:
-    """Make an error name the file, unless it names another."""
-    try:
-        yield
-    except InputError as error:
-        error.file = error.file or file
-        raise
 
 
 def _one_line(text: str) -> str:

@@ -7,10 +7,10 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pipesim.errors import InputError
+from pipesim.errors import InputError, placed_in
 from pipesim.files import MAX_TEXT_BYTES, read_text
-from pipesim.formats.hf import import_config
-from pipesim.formats.imported import Imported, placed_in
+from pipesim.formats.hf import read_config
+from pipesim.formats.imported import Imported
 from pipesim.formats.megatron.log import COLOUR_CODE, MAX_LOG_BYTES, import_log, is_log
 from pipesim.formats.megatron.script import import_script
 from pipesim.formats.mindformers.config import import_mindformers
@@ -68,7 +68,7 @@ def _import_file(path: Path, changes: Changes, variables: Mapping[str, str]) -> 
     untitled = _TITLE.sub(lambda title: "\n" * title[0].count("\n"), text)
     text = untitled if _AFTER_TITLE.match(untitled) else text
     if _JSON.match(text) and not _MINDFORMERS.search(text):
-        return import_config(path, text, changes)
+        return _import_config(path, text, changes)
     if _SCENARIO.search(text) and not _MINDFORMERS.search(text):
         raise InputError("is a scenario already; give it to `pipesim run` or `pipesim plan`")
     if _TORCHTITAN.search(text):
@@ -80,6 +80,17 @@ def _import_file(path: Path, changes: Changes, variables: Mapping[str, str]) -> 
     if _SCHEDULE.match(text):
         return _import_schedule(path, changes)
     raise InputError(f"is not a file that pipesim imports; give {_KINDS}")
+
+
+def _import_config(path: Path, text: str, changes: Changes) -> Imported:
+    imported = Imported(path, "a Hugging Face config", changes)
+    model, imported.unmodelled = read_config(text)
+    imported.put("model", model)
+    imported.is_model_only = True
+    needed = ("cluster.accelerator", "cluster.devices", "parallel.pp", "training.seq_len")
+    for key in (*needed, "training.global_batch"):
+        imported.lack(key, "a config describes only the model")
+    return imported
 
 
 def _import_schedule(path: Path, changes: Changes) -> Imported:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipesim.cost.setup import BYTES_OF_DTYPE
+from pipesim.cost.state import least_bytes
 from pipesim.search.habits import Outlines, habits_of, idle_microbatches, outlines_of
 from pipesim.search.probes import Part, Probes, State
 from pipesim.search.space import Layout, Option, Space
@@ -38,12 +38,9 @@ class Estimator:
         self._capacity_bytes = space.cluster.accelerator.memory_gib * GIB
         what_if = space.document.what_if
         self._is_plain = not (what_if.ranks or what_if.seq_lens)  # else it may run faster
-        self._routed = sum(map(space.model.routed_parameters, range(self.layers)))
+        self._routed = space.model.spec.routed_parameters
         self._dense = space.model.parameters - self._routed
-        # No framework keeps less per parameter: weights, gradients, and Adam's moments with what
-        # a master copy adds. ZeRO level n shards the last n of them.
-        moment_bytes = 2 * BYTES_OF_DTYPE[space.document.training.moment_dtype]
-        self._least_bytes = (2, 2, moment_bytes + 2)
+        self._least_bytes = least_bytes(space.document.training)
         self._habits = cache(lambda option: habits_of(option.job))
         self._outlines_of: dict[tuple[int, int], Outlines] = {}
 

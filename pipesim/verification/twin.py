@@ -110,7 +110,7 @@ def twin_of(
         tolerance=TOLERANCE if np.dtype(dtype) == np.float64 else 1e-4,
         options={"seed": seed, "regather_inputs": result.job.framework.regathers_inputs},
         cut=_what_was_cut(schedule, kept),
-        not_executed=not_executed(result),
+        not_executed=not_executed(result) + _lacking(given.model, work.model),
         shared=shared,
     )
 
@@ -200,6 +200,11 @@ def _smaller_model(model: Model, layers: int, hidden: int, seq_len: int) -> Mode
         "learned_positions": model.learned_positions and seq_len,
     }
     return model.model_copy(update=sizes)
+
+
+def _lacking(model: Model, small: Model) -> tuple[str, ...]:
+    real, run = ({p.title for kind in m.spec.kinds for p in kind.parts} for m in (model, small))
+    return tuple(sorted(real - run))
 
 
 def _affordable(schedule: Schedule, passes_per_visit: int, most: int | None) -> Schedule:

@@ -107,7 +107,7 @@ def test_tensor_traffic_is_four_all_reduces_a_layer():
 @pytest.mark.parametrize(("zero", "scatters", "gathers"), [(1, 1, 1), (2, 8, 1), (3, 8, 16)])
 def test_zero_levels_communicate_as_often_as_they_must(zero, scatters, gathers):
     job = job_of({"parallel.zero": zero})
-    moved, parameters = step_traffic(job, job.work), 2 * job.work.model.layer_parameters(0)
+    moved, parameters = step_traffic(job, job.work), 2 * job.work.model.spec.layers[0].parameters
     assert moved[Flow(1, "data", "reduce_scatter")] == scatters * 4 * parameters
     assert moved[Flow(1, "data", "all_gather")] == gathers * 2 * parameters
 

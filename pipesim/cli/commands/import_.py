@@ -14,7 +14,7 @@ from pipesim.cli.console import (
     refuse_to_replace,
     warn,
 )
-from pipesim.errors import InputError, shown
+from pipesim.errors import InputError, placed_in, shown
 from pipesim.formats.scenario_yaml import parse_changes
 
 
@@ -46,7 +46,6 @@ def command(
 
     No script is executed.
     """
-    from pipesim.formats.imported import placed_in
     from pipesim.formats.imports import import_files
 
     refuse_to_replace(output, *files)

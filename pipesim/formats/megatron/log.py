@@ -7,9 +7,9 @@ import statistics
 from contextlib import suppress
 from pathlib import Path
 
-from pipesim.errors import InputError
+from pipesim.errors import InputError, placed_in
 from pipesim.files import read_text
-from pipesim.formats.imported import Imported, Measured, Undecided, placed_in
+from pipesim.formats.imported import Imported, Measured, Undecided
 from pipesim.formats.megatron.arguments import Arguments
 from pipesim.formats.megatron.job import final_batch, read_job
 from pipesim.formats.scenario_yaml import Changes

@@ -10,11 +10,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pipesim.errors import shown
+from pipesim.errors import placed_in, shown
 from pipesim.files import read_text
 from pipesim.formats.hf import read_family
 from pipesim.formats.hf_families import FAMILIES, SIZES, Family, Rule
-from pipesim.formats.imported import Undecided, placed_in
+from pipesim.formats.imported import Undecided
 from pipesim.formats.json_text import parse_json
 from pipesim.formats.keys import Keys
 from pipesim.spec import values

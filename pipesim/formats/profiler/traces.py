@@ -18,9 +18,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipesim.errors import InputError
+from pipesim.errors import InputError, placed_in
 from pipesim.files import read_text
-from pipesim.formats.imported import Imported, Measured, placed_in
+from pipesim.formats.imported import Imported, Measured
 from pipesim.formats.keys import Keys
 from pipesim.formats.profiler.passes import DeviceTrace, Timed
 from pipesim.formats.scenario_yaml import Changes

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipesim.model.parts import AttentionSpec, LatentAttentionSpec
 from pipesim.nn.builder import Builder
 from pipesim.nn.cell import Cell
 from pipesim.nn.layers.dense import Dense, split_region
 from pipesim.runtime.blocks import Block, Branches, Chain
 from pipesim.runtime.precision import Array, Dtype, like, wide
-from pipesim.spec.model import LatentAttention, Model
 
 Frequencies = tuple[float, ...]  # radians per position, for each pair of rotated features
 MakeDense = Callable[[int, int, bool], Dense]
@@ -126,16 +126,18 @@ class _Reshape(Cell):
 
 
 class GroupedQueryAttention(Cell):
-    def __init__(self, model: Model, core: AttentionCore, dense: MakeDense, norm: MakeNorm) -> None:
+    def __init__(
+        self, part: AttentionSpec, core: AttentionCore, dense: MakeDense, norm: MakeNorm
+    ) -> None:
         super().__init__()
-        queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
-        self.q = dense(model.hidden, queries, model.qkv_bias).split_columns()
-        self.k = dense(model.hidden, keys, model.qkv_bias).split_columns()
-        self.v = dense(model.hidden, keys, model.qkv_bias).split_columns()
-        self.q_norm = norm(model.head_dim) if model.qk_norm else None
-        self.k_norm = norm(model.head_dim) if model.qk_norm else None
+        queries, keys = part.heads * part.head_dim, part.kv_heads * part.head_dim
+        self.q = dense(part.hidden, queries, part.qkv_bias).split_columns()
+        self.k = dense(part.hidden, keys, part.qkv_bias).split_columns()
+        self.v = dense(part.hidden, keys, part.qkv_bias).split_columns()
+        self.q_norm = norm(part.head_dim) if part.qk_norm else None
+        self.k_norm = norm(part.head_dim) if part.qk_norm else None
         self.core = core
-        self.output = dense(queries, model.hidden, model.attention_output_bias).split_rows()
+        self.output = dense(queries, part.hidden, part.output_bias).split_rows()
 
     def build(self, builder: Builder) -> Block:
         inside = builder.split()
@@ -176,26 +178,21 @@ class MultiLatentAttention(Cell):
     """Every device computes the low-rank projections, and expands them for its own heads."""
 
     def __init__(
-        self,
-        model: Model,
-        latent: LatentAttention,
-        core: AttentionCore,
-        dense: MakeDense,
-        norm: MakeNorm,
+        self, part: LatentAttentionSpec, core: AttentionCore, dense: MakeDense, norm: MakeNorm
     ) -> None:
         super().__init__()
-        hidden, heads, query_rank = model.hidden, model.heads, latent.query_rank
+        hidden, heads, query_rank = part.hidden, part.heads, part.query_rank
         self.q_down = dense(hidden, query_rank, False) if query_rank else None
         self.q_norm = norm(query_rank) if query_rank else None
         self.q = dense(query_rank or hidden, heads * core.head_dim, False).split_columns()
-        self.kv_down = dense(hidden, latent.kv_rank, False)
-        self.kv_norm = norm(latent.kv_rank)
-        expanded = heads * (model.head_dim + latent.value_dim)
-        self.kv = dense(latent.kv_rank, expanded, False).split_columns()
-        self.k_rotary = dense(hidden, latent.rope_dim, False)
-        self.share = _ShareRotaryKey(model.head_dim, latent.value_dim)
+        self.kv_down = dense(hidden, part.kv_rank, False)
+        self.kv_norm = norm(part.kv_rank)
+        expanded = heads * (part.head_dim + part.value_dim)
+        self.kv = dense(part.kv_rank, expanded, False).split_columns()
+        self.k_rotary = dense(hidden, part.rope_dim, False)
+        self.share = _ShareRotaryKey(part.head_dim, part.value_dim)
         self.core = core
-        self.output = dense(heads * latent.value_dim, hidden, False).split_rows()
+        self.output = dense(heads * part.value_dim, hidden, False).split_rows()
 
     def build(self, builder: Builder) -> Block:
         inside = builder.split()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pipesim.model.parts import MlpSpec, MoeSpec
 from pipesim.nn.builder import Builder
 from pipesim.nn.cell import Cell
 from pipesim.nn.decoder.attention import MakeDense
@@ -14,17 +15,16 @@ from pipesim.nn.layers.containers import SequentialCell
 from pipesim.nn.layers.dense import rows, split_region
 from pipesim.runtime.blocks import Block, Branches, Chain, Labels, Pending, Sum
 from pipesim.runtime.precision import Array, like, wide
-from pipesim.spec.model import Model
 
 
 class MLP(Cell):
-    def __init__(self, model: Model, width: int, activation: Activation, dense: MakeDense) -> None:
+    def __init__(self, part: MlpSpec, activation: Activation, dense: MakeDense) -> None:
         super().__init__(auto_prefix=False)
-        sizes = (model.hidden, width, model.mlp_bias)
-        self.gate = dense(*sizes).split_columns() if model.gated_mlp else None
+        sizes = (part.hidden, part.width, part.bias)
+        self.gate = dense(*sizes).split_columns() if part.gated else None
         self.up = dense(*sizes).split_columns()
-        self.activation = Gated(activation) if model.gated_mlp else activation
-        self.down = dense(width, model.hidden, model.mlp_bias).split_rows()
+        self.activation = Gated(activation) if part.gated else activation
+        self.down = dense(part.width, part.hidden, part.bias).split_rows()
 
     def build(self, builder: Builder) -> Block:
         """Inside a mixture, the region is the mixture's."""
@@ -42,17 +42,16 @@ class MixtureOfExperts(Cell):
     No token is dropped, so the result does not depend on how the batch is cut.
     """
 
-    def __init__(self, model: Model, activation: Activation, dense: MakeDense) -> None:
+    def __init__(self, part: MoeSpec, activation: Activation, dense: MakeDense) -> None:
         super().__init__(auto_prefix=False)
 
         def experts(count: int) -> SequentialCell:
-            width = model.expert_ffn_hidden
-            return SequentialCell([MLP(model, width, activation, dense) for _ in range(count)])
+            return SequentialCell([MLP(part.expert, activation, dense) for _ in range(count)])
 
-        self.top_k = model.top_k
-        self.router = dense(model.hidden, model.experts, False)
-        self.experts = experts(model.experts)
-        self.shared_experts = experts(model.shared_experts)
+        self.top_k = part.top_k
+        self.router = dense(part.hidden, part.experts, False)
+        self.experts = experts(part.experts)
+        self.shared_experts = experts(part.shared)
 
     def build(self, builder: Builder) -> Block:
         inside = builder.split()

@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from pipesim.errors import InputError
+from pipesim.model import parts
+from pipesim.model.layers import LayerSpec
 from pipesim.nn import checks
 from pipesim.nn.builder import Builder
 from pipesim.nn.cell import Cell
@@ -27,51 +29,57 @@ from pipesim.runtime.tensor_parallel import Enter, GatherColumns
 from pipesim.spec.model import Model
 
 
-class _Parts:
+class _Maker:
     """Makes the cells that all layers have in common."""
 
-    def __init__(self, model: Model, dtype: DTypeLike, norm_eps: float, activation: str) -> None:
-        self.model, self.dtype, self.norm_eps = model, float_dtype(dtype), norm_eps
+    def __init__(
+        self, dtype: DTypeLike, norm_eps: float, activation: str, frequencies: tuple[float, ...]
+    ) -> None:
+        self.dtype, self.norm_eps, self.frequencies = float_dtype(dtype), norm_eps, frequencies
         self.activation = partial(activation_of, activation)
 
     def dense(self, inputs: int, outputs: int, has_bias: bool) -> Dense:
         return Dense(inputs, outputs, normal(inputs**-0.5), "zeros", has_bias, dtype=self.dtype)
 
-    def norm(self) -> Cell:
-        kind = LayerNorm if self.model.norm == "layer" else RMSNorm
-        return kind(self.model.hidden, epsilon=self.norm_eps, dtype=self.dtype)
+    def norm(self, norm: parts.NormSpec) -> Cell:
+        kind = LayerNorm if norm.bias else RMSNorm
+        return kind(norm.hidden, epsilon=self.norm_eps, dtype=self.dtype)
 
     def inner_norm(self, width: int) -> Cell:
         return RMSNorm(width, epsilon=self.norm_eps, dtype=self.dtype)
 
-    def attention(self, layer: int, frequencies: tuple[float, ...]) -> Cell:
-        model, latent = self.model, self.model.latent_attention
-        head_dim = model.head_dim + (latent.rope_dim if latent else 0)
-        core = AttentionCore(head_dim, frequencies, model.window(layer))
-        if latent:
-            return MultiLatentAttention(model, latent, core, self.dense, self.inner_norm)
-        return GroupedQueryAttention(model, core, self.dense, self.inner_norm)
+    def attention(self, part: parts.AttentionSpec) -> Cell:
+        core = AttentionCore(part.head_dim, self.frequencies, part.window)
+        return GroupedQueryAttention(part, core, self.dense, self.inner_norm)
 
-    def mlp(self, layer: int) -> Cell:
-        if self.model.has_experts(layer):
-            return MixtureOfExperts(self.model, self.activation(), self.dense)
-        return MLP(self.model, self.model.ffn_hidden, self.activation(), self.dense)
+    def latent_attention(self, part: parts.LatentAttentionSpec) -> Cell:
+        core = AttentionCore(part.head_dim + part.rope_dim, self.frequencies, part.window)
+        return MultiLatentAttention(part, core, self.dense, self.inner_norm)
+
+
+CELLS: dict[type[parts.Part], Callable[[_Maker, Any], Cell]] = {
+    parts.AttentionSpec: _Maker.attention,
+    parts.LatentAttentionSpec: _Maker.latent_attention,
+    parts.MlpSpec: lambda make, part: MLP(part, make.activation(), make.dense),
+    parts.MoeSpec: lambda make, part: MixtureOfExperts(part, make.activation(), make.dense),
+}
 
 
 class DecoderLayer(Cell):
     """With one norm, attention and MLP run side by side; a third and fourth follow them (Gemma)."""
 
-    def __init__(self, parts: _Parts, layer: int, frequencies: tuple[float, ...]) -> None:
+    def __init__(self, make: _Maker, layer: LayerSpec) -> None:
         super().__init__(auto_prefix=False)  # the transformer names all parameters, once
-        norms = parts.model.norms_per_layer
+        norms, norm = layer.norms, partial(make.norm, layer.norm)
         if norms > 4:
             raise InputError(f"a layer has places for 4, not {norms}", key="norms_per_layer")
-        self.attention_norm = parts.norm()
-        self.attention: Any = parts.attention(layer, frequencies)
-        self.attention_output_norm = parts.norm() if norms >= 3 else None
-        self.mlp_norm = parts.norm() if norms >= 2 else None
-        self.mlp = parts.mlp(layer)
-        self.mlp_output_norm = parts.norm() if norms == 4 else None
+        mixer, mlp = (CELLS[type(part)](make, part) for part in layer.parts)
+        self.attention_norm = norm()
+        self.attention: Any = mixer
+        self.attention_output_norm = norm() if norms >= 3 else None
+        self.mlp_norm = norm() if norms >= 2 else None
+        self.mlp = mlp
+        self.mlp_output_norm = norm() if norms == 4 else None
 
     def build(self, builder: Builder) -> Block:
         norm = builder.block(self.attention_norm)
@@ -126,17 +134,18 @@ class Transformer(Cell):
         super().__init__()
         self.model = model = model if isinstance(model, Model) else Model.parse(model)
         _check_tp(model, checks.whole(tp, "tp"))
-        parts = _Parts(model, dtype, norm_eps, activation or ("gelu", "silu")[model.gated_mlp])
-        frequencies = _frequencies(model, rope_theta, rope_frequencies)
+        spec, activation = model.spec, activation or ("gelu", "silu")[model.gated_mlp]
+        make = _Maker(
+            dtype, norm_eps, activation, _frequencies(model, rope_theta, rope_frequencies)
+        )
         table = normal(model.hidden**-0.5)
-        tokens = Parameter(table, shape=(model.vocab, model.hidden), dtype=parts.dtype)
+        tokens = Parameter(table, shape=(model.vocab, model.hidden), dtype=make.dtype)
         self.embedding = TokenEmbedding(tokens, model.learned_positions)
-        self.embedding_norm = parts.norm() if model.embedding_norm else None
-        layers = [DecoderLayer(parts, layer, frequencies) for layer in range(model.layers)]
-        self.layers: Any = SequentialCell(layers)
-        self.norm = parts.norm()
+        self.embedding_norm = spec.embedding.norm and make.norm(spec.embedding.norm)
+        self.layers: Any = SequentialCell([DecoderLayer(make, layer) for layer in spec.layers])
+        self.norm = make.norm(spec.head.norm)
         head = self.embedding.weight if model.tied_embeddings else table
-        self.head = OutputHead(model.hidden, model.vocab, head, has_bias=False, dtype=parts.dtype)
+        self.head = OutputHead(model.hidden, model.vocab, head, has_bias=False, dtype=make.dtype)
         self.embedding.weight.split_axis = self.head.weight.split_axis = 0
         for _, cell in self.cells_and_names() if tp > 1 else ():
             cell.tp, cell.sequence_parallel = tp, sequence_parallel

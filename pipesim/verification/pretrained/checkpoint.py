@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 
 from pipesim import nn
-from pipesim.errors import InputError, shown
+from pipesim.errors import InputError, placed_in, shown
 from pipesim.files import read_text
 from pipesim.formats.hf import model_settings
-from pipesim.formats.imported import placed_in
 from pipesim.formats.json_text import parse_json
 from pipesim.formats.keys import Keys
 from pipesim.runtime.precision import Array, is_float
