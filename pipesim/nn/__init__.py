@@ -17,12 +17,14 @@ from pipesim.nn.checkpoint.transform import (
 )
 from pipesim.nn.decoder.assembly import from_scenario
 from pipesim.nn.decoder.transformer import Transformer
+from pipesim.nn.description import describe
 from pipesim.nn.layers.activations import GELU, Activation, ReLU, Sigmoid, SiLU, Tanh
 from pipesim.nn.layers.containers import CellList, Residual, SequentialCell
 from pipesim.nn.layers.dense import Dense, Flatten, LayerNorm, RMSNorm, TensorParallel
 from pipesim.nn.layers.dropout import Dropout
 from pipesim.nn.layers.embedding import Embedding
 from pipesim.nn.layers.losses import CrossEntropyLoss, MSELoss
+from pipesim.nn.optim.optimizers import SGD, Adam, AdamWeightDecay, Momentum
 from pipesim.nn.parallel.auto_parallel import AutoParallel
 from pipesim.nn.parallel.context import (
     get_auto_parallel_context,
@@ -30,7 +32,6 @@ from pipesim.nn.parallel.context import (
     set_auto_parallel_context,
 )
 from pipesim.nn.parallel.context_keys import ParallelMode
-from pipesim.nn.parallel.description import describe
 from pipesim.nn.parallel.layout import Layout
 from pipesim.nn.parallel.reducers import DistributedGradReducer, PipelineGradReducer
 from pipesim.nn.parameter import Parameter
@@ -42,7 +43,6 @@ from pipesim.nn.training.loss_scale import (
     FixedLossScaleManager,
     FixedLossScaleUpdateCell,
 )
-from pipesim.nn.training.optimizers import SGD, Adam, AdamWeightDecay, Momentum
 from pipesim.nn.training.own_loop import value_and_grad
 from pipesim.nn.training.steps import (
     TrainGradAccuStepCell,

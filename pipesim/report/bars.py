@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pipesim.graph.tasks import Kind
+from pipesim.report import palette
 from pipesim.report.blocks import LOOKS
 from pipesim.report.findings import memory_unit
-from pipesim.report.pictures import palette
 from pipesim.report.words import part_title
 from pipesim.sim.breakdown import time_part_title
 from pipesim.sim.result import Result

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipesim.graph.tasks import Kind
-from pipesim.report.pictures import palette
+from pipesim.report import palette
 from pipesim.schedule.actions import Ints
 from pipesim.sim.breakdown import critical_path
 from pipesim.sim.durations import Floats

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from pipesim.graph.tasks import Kind
+from pipesim.report import palette
 from pipesim.report.bars import memory_bars, work_bars
 from pipesim.report.blocks import LOOKS, TRACKS, Blocks, block_legend, blocks_of, stage_colours
 from pipesim.report.findings import memory_unit
-from pipesim.report.pictures import palette
 from pipesim.sim.result import Result
 
 TIME_TICKS = 2**30

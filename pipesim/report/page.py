@@ -8,8 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from pipesim.report import bars
-from pipesim.report.pictures import palette
+from pipesim.report import bars, palette
 from pipesim.units import format_bytes, format_seconds
 
 

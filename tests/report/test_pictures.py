@@ -7,9 +7,10 @@ from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 from matplotlib.text import Text
 
+from pipesim.report import palette
 from pipesim.report.bars import memory_bars, work_bars
 from pipesim.report.blocks import block_legend, blocks_of
-from pipesim.report.pictures import palette, style
+from pipesim.report.pictures import style
 from pipesim.report.pictures.timeline import timeline_plot
 from pipesim.report.pictures.tradeoff import Point, tradeoff_plot
 from pipesim.report.run.plots import bubble_plot, memory_plot

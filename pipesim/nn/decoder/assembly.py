@@ -15,9 +15,9 @@ from pipesim.nn import checks
 from pipesim.nn.cell import Cell
 from pipesim.nn.decoder.transformer import Transformer
 from pipesim.nn.layers.losses import CrossEntropyLoss
+from pipesim.nn.optim.optimizers import Adam, Optimizer
 from pipesim.nn.parallel.context import ParallelContext
 from pipesim.nn.parameter import Parameter
-from pipesim.nn.training.optimizers import Adam, Optimizer
 from pipesim.nn.training.steps import TrainOneStepCell
 from pipesim.nn.training.wrappers import MicroBatchInterleaved, PipelineCell, WithLossCell
 from pipesim.resolve import simulate_job

@@ -16,6 +16,7 @@ import numpy as np
 from pipesim.graph.tasks import Task
 from pipesim.nn.builder import Builder
 from pipesim.nn.cell import Cell, check_inputs
+from pipesim.nn.optim.optimizers import Optimizer, State
 from pipesim.nn.parallel.planning import (
     Gradients,
     Survey,
@@ -25,7 +26,6 @@ from pipesim.nn.parallel.planning import (
 )
 from pipesim.nn.parallel.stack import Stack
 from pipesim.nn.parameter import Parameter
-from pipesim.nn.training.optimizers import Optimizer, State
 from pipesim.runtime.devices import assemble
 from pipesim.runtime.execution import Execution
 from pipesim.runtime.executor import execute

@@ -1,1 +1,1 @@
-"""The wrappers, step cells and optimizers that train a network."""
+"""The wrappers and step cells that train a network."""

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from pipesim.nn import checks
 from pipesim.nn.cell import Cell, require_cell
+from pipesim.nn.optim.optimizers import Optimizer
 from pipesim.nn.parallel.auto_parallel import AutoParallel
 from pipesim.nn.parallel.context import ParallelContext
 from pipesim.nn.parallel.planning import Gradients
@@ -19,7 +20,6 @@ from pipesim.nn.parallel.runner import Runner
 from pipesim.nn.parallel.stack import Stack, read_stack
 from pipesim.nn.parameter import Parameter
 from pipesim.nn.tensor import as_tensor
-from pipesim.nn.training.optimizers import Optimizer
 from pipesim.runtime.execution import Execution
 from pipesim.runtime.plan import StepRule
 from pipesim.runtime.precision import float_dtype

@@ -15,13 +15,13 @@ from numpy.typing import ArrayLike
 
 from pipesim.errors import InputError, shown
 from pipesim.nn.cell import Cell
+from pipesim.nn.optim.optimizers import Optimizer
 from pipesim.nn.parallel.auto_parallel import AutoParallel
 from pipesim.nn.parameter import Parameter
 from pipesim.nn.tensor import Tensor, as_tensor
 from pipesim.nn.training.clipping import clip_factor
 from pipesim.nn.training.gradient_cell import GradientCell, StepKeywords
 from pipesim.nn.training.loss_scale import LossScaleUpdateCell
-from pipesim.nn.training.optimizers import Optimizer
 from pipesim.runtime.devices import Device, Piece, assemble
 from pipesim.runtime.execution import Execution
 from pipesim.runtime.plan import StepRule

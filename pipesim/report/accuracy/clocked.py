@@ -8,8 +8,9 @@ from matplotlib.axes import Axes
 from pipesim.execute.clock import TimedStep
 from pipesim.execute.timing import ScheduleTiming, Timing
 from pipesim.graph.tasks import Kind
+from pipesim.report import palette
 from pipesim.report.blocks import LOOKS, stage_colours
-from pipesim.report.pictures import palette, style
+from pipesim.report.pictures import style
 from pipesim.units import format_seconds
 
 WIDTH_IN = 11.0

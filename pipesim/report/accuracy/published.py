@@ -7,7 +7,7 @@ from typing import Any
 
 from pipesim.accuracy.prediction import Prediction
 from pipesim.accuracy.scores import Scores, grouped, overall
-from pipesim.report.pictures.palette import GREY, GRID, SERIES
+from pipesim.report.palette import GREY, GRID, SERIES
 from pipesim.report.table import Table, column
 from pipesim.units import format_aligned_seconds
 

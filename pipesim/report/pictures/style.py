@@ -21,7 +21,7 @@ from matplotlib.textpath import text_to_path
 from matplotlib.transforms import Affine2D
 from numpy.typing import ArrayLike
 
-from pipesim.report.pictures.palette import GRID, INK, MUTED, SERIES
+from pipesim.report.palette import GRID, INK, MUTED, SERIES
 
 DPI = 160
 NARROW_IN = (5.4, 3.9)  # a figure of this size still reads on a phone

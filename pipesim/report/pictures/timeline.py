@@ -15,9 +15,10 @@ from matplotlib.textpath import TextPath
 from matplotlib.transforms import Affine2D
 
 from pipesim.graph.tasks import Kind
+from pipesim.report import palette
 from pipesim.report.bars import contents
 from pipesim.report.blocks import LOOKS, TRACKS, Blocks, block_legend, blocks_of, stage_colours
-from pipesim.report.pictures import palette, style
+from pipesim.report.pictures import style
 from pipesim.sim.durations import Floats
 from pipesim.sim.result import Result
 from pipesim.units import format_seconds

@@ -12,8 +12,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, NullFormatter
 from matplotlib.transforms import Bbox
 
+from pipesim.report import palette
 from pipesim.report.findings import SAME_TIME, memory_use
-from pipesim.report.pictures import palette, style
+from pipesim.report.pictures import style
 from pipesim.sim.result import Result
 from pipesim.units import GIB, format_bytes
 

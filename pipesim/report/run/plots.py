@@ -10,9 +10,10 @@ from matplotlib.colors import LinearSegmentedColormap, to_hex
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from pipesim.report import palette
 from pipesim.report.bars import FAR_PAST_LIMIT, Bar, legend, memory_bars, time_bar
 from pipesim.report.findings import Findings
-from pipesim.report.pictures import palette, style
+from pipesim.report.pictures import style
 from pipesim.sim.result import Result
 from pipesim.units import GIB, format_bytes
 

@@ -11,7 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 
-from pipesim.report.pictures import palette, style
+from pipesim.report import palette
+from pipesim.report.pictures import style
 from pipesim.report.sweep.table import shown, throughput
 from pipesim.search.journal import Row
 from pipesim.search.sweep import Sweep

@@ -13,8 +13,7 @@ import numpy as np
 
 from pipesim.errors import InputError
 from pipesim.nn import checks
-from pipesim.nn.tensor import Tensor
-from pipesim.nn.training.parameter_groups import (
+from pipesim.nn.optim.parameter_groups import (
     LearningRate,
     ParameterGroup,
     Parameters,
@@ -24,6 +23,7 @@ from pipesim.nn.training.parameter_groups import (
     read_members,
     read_rate,
 )
+from pipesim.nn.tensor import Tensor
 from pipesim.runtime.precision import Array, wide_dtype
 
 State = dict[str, Array]

@@ -1,0 +1,1 @@
+"""The optimizers, and the groups of parameters that they treat alike."""
