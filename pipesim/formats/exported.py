@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pipesim.errors import InputError
-from pipesim.schedule import frameworks
+from pipesim.frameworks import FRAMEWORKS, obstacles
+from pipesim.frameworks.framework import BATCHING
 from pipesim.schedule.shape import FrameworkFamily
 from pipesim.sim.result import Result
 from pipesim.spec.job import Workload
@@ -26,29 +27,16 @@ class Exported:
         return {"version": EXPORT_VERSION, **asdict(self)}
 
 
-def workload_of(result: Result, title: str) -> Workload:
+def launchable(result: Result, family: FrameworkFamily) -> Workload:
+    """Raises InputError unless the framework, and the job's own version of it, would launch it."""
+    job, target = result.job, FRAMEWORKS[family]
     if result.workload is None:
-        problem = f"{title}'s settings need a model and a cluster; give those in place of costs"
-        raise InputError(problem, key="costs")
+        problem = f"{_LAUNCHERS[family]}'s settings need a model and a cluster"
+        raise InputError(f"{problem}; give those in place of costs", key="costs")
+    for obstacle in target.obstacles(job) + obstacles(job) * (job.framework.family == family):
+        if not (target.loads_schedules and obstacle.involves == BATCHING):  # a file has any size
+            raise obstacle.error(job)
     return result.workload
-
-
-def built_in_schedule(result: Result, family: FrameworkFamily) -> str:
-    """The schedule's name, if the framework runs it at these sizes. Otherwise, an InputError."""
-    job = result.job
-    if not isinstance(job.schedule, str):
-        problem = f"{_LAUNCHERS[family]} cannot load a schedule file; use --to torchtitan"
-        raise InputError(problem, key=job.key)
-    shape = replace(job.shape, framework=family)
-    from_torch = family == "megatron" and job.shape.framework == "torch" and job.shape.torch_group
-    if job.shape.chunks > 1 and (from_torch or shape.groups != job.shape.groups):
-        shape = replace(shape, group=job.shape.groups[0])
-    refusal = frameworks.unavailable(job.schedule, family) or frameworks.refusal(
-        job.schedule, shape
-    )
-    if refusal:
-        raise InputError(f"{refusal}; change it, or choose another with --schedule", key=job.key)
-    return job.schedule
 
 
 def common_warnings(

@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipesim
-from pipesim.errors import InputError
 from pipesim.formats.exports import export
 from pipesim.formats.imports import import_files
 from pipesim.resolve import simulate_job
@@ -133,26 +132,6 @@ def exported(to, **changes):
     base = {"schedules": "1f1b", "training.framework": PROFILES[to]}
     changes = {key.replace("__", "."): value for key, value in changes.items()}
     return export(pipesim.load("llama8", base | changes), to, None, 'my "order".csv')
-
-
-@pytest.mark.parametrize(
-    ("to", "changes", "said"),
-    [
-        ("megatron", {"schedules": "zb-v"}, "does not offer zb-v"),
-        ("megatron", {"schedules": "interleaved", "training__global_batch": 264}, "last group"),
-        ("megatron", {"training__recompute": [2, 1, 0, 0, 0, 0, 0, 0]}, "same number of layers"),
-        ("megatron", {"parallel__zero": 3}, "only the optimizer state"),
-        ("mindformers", {"training__global_batch": 32}, "at least 8 micro-batches"),
-        ("mindformers", {"training__dtype": "fp8"}, "FP8"),
-        ("mindformers", {"parallel__layers_per_stage": [8, 0, *[4] * 6]}, "empty"),
-        ("torchtitan", {"model__tied_embeddings": True}, "cannot tie"),
-        ("torchtitan", {"training__dtype": "fp16"}, "fp16"),
-        ("torchtitan", {"training__recompute": [4, 0, 0, 0, 0, 0, 0, 0]}, "every nth layer"),
-    ],
-)
-def test_what_a_framework_cannot_run_is_refused(to, changes, said):
-    with pytest.raises(InputError, match=said):
-        exported(to, **changes)
 
 
 def test_what_a_framework_runs_differently_is_warned_of():

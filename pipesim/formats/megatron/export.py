@@ -6,30 +6,29 @@ import math
 import shlex
 
 from pipesim.cost.setup import Setup
-from pipesim.errors import InputError
-from pipesim.formats.exported import Exported, built_in_schedule, common_warnings, workload_of
+from pipesim.formats.exported import Exported, common_warnings, launchable
 from pipesim.formats.megatron.job import MOMENTS, SHARDING, VOCAB_MULTIPLE
 from pipesim.formats.megatron.layout import split_flags
 from pipesim.formats.megatron.model import model_flags
+from pipesim.frameworks import framework_of
 from pipesim.sim.result import Result
 from pipesim.spec.job import Job, Workload
 from pipesim.units import MIB
 
 
 def export_megatron(result: Result) -> Exported:
-    job, work = result.job, workload_of(result, "Megatron")
-    built_in_schedule(result, "megatron")
+    job, work = result.job, launchable(result, "megatron")
     setup = Setup(work, job.framework, job.shape.ranks)
     flags = (
         model_flags(work.model, work.seq_len)
         | _parallel_flags(job, work)
         | split_flags(work.layers_per_stage, job.shape.ranks)
         | _interleaving_flags(job)
-        | _sharding_flags(job, work)
+        | _sharding_flags(work)
         | _training_flags(job, work, setup)
         | _recompute_flags(work)
         | _moment_flags(work)
-        | _offload_flags(job, work)
+        | _offload_flags(work)
     )
     model = work.model
     unsaid: dict[str, object] = {
@@ -44,8 +43,9 @@ def export_megatron(result: Result) -> Exported:
         "model.embedding_norm": model.embedding_norm,
     }
     warnings = common_warnings(result, "megatron", unsaid)
-    if job.framework.family == "megatron" and job.framework.name not in ("megatron", "custom"):
-        warnings.append(f"these are today's flags; {job.framework.name} may not know them all")
+    if job.framework.family == "megatron" and job.framework.launch_rules:
+        older = framework_of(job.framework).title
+        warnings.append(f"these are today's flags; {older} may not know them all")
     lines = [_line(name, value) for name, value in flags.items() if value not in (None, False)]
     return Exported("".join(f"{line}\n" for line in lines), warnings)
 
@@ -56,13 +56,6 @@ def _line(name: str, value: object) -> str:
 
 
 def _parallel_flags(job: Job, work: Workload) -> dict[str, object]:
-    if work.tp > 1 and not work.sequence_parallel and (work.tp_overlap or work.model.experts):
-        needs = "tp_overlap" if work.tp_overlap else "experts under tensor parallelism"
-        problem = f"Megatron needs it for {needs}; set it to true"
-        raise InputError(problem, key="parallel.sequence_parallel")
-    if work.cp > 1 and work.seq_len % (2 * work.cp):
-        problem = f"Megatron needs a multiple of 2 × cp = {2 * work.cp}; change it"
-        raise InputError(problem, key="training.seq_len")
     return {
         "tensor_model_parallel_size": work.tp,
         "pipeline_model_parallel_size": job.shape.ranks,
@@ -77,10 +70,6 @@ def _interleaving_flags(job: Job) -> dict[str, object]:
     shape = job.shape
     if shape.chunks == 1:
         return {}
-    if shape.ranks < 2 + job.blocking:
-        how = " with blocking transfers" * job.blocking
-        problem = f"Megatron interleaves{how} only from pp = {2 + job.blocking}; use 1f1b"
-        raise InputError(problem, key=job.key)
     group = shape.groups[0]
     return {
         "microbatch_group_size_per_virtual_pipeline_stage": group != shape.ranks and group,
@@ -88,10 +77,7 @@ def _interleaving_flags(job: Job) -> dict[str, object]:
     }
 
 
-def _sharding_flags(job: Job, work: Workload) -> dict[str, object]:
-    if work.zero > 1 and job.shape.ranks > 1:
-        problem = "with a pipeline, Megatron shards only the optimizer state; use 0 or 1"
-        raise InputError(problem, key="parallel.zero")
+def _sharding_flags(work: Workload) -> dict[str, object]:
     copies = work.dp * work.cp // work.zero_group if work.zero and work.zero_group else 1
     return {
         "use_distributed_optimizer": work.zero > 0,
@@ -106,9 +92,6 @@ def _sharding_flags(job: Job, work: Workload) -> dict[str, object]:
 
 def _training_flags(job: Job, work: Workload, setup: Setup) -> dict[str, object]:
     in_bf16, halved = work.dtype in ("bf16", "fp8"), setup.gradient_bytes == 2
-    if halved and work.dtype == "fp32":
-        problem = "Megatron keeps the gradients of fp32 training in fp32; remove it"
-        raise InputError(problem, key="training.gradient_dtype")
     multiple = (
         job.framework.vocab_multiple if job.framework.family == "megatron" else VOCAB_MULTIPLE
     )
@@ -138,12 +121,6 @@ def _recompute_flags(work: Workload) -> dict[str, object]:
     counts = work.recomputed_counts
     if not (most := max(counts)):
         return {}
-    if counts != (nearest := tuple(min(most, count) for count in layers)):
-        raise InputError(
-            f"Megatron recomputes the same number of layers in every stage, not {list(counts)}; "
-            f"use {list(nearest)}, full or selective",
-            key="training.recompute",
-        )
     return {
         "recompute_granularity": "full",
         "recompute_method": "uniform" if counts == layers else "block",
@@ -154,19 +131,13 @@ def _recompute_flags(work: Workload) -> dict[str, object]:
 def _moment_flags(work: Workload) -> dict[str, object]:
     if work.moment_dtype == "fp32":
         return {}
-    if not work.zero:
-        problem = "Megatron has 16-bit moments only in its distributed optimizer; use 1"
-        raise InputError(problem, key="parallel.zero")
     return {"use_precision_aware_optimizer": True} | dict.fromkeys(MOMENTS, work.moment_dtype)
 
 
-def _offload_flags(job: Job, work: Workload) -> dict[str, object]:
+def _offload_flags(work: Workload) -> dict[str, object]:
     """Whole layers, enough for the share, but never the last."""
     if not work.offload:
         return {}
-    if job.shape.ranks > 1 or _recompute_flags(work):
-        problem = "Megatron offloads layers only with pp 1 and no recomputation; use 0"
-        raise InputError(problem, key="training.offload")
     layers = work.model.layers
     return {
         "cpu_offloading_num_layers": min(math.ceil(round(work.offload * layers, 6)), layers - 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from pipesim.errors import InputError, shown
+from pipesim.errors import shown
 from pipesim.formats.imported import Imported, Undecided
 from pipesim.formats.megatron.arguments import Arguments
 from pipesim.formats.megatron.layout import noop_layers
@@ -193,12 +193,6 @@ def _learned_positions(arguments: Arguments) -> int:
 
 def model_flags(model: Model, seq_len: int) -> dict[str, object]:
     """By argument name; False and None stand for a flag that is left out."""
-    if model.attention_output_bias != model.mlp_bias or model.mlp_bias > model.qkv_bias:
-        problem = "Megatron has biases everywhere, on queries, keys and values alone, or nowhere"
-        raise InputError(f"{problem}; give the three bias keys one value", key="model.mlp_bias")
-    if 0 < model.learned_positions < seq_len:
-        problem = f"is more than the {model.learned_positions} positions that the model has learned"
-        raise InputError(f"{problem}; lower it", key="training.seq_len")
     latent, is_grouped = model.latent_attention, model.kv_heads != model.heads
     has_own_head_dim = model.head_dim * model.heads != model.hidden
     flags: dict[str, object] = {

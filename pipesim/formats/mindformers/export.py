@@ -4,26 +4,24 @@ from __future__ import annotations
 
 from typing import Any
 
-from pipesim.errors import InputError
-from pipesim.formats.exported import Exported, built_in_schedule, common_warnings, workload_of
+from pipesim.formats.exported import Exported, common_warnings, launchable
 from pipesim.formats.mindformers.config import ACCELERATOR, LOW_MEMORY, SELECTIVE_DIFFERS
 from pipesim.formats.mindformers.layers import as_table, offsets
 from pipesim.formats.mindformers.model import class_of, model_config
 from pipesim.formats.yaml_text import dump_yaml
+from pipesim.frameworks.mindspore import SCHEDULERS
 from pipesim.sim.result import Result
 from pipesim.spec.job import Job, Workload
 from pipesim.spec.profiles import Accelerator
 from pipesim.units import GIB
 
-_SCHEDULERS = {"gpipe": "gpipe", "looped-bfs": "gpipe", "dualpipe-v": "zero_bubble_v"}
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 def export_mindformers(result: Result) -> Exported:
-    job, work = result.job, workload_of(result, "MindFormers")
-    name = built_in_schedule(result, "mindspore")
-    _check(job, work, name)
-    scheduler, ranks = _SCHEDULERS.get(name, "1f1b"), job.shape.ranks
+    job, work = result.job, launchable(result, "mindspore")
+    name = str(job.schedule)
+    scheduler, ranks = SCHEDULERS[name], job.shape.ranks
     folded = scheduler == "zero_bubble_v"
     pipeline = {
         "pipeline_interleave": job.shape.chunks > 1 or scheduler != "1f1b",
@@ -56,16 +54,6 @@ def export_mindformers(result: Result) -> Exported:
         header += f"# Launch with {LOW_MEMORY} in the environment, and jit_level O0 or O1.\n"
         warnings.append(f"this schedule needs {LOW_MEMORY} in the environment")
     return Exported(header + dump_yaml(sections), warnings)
-
-
-def _check(job: Job, work: Workload, name: str) -> None:
-    if work.dtype not in _DTYPES:
-        raise InputError("MindFormers does not train in FP8; use bf16", key="training.dtype")
-    if 0 in work.layers_per_stage[1:-1]:
-        problem = "MindFormers lets only the first and the last stage be empty; fill the others"
-        raise InputError(problem, key="parallel.layers_per_stage")
-    if job.shape.ranks == 1 and name != "1f1b":
-        raise InputError("without a pipeline, MindFormers only accumulates; use 1f1b", key=job.key)
 
 
 def _context(result: Result, accelerator: Accelerator) -> dict[str, Any]:

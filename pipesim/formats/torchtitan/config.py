@@ -14,12 +14,11 @@ from pipesim.formats.keys import Keys
 from pipesim.formats.scenario_yaml import Changes
 from pipesim.formats.torchtitan.layers import (
     FLAVOURS,
-    SCHEDULES,
     SINGLE_STAGE,
     count_modules,
-    every_nth_layer,
     weighted_split,
 )
+from pipesim.frameworks.torch import CLASSES, every_nth_layer
 from pipesim.schedule.catalog import FAMILIES
 from pipesim.spec.document import MAX_CHUNKS, MAX_RANKS
 
@@ -68,9 +67,9 @@ class _Config:
         self._copies = degrees.whole("data_parallel_replicate_degree", 1)
         self._local_batch = file.whole("training.local_batch_size|training.batch_size", 8)
         written = degrees.word("pipeline_parallel_schedule", "1f1b")
-        names = {title.lower(): name for name, title in SCHEDULES.items()}
+        names = {title.lower(): name for name, title in CLASSES.items()}
         if written not in names:
-            problem = f"unknown name {shown(written)}; {suggest(written, SCHEDULES.values())}"
+            problem = f"unknown name {shown(written)}; {suggest(written, CLASSES.values())}"
             raise degrees.error("pipeline_parallel_schedule", problem)
         self._name = names[written]
 
@@ -192,7 +191,7 @@ class _Config:
         is_single = self._name in SINGLE_STAGE
         chunks, rest = divmod(stages or ranks * (1 if is_single else 2), ranks)
         if rest or chunks > (1 if is_single else MAX_CHUNKS):
-            problem = f"gives {stages} stages, which {SCHEDULES[self._name]} cannot put on {ranks}"
+            problem = f"gives {stages} stages, which {CLASSES[self._name]} cannot put on {ranks}"
             raise degrees.error(key, f"{problem} ranks; change it")
         return chunks
 

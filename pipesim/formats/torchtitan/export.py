@@ -8,19 +8,16 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from pipesim.errors import InputError
-from pipesim.formats.exported import Exported, common_warnings, workload_of
+from pipesim.formats.exported import Exported, common_warnings, launchable
 from pipesim.formats.torch_csv import export_torch_csv, torch_csv_warnings
 from pipesim.formats.torchtitan.layers import (
     FLAVOURS,
-    SCHEDULES,
     SINGLE_STAGE,
-    every_nth_layer,
     module_names,
     weighted_split,
 )
-from pipesim.schedule import frameworks
-from pipesim.schedule.actions import looped_placement, v_placement
+from pipesim.frameworks.torch import CLASSES, Torch, recompute_period, sharers
+from pipesim.schedule.actions import looped_placement
 from pipesim.sim.result import Result
 from pipesim.spec.job import Job, Workload
 from pipesim.spec.model import Model
@@ -29,8 +26,7 @@ _END_WEIGHTS = sorted(product(range(5), repeat=2), key=lambda ends: ends != (1, 
 
 
 def export_torchtitan(result: Result, csv_name: str) -> Exported:
-    job, work = result.job, workload_of(result, "torchtitan")
-    _check(job, work)
+    job, work = result.job, launchable(result, "torch")
     warnings, csv = _warnings(result, work), None
     pipeline: dict[str, Any] = {"pipeline_parallel_degree": job.shape.ranks}
     if job.shape.ranks > 1:
@@ -59,19 +55,6 @@ def export_torchtitan(result: Result, csv_name: str) -> Exported:
     return Exported("\n".join(_section(*item) for item in sections.items()), warnings, csv)
 
 
-def _check(job: Job, work: Workload) -> None:
-    if work.dtype == "fp16":
-        raise InputError("torchtitan does not train in fp16; use bf16", key="training.dtype")
-    if work.model.tied_embeddings and job.shape.ranks > 1:
-        problem = "torchtitan cannot tie weights across stages; untie them, or use pp 1"
-        raise InputError(problem, key="model.tied_embeddings")
-    if job.shape.ranks == 1 and job.schedule != "1f1b":
-        raise InputError("without a pipeline, torchtitan only accumulates; use 1f1b", key=job.key)
-    if 0 in work.layers_per_stage[1:-1]:
-        problem = "torchtitan lets only the first and the last stage have no layer; fill the others"
-        raise InputError(problem, key="parallel.layers_per_stage")
-
-
 def _flavour(model: Model) -> dict[str, Any]:
     labels = {"name", "source"}
     for preset, (name, flavour) in FLAVOURS.items():
@@ -83,22 +66,19 @@ def _flavour(model: Model) -> dict[str, Any]:
 def _class_of(job: Job) -> str | None:
     """torch's class for the schedule, if that gives the very order that was simulated."""
     name, shape = job.schedule, replace(job.shape, framework="torch")
-    if not isinstance(name, str) or name not in SCHEDULES or frameworks.refusal(name, shape):
+    if not isinstance(name, str) or name not in CLASSES or Torch().refusal(name, shape):
         return None
     if name.startswith("interleaved") and shape.groups != job.shape.groups:
         return None
-    return SCHEDULES[name] if (shape.chunks == 1) == (name in SINGLE_STAGE) else None
+    return CLASSES[name] if (shape.chunks == 1) == (name in SINGLE_STAGE) else None
 
 
 def _class_with_placement(job: Job) -> str:
     """With a schedule file, the class still decides which rank has which stage."""
     ranks, chunks = job.shape.ranks, job.shape.chunks
     if job.placement == looped_placement(ranks, chunks):
-        return SCHEDULES["1f1b" if chunks == 1 else "interleaved"]
-    if job.placement == v_placement(ranks, 2):
-        return SCHEDULES["zb-v"]
-    problem = "torchtitan places stages in loops or in one V, and not as this schedule does"
-    raise InputError(f"{problem}; use --to torch-csv with your own stages", key=job.key)
+        return CLASSES["1f1b" if chunks == 1 else "interleaved"]
+    return CLASSES["zb-v"]
 
 
 def _split(counts: tuple[int, ...], chunks: int) -> dict[str, Any]:
@@ -113,14 +93,7 @@ def _split(counts: tuple[int, ...], chunks: int) -> dict[str, Any]:
 
 
 def _degrees(job: Job, work: Workload) -> dict[str, Any]:
-    sharers = (work.zero_group or work.dp * work.cp) if work.zero else work.cp
-    if sharers % work.cp:
-        problem = f"torchtitan always shards over the {work.cp} context devices; use a multiple"
-        raise InputError(problem, key="parallel.zero_group")
-    shards = sharers // work.cp
-    if shards % work.ep:
-        problem = f"torchtitan takes ep = {work.ep} out of the replicas that shard; use zero 3"
-        raise InputError(problem, key="parallel.zero")
+    shards = sharers(work) // work.cp
     experts = {"expert_parallel_degree": work.ep, "expert_tensor_parallel_degree": work.tp}
     return {
         "data_parallel_replicate_degree": work.dp // shards,
@@ -136,18 +109,9 @@ def _degrees(job: Job, work: Workload) -> dict[str, Any]:
 def _recompute(job: Job, work: Workload) -> dict[str, Any]:
     if work.recompute == "selective":
         return {"mode": "selective", "selective_ac_option": "op"}
-    layers = work.layers_per_stage
-    counts = list(work.recomputed_counts)
-    if not any(counts) or counts == list(layers):
-        return {"mode": "full" if any(counts) else "none"}
-    for period in range(2, sum(layers) + 1):
-        if every_nth_layer(period, layers, job.placement) == counts:
-            return {"mode": "selective", "selective_ac_option": str(period)}
-    raise InputError(
-        f"torchtitan recomputes every nth layer, which cannot give {counts}; "
-        f"use {every_nth_layer(2, layers, job.placement)}, full or selective",
-        key="training.recompute",
-    )
+    if (period := recompute_period(job, work)) in (0, 1):
+        return {"mode": "full" if period else "none"}
+    return {"mode": "selective", "selective_ac_option": str(period)}
 
 
 def _warnings(result: Result, work: Workload) -> list[str]:

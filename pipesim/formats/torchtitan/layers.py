@@ -1,9 +1,8 @@
-"""torchtitan's names for models and schedules, and its ways of placing and recomputing layers."""
+"""torchtitan's names for models, and its ways of placing layers."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -17,15 +16,6 @@ FLAVOURS = {
     "deepseek-v2-lite": ("deepseek_v3", "16B"),
     "deepseek-v2": ("deepseek_v3", "236B"),
     "deepseek-v3": ("deepseek_v3", "671B"),
-}
-SCHEDULES = {
-    "gpipe": "GPipe",
-    "1f1b": "1F1B",
-    "interleaved": "Interleaved1F1B",
-    "looped-bfs": "LoopedBFS",
-    "interleaved-zb": "InterleavedZeroBubble",
-    "zb-v": "ZBVZeroBubble",
-    "dualpipe-v": "DualPipeV",
 }
 SINGLE_STAGE = ("gpipe", "1f1b")
 
@@ -62,13 +52,3 @@ def count_modules(parts: Any) -> tuple[int, ...]:
     if listed != [f"layers.{number}" for number in range(len(listed))]:
         raise ValueError("must list each layer once, in order, from layers.0")
     return tuple(map(len, layers))
-
-
-def every_nth_layer(period: int, counts: Sequence[int], placement: Sequence[int]) -> list[int]:
-    """How many layers of each stage are recomputed. Each process counts through all of its own."""
-    seen: Counter[int] = Counter()
-    recomputed = []
-    for count, rank in zip(counts, placement, strict=True):
-        recomputed.append((seen[rank] + count) // period - seen[rank] // period)
-        seen[rank] += count
-    return recomputed
