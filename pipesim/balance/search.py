@@ -18,6 +18,7 @@ from pipesim.balance.proposals import contenders, descend, first_guesses
 from pipesim.balance.rates import rates_of
 from pipesim.cost.price import price
 from pipesim.cost.table import Costs
+from pipesim.frameworks import framework_of
 from pipesim.graph.tasks import TaskGraph
 from pipesim.schedule.actions import Ints
 from pipesim.schedule.catalog import AUTO
@@ -239,9 +240,8 @@ class SplitSearch:
 
 
 def _least_layers(job: Job, layers: int) -> Ints:
-    """Only Megatron launches a stage with nothing in it. The ends hold the embedding and head."""
     least = np.zeros(len(job.placement), np.int64)
-    least[1:-1] = job.framework.family != "megatron" and len(least) - 2 <= layers
+    least[1:-1] = not framework_of(job.framework).empty_stages and len(least) - 2 <= layers
     return least
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from pipesim.cost.setup import Setup
 from pipesim.cost.table import ErrorBars
+from pipesim.frameworks import framework_of
 
 UNMEASURED_WIDENING = 2  # an assumption: by its nature no error is known for these
 NOTABLE_ATTENTION_GAIN = 1.5
@@ -52,7 +53,7 @@ def _may_use_faster_attention(setup: Setup) -> bool:
     device, framework = setup.work.accelerator, setup.framework
     is_portable = setup.work.flash_attention and not framework.native_attention
     gain = device.attention_efficiency / device.portable_attention_efficiency
-    return framework.family == "torch" and is_portable and gain > NOTABLE_ATTENTION_GAIN
+    return framework_of(framework).picks_attention and is_portable and gain > NOTABLE_ATTENTION_GAIN
 
 
 def _unmeasured(setup: Setup) -> list[str]:

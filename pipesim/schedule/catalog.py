@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from pipesim.errors import ScenarioError
-from pipesim.schedule import blocking, classic, frameworks, looped, v_shaped, zero_bubble
+from pipesim.schedule import blocking, classic, looped, v_shaped, zero_bubble
 from pipesim.schedule.actions import Exchanges, Schedule, looped_placement, v_placement
 from pipesim.schedule.shape import Shape
 
@@ -91,7 +91,7 @@ def blocking_obstacle(name: str, shape: Shape) -> str | None:
     if family is None or family.exchanges is None:
         known = ", ".join(key for key, other in FAMILIES.items() if other.exchanges)
         return f"{name} has no known order of blocking sends and receives (only {known} do)"
-    if family.grouped and shape.chunks > 1 and (refusal := frameworks.megatron_grouping(shape)):
+    if family.grouped and shape.chunks > 1 and (refusal := shape.megatron_refusal):
         return f"blocking transfers follow Megatron's calls, and {refusal}"
     return None
 

@@ -35,3 +35,17 @@ class Shape:
             return [group] * full + ([rest] if rest else [])
         full, rest = divmod(self.microbatches, self.ranks)  # MindSpore's: the first may be long
         return [self.ranks + rest] + [self.ranks] * (full - 1) if full else [rest]
+
+    @property
+    def megatron_refusal(self) -> str | None:
+        """Why Megatron's calls cannot interleave these groups, or None if they can."""
+        ranks, count = self.ranks, self.microbatches
+        group = self.group or (self.framework == "torch" and self.torch_group) or ranks
+        if not ranks <= group <= count:
+            return f"Megatron needs pp <= group <= micro-batches, here {ranks}, {group}, {count}"
+        if 0 < count % group < ranks:
+            return (
+                f"Megatron needs a last group of at least pp = {ranks} micro-batches, "
+                f"but groups of {group} leave {count % group} of {count}"
+            )
+        return None

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipesim.errors import InputError
+from pipesim.frameworks import obstacles
 from pipesim.resolve import simulate_job
 from pipesim.search.changes import Change, last_resorts, memory_savers, speed_ups
 from pipesim.sim.result import Result
@@ -89,11 +90,15 @@ def _trials(
             if job is None:  # a default schedule that the new layout no longer allows
                 continue
             visits = len(job.placement) * job.shape.microbatches
-            if visits <= visits_left and set(job.warnings) <= set(base.job.warnings):
+            if visits <= visits_left and _obstacles(job) <= _obstacles(base.job):
                 visits_left -= visits
                 yield change, job, simulate_job(job, "fast", effort=0)
         except InputError:  # the change does not suit this scenario
             continue
+
+
+def _obstacles(job: Job) -> set[tuple[str, ...]]:
+    return {(obstacle.key, *obstacle.involves) for obstacle in obstacles(job)}
 
 
 def _confirm(base: Result, change: Change, job: Job) -> Advice:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from pipesim.schedule import frameworks
+from pipesim.frameworks import framework_of
 from pipesim.schedule.catalog import FAMILIES
 from pipesim.sim.result import Result
 from pipesim.spec.job import Workload
@@ -118,7 +118,7 @@ def _other_schedules(scenario: Scenario, result: Result) -> Iterator[Change]:
     }
     tried = {(job.schedule, job.shape.chunks) for job in scenario.jobs} if not kept else set()
     for name, family in FAMILIES.items():
-        if result.workload and frameworks.unavailable(name, shape.framework):
+        if result.workload and name not in framework_of(result.job.framework).schedules:
             continue
         for chunks in sorted({2, 4, 2 * shape.chunks}) if family.any_chunks else [family.chunks]:
             if (name, chunks) not in tried | {(result.job.schedule, shape.chunks)}:

@@ -8,12 +8,13 @@ from itertools import product
 
 from pipesim.errors import ScenarioError
 from pipesim.formats.scenario_yaml import Changes, Source, read_draft
+from pipesim.frameworks.framework import RECOMPUTE, SPLIT
 from pipesim.resolve import simulate_job
 from pipesim.schedule.catalog import AUTO, FAMILIES
 from pipesim.search.estimate import MEMORY_DOUBT, Estimator
 from pipesim.search.plans import Plan, Plans
 from pipesim.search.ranking import MISS_DOUBT, Budget, Contender, Ranking, leaders_of
-from pipesim.search.space import LAYOUT_KEYS, RECOMPUTE, SPLIT, Space
+from pipesim.search.space import LAYOUT_KEYS, Space
 from pipesim.search.sweep import name_of
 from pipesim.sim.result import Result
 from pipesim.spec import values

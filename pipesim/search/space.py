@@ -13,9 +13,10 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from pipesim.errors import InputError, ScenarioError
+from pipesim.frameworks import framework_of
+from pipesim.frameworks.framework import RECOMPUTE, SCHEDULE, SPLIT, Framework
 from pipesim.schedule.catalog import AUTO, AUTO_CHUNKS, FAMILIES
 from pipesim.search.axes import Axis, listed, per_stage_candidates
-from pipesim.search.offers import Offer, offer_of
 from pipesim.spec.document import (
     MAX_CHUNKS,
     MAX_RANKS,
@@ -33,7 +34,6 @@ from pipesim.spec.workload import divisors, required
 
 MAX_LAYOUTS = 500_000
 EVERY_CHUNK_COUNT_UP_TO = 8  # above it, only counts that give every stage the same load
-SPLIT, RECOMPUTE = "parallel.layers_per_stage", "training.recompute"
 LAYOUT_KEYS = tuple(f"{section}.{key}" for section, keys in SEARCHED_SIZES.items() for key in keys)
 _RANGES = {"parallel.pp": (1, MAX_RANKS), "parallel.zero": (0, 3)}
 
@@ -86,7 +86,10 @@ class Space:
         training = self.document.training
         self.seq_len = required(training.seq_len, "training.seq_len", 8192)
         self.batch = required(training.global_batch, "training.global_batch", 256)
-        self.offer = Offer() if any_framework else offer_of(training, self.model)
+        self.framework = Framework() if any_framework else framework_of(training.framework)
+        self._open = {key for key in (*LAYOUT_KEYS, SPLIT, RECOMPUTE) if self._given(key) is None}
+        self._open |= {SCHEDULE} - settings.keys()
+        self._is_lenient = False
         self._axes = [
             Axis.read(self._given(key), key, *_RANGES.get(key, ())) for key in LAYOUT_KEYS
         ]
@@ -107,7 +110,7 @@ class Space:
 
     def _read_listings(self) -> list[Listing]:
         listings = []
-        names = sorted(self.offer.schedules, key=lambda name: name != "1f1b")
+        names = sorted(self.framework.schedules, key=lambda name: name != "1f1b")
         for number, given in enumerate(listed(self.settings.get("schedules", names), "schedules")):
             key = f"schedules.{number}"
             settings = dict(given) if isinstance(given, dict) else {"name": given}
@@ -126,11 +129,10 @@ class Space:
         model = self.model
         heads = model.divisible_heads
         # Causal attention is balanced over a context group by giving each device two pieces.
-        splits_context = self.offer.context_parallel and self.seq_len % 2 == 0
         usual = (
-            range(1, model.layers + 1) if self.offer.pipelines else [1],
+            range(1, model.layers + 1),
             divisors(math.gcd(heads, model.ffn_hidden, model.expert_ffn_hidden)),
-            divisors(self.seq_len // 2) if splits_context else [1],
+            divisors(self.seq_len // 2) if self.seq_len % 2 == 0 else [1],
         )
         pp, tp, cp = (
             axis.among(size for size in sizes if (devices or size) % size == 0)
@@ -140,7 +142,12 @@ class Space:
 
     @cached_property
     def layouts(self) -> list[Layout]:
-        """Those with at least one option."""
+        """Those with an option. If none would launch, those that a user's value keeps from it."""
+        if not (layouts := self._layouts_with_options()):
+            self._is_lenient, self._options = True, {}
+        return layouts or self._layouts_with_options()
+
+    def _layouts_with_options(self) -> list[Layout]:
         layouts = []
         for layout in self._divisible_layouts():
             layouts += [layout] * bool(self.options(layout))
@@ -160,13 +167,32 @@ class Space:
                 continue
             share = self.batch // dp
             batches = [n for n in batch_axis.among(divisors(share)) if not share % n + n % slices]
-            levels = self.offer.pipelined_zero_levels if pp > 1 else self.offer.zero_levels
-            zeros = zero_axis.among(levels)
-            if dp * cp == 1 and not zero_axis.listed:  # with nothing to shard over, all are one
-                zeros = zeros[:1]
             for ep in ep_axis.among(divisors(math.gcd(self.model.experts or 1, dp))):
-                if batches and self.plain_job(Layout(pp, tp, cp, ep, 1, batches[-1])):
-                    yield from (Layout(pp, tp, cp, ep, *rest) for rest in product(zeros, batches))
+                if not (job := batches and self.plain_job(Layout(pp, tp, cp, ep, 1, batches[-1]))):
+                    continue
+                assert isinstance(job.work, Workload)
+                zeros = [
+                    zero
+                    for zero in zero_axis.among(self.framework.zero_levels(pp))
+                    if self._admits(replace(job, work=replace(job.work, zero=zero)))
+                ]
+                if dp * cp == 1 and not zero_axis.listed:  # with nothing to shard over, all are one
+                    zeros = zeros[:1]
+                yield from (Layout(pp, tp, cp, ep, *rest) for rest in product(zeros, batches))
+
+    def _admits(self, job: Job, listing: Listing | None = None) -> bool:
+        """Whether its obstacles are the user's: those of its layout, or of a listed schedule."""
+        given = {
+            key for key in (SPLIT, RECOMPUTE) if listing and key.split(".")[1] in listing.settings
+        }
+        for obstacle in self.framework.obstacles(job):
+            keys = {obstacle.key, *obstacle.involves}
+            chosen = keys & self._open - given
+            is_asked = keys.isdisjoint((SCHEDULE, SPLIT, RECOMPUTE)) == (listing is None)
+            if is_asked and (chosen == keys if self._is_lenient else chosen):
+                self._obstacle = obstacle.error(job)
+                return False
+        return True
 
     def options(self, layout: Layout) -> list[Option]:
         shape = (layout.pp, self.microbatches(layout))
@@ -189,11 +215,8 @@ class Space:
                     chosen = {"chunks": chunks, "layers_per_stage": split, "recompute": recompute}
                     entry = given.model_copy(update=chosen)
                     job = self._built(document, entry, listing.key)
-                    if job and job.warnings and not self.any_framework:
-                        problem = f"{job.warnings[0]}; change that, or plan with --any-framework"
-                        self._obstacle = ScenarioError(problem, key=listing.key)
-                    elif job:
-                        uniform = not recomputes and not self.offer.recompute_per_stage
+                    if job and self._admits(job, listing):
+                        uniform = not recomputes and not self.framework.recompute_per_stage
                         alike = (
                             entry if recomputes else entry.model_copy(update={"recompute": None})
                         )
@@ -217,7 +240,7 @@ class Space:
     def _splits_of(self, entry: ScheduleEntry, stages: int) -> list[Any]:
         if entry.layers_per_stage or self._splits:
             return [entry.layers_per_stage] if entry.layers_per_stage else self._splits
-        if self.offer.any_split or not entry.name:
+        if self.framework.any_split or not entry.name:
             return ["balanced"]
         splits: list[Any] = ["even"] * (self.model.layers % stages == 0)
         each, rest = divmod(self.model.layers + 2, stages)
@@ -231,8 +254,9 @@ class Space:
         training = self.document.training
         flash, framework = training.flash_attention, training.framework
         is_flash = framework.flash_attention if flash is None else flash
+        modes = self.framework.recomputes(training)
         is_useless = is_flash and framework.selective_recompute == "attention"
-        return [mode for mode in self.offer.recomputes if not (is_useless and mode == "selective")]
+        return [mode for mode in modes if not (is_useless and mode == "selective")]
 
     def job(self, layout: Layout, option: Option) -> Job | None:
         return self._built(self._document(layout, {}), option.entry, option.listing.key)

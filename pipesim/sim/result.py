@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from pipesim.cost.table import Costs
+from pipesim.frameworks import obstacles
 from pipesim.graph.tasks import Kind
 from pipesim.schedule.actions import Schedule
-from pipesim.schedule.frameworks import unavailable
 from pipesim.sim.jitter import StepTimeSpread, jittered
 from pipesim.sim.memory import RankMemory, rank_memories
 from pipesim.sim.timeline import Timeline
@@ -107,17 +107,14 @@ class Result:
     def warnings(self) -> tuple[str, ...]:
         work = self.workload
         recomputes = work and any(work.recomputed_counts)
-        if recomputes and (self.timeline.graph.kind == Kind.WEIGHT_GRAD).any():
-            return (*self.job.warnings, _SPLIT_RECOMPUTE)
-        return self.job.warnings
+        is_split = recomputes and (self.timeline.graph.kind == Kind.WEIGHT_GRAD).any()
+        own = (*self.job.warnings, _SPLIT_RECOMPUTE) if is_split else self.job.warnings
+        return (*map(str, obstacles(self.job)), *own)
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What to know before trusting the figures, or before launching the schedule."""
-        job = self.job
-        named = job.schedule if self.workload and isinstance(job.schedule, str) else None
-        missing = named and unavailable(named, job.shape.framework)
-        return (*self.costs.notes, missing) if missing else self.costs.notes
+        """What to know before trusting the figures."""
+        return self.costs.notes
 
     def to_dict(self) -> dict[str, Any]:
         work = self.workload

@@ -31,6 +31,7 @@ from pipesim.spec.values import (
 
 CALIBRATION_VERSION = 1
 GENERATIONS = ("a100-80g", "h100", "b200")
+_OLDER_MEGATRONS = ("megatron-2024", "megatron-2022", "megatron-deepspeed")
 _BY_GENERATION = (
     *("matmul_efficiency", "fp8_efficiency", "matmul_ramp_depth", "matmul_idle_outputs"),
     *("attention_efficiency", "portable_attention_efficiency", "attention_ramp_keys"),
@@ -147,6 +148,9 @@ class Framework(Profile):
     preset_folder = "frameworks"
 
     family: Annotated[FrameworkFamily, one_of("megatron", "torch", "mindspore")] = "megatron"
+    launch_rules: Annotated[str, one_of(*_OLDER_MEGATRONS)] | None = Field(
+        None, description="the framework whose limits apply; default: the family's current one"
+    )
     blocking_1f1b: Flag = True
     sequence_parallel: Flag = True
     tp_overlap: Flag = False

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from pipesim.errors import InputError, ScenarioError
-from pipesim.schedule import frameworks
 from pipesim.schedule.actions import Schedule, v_placement
 from pipesim.schedule.catalog import AUTO, AUTO_CHUNKS, FAMILIES, blocking_obstacle
 from pipesim.schedule.shape import Shape
@@ -93,10 +92,9 @@ def build_job(document: Document, entry: ScheduleEntry, key: str) -> Job:
         family = FAMILIES.get(entry.name)
         placement = (family.placement if family else v_placement)(shape.ranks, shape.chunks)
         obstacle = blocking_obstacle(entry.name, shape)
-        refusal = frameworks.refusal(entry.name, shape)
     else:
         schedule = _own_schedule(entry, key, shape)
-        placement, refusal = schedule.placement, None
+        placement = schedule.placement
         shape = replace(shape, chunks=max(Counter(placement).values()))
         if entry.chunks not in (None, shape.chunks):
             problem = f"the schedule has {shape.chunks}; write {shape.chunks} or remove this key"
@@ -127,7 +125,6 @@ def build_job(document: Document, entry: ScheduleEntry, key: str) -> Job:
         framework=framework,
         work=work,
         what_if=document.what_if,
-        warnings=(refusal,) if refusal else (),
     )
 
 

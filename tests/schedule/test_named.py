@@ -5,8 +5,6 @@ from hypothesis import given, settings
 
 import pipesim
 from pipesim.schedule.catalog import FAMILIES
-from pipesim.schedule.frameworks import refusal, unavailable
-from pipesim.schedule.shape import Shape
 from tests.builders import DATA, direct, only_result
 from tests.schedule.random_orders import random_scenarios
 
@@ -67,15 +65,6 @@ def test_random_schedules_give_the_right_gradients_and_memory(scenario):
     verification = pipesim.verify(scenario)
     assert verification.passed
     assert verification.max_relative_error < 1e-12
-
-
-def test_offering_a_schedule_is_apart_from_refusing_its_sizes():
-    assert "only 1f1b, interleaved" in unavailable("zb-v", "megatron")
-    assert refusal("zb-v", Shape(4, 2, 8)) is None
-    assert unavailable("auto", "torch") is None
-    assert "8 or 12" in refusal("interleaved-zb", Shape(4, 2, 9, framework="torch"))
-    assert "groups of 4" in refusal("interleaved", Shape(4, 2, 8, 8, "torch"))
-    assert "no setting" in refusal("interleaved", Shape(4, 2, 8, 8, "mindspore"))
 
 
 def test_the_listing_draws_every_schedule(cli):

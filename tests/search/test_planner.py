@@ -125,7 +125,9 @@ def offered(changes, any_framework=False):
 def test_more_is_offered_when_asked_for():
     assert "zb-v" in {entry.name for _, entry in offered({}, any_framework=True)}
     assert {entry.name for _, entry in offered({"schedules": "zb-v"})} == {"zb-v"}
-    assert (2, 3) in {(at.pp, at.zero) for at, _ in offered({"parallel.zero": [1, 3]})}
+    assert (2, 3) in {
+        (at.pp, at.zero) for at, _ in offered({"parallel.zero": [1, 3], "parallel.pp": 2})
+    }
     old = offered({"training.framework": "megatron-deepspeed"})
     assert {(at.cp, entry.name) for at, entry in old} == {(1, "1f1b")}
 

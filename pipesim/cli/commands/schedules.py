@@ -8,8 +8,8 @@ import typer
 
 from pipesim.cli.console import JsonOption, print_json
 from pipesim.errors import InputError
+from pipesim.frameworks import FRAMEWORKS
 from pipesim.schedule.catalog import AUTO, FAMILIES
-from pipesim.schedule.frameworks import BUILT_IN
 from pipesim.spec import values
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def command(
 def _describe(name: str, ranks: int, microbatches: int) -> dict[str, Any]:
     from pipesim.api import simulate
 
-    built_into = [framework for framework, names in BUILT_IN.items() if name in names]
+    built_into = list({each.family: 0 for each in FRAMEWORKS.values() if name in each.built_in})
     scenario = {
         "parallel": {"pp": ranks},
         "training": {"microbatches": microbatches, "framework": (built_into or ["torch"])[0]},

@@ -24,7 +24,7 @@ from pipesim.formats.imported import Imported, Measured
 from pipesim.formats.keys import Keys
 from pipesim.formats.profiler.passes import DeviceTrace, Timed
 from pipesim.formats.scenario_yaml import Changes
-from pipesim.schedule import frameworks
+from pipesim.frameworks.torch import Torch
 from pipesim.schedule.actions import Schedule
 from pipesim.schedule.catalog import FAMILIES, generate
 from pipesim.schedule.shape import Shape
@@ -211,7 +211,7 @@ def _entry_for(schedule: Schedule, rows: list[str]) -> dict[str, Any]:
     """The traced schedule by its name, if its order is that of a named one."""
     chunks = max(Counter(schedule.placement).values())
     shape = Shape(schedule.ranks, chunks, schedule.microbatches, framework="torch")
-    for name in frameworks.BUILT_IN["torch"]:
+    for name in Torch().built_in:
         if FAMILIES[name].any_chunks or FAMILIES[name].chunks == chunks:
             with suppress(InputError):
                 if all(map(np.array_equal, generate(name, shape).rows, schedule.rows)):
@@ -222,7 +222,7 @@ def _entry_for(schedule: Schedule, rows: list[str]) -> dict[str, Any]:
 def _alternatives(traced: dict[str, Any], schedule: Schedule) -> list[str]:
     def runs(name: str) -> bool:
         shape = Shape(schedule.ranks, FAMILIES[name].chunks, schedule.microbatches, None, "torch")
-        return frameworks.refusal(name, shape) is None
+        return Torch().refusal(name, shape) is None
 
     return [name for name in _ALTERNATIVES if name != traced.get("name") and runs(name)]
 
