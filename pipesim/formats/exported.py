@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
+from pipesim.cost.setup import Setup
 from pipesim.errors import InputError
+from pipesim.formats.imported import Imported
 from pipesim.frameworks import FRAMEWORKS, obstacles
 from pipesim.frameworks.framework import BATCHING
 from pipesim.schedule.shape import FrameworkFamily
 from pipesim.sim.result import Result
-from pipesim.spec.job import Workload
+from pipesim.spec.document import Parallel, Training
+from pipesim.spec.job import Job, Workload
 
 EXPORT_VERSION = 1
 _LAUNCHERS = {"megatron": "Megatron", "mindspore": "MindFormers", "torch": "torchtitan"}
@@ -39,18 +44,49 @@ def launchable(result: Result, family: FrameworkFamily) -> Workload:
     return result.workload
 
 
-def common_warnings(
-    result: Result, family: FrameworkFamily, unsaid: dict[str, object]
+def keys_of(job: Job) -> dict[str, Any]:
+    """Every key that a launch decides, with its default filled in."""
+    work = job.work
+    assert isinstance(work, Workload)
+    setup = Setup(work, job.framework, job.shape.ranks)
+    keys = {f"model.{key}": value for key, value in work.model if key not in ("name", "source")}
+    for name, section in (("parallel", Parallel), ("training", Training)):
+        keys |= {f"{name}.{key}": getattr(work, key, None) for key in section.model_fields}
+    return keys | {
+        "parallel.pp": job.shape.ranks,
+        "parallel.zero": work.zero if work.dp * work.cp > 1 else 0,
+        "parallel.zero_group": (work.zero_group or work.dp * work.cp) if work.zero else None,
+        "parallel.zero_threshold_kib": work.zero and work.zero_threshold_kib,
+        "parallel.tp_overlap": work.tp_overlap and work.tp > 1,
+        "parallel.transfers": "blocking" if job.blocking and job.shape.ranks > 1 else "async",
+        "training.global_batch": work.micro_batch * work.dp * job.shape.microbatches,
+        "training.gradient_dtype": f"{8 * setup.gradient_bytes}-bit",
+        "training.reduce_dtype": f"{8 * setup.reduce_bytes}-bit",
+        "training.recompute": work.recompute == "selective" or work.recomputed_counts,
+        "training.fused_loss": setup.fused_loss,
+        "training.dropout": setup.dropout,
+        "training.sync_optimizer": job.sync_optimizer,
+    }
+
+
+def differences(
+    result: Result, family: FrameworkFamily, read: Callable[[Imported], object], **given: Any
 ) -> list[str]:
-    """`unsaid` has the keys for which the framework has no setting, and whether each is in use."""
-    title, warnings = _LAUNCHERS[family], []
-    if result.job.framework.family != family:
+    """Warnings of how the launch differs. `read` imports the export, so no key is lost unnamed."""
+    job, work, warnings = result.job, result.workload, []
+    assert work
+    devices = job.shape.ranks * work.rank_devices
+    cluster = {"cluster.accelerator": work.accelerator, "cluster.devices": devices}
+    read(imported := Imported(Path("the export"), "", cluster | given))
+    meant, launched = keys_of(job), keys_of(imported.scenario().jobs[0])
+    if job.framework.family != family:
         warnings.append(
-            f"the scenario is simulated for {result.job.framework.name}; to predict this launch, "
+            f"the scenario is simulated for {job.framework.name}; to predict this launch, "
             f"add --set training.framework={family}"
         )
-    if keys := [key for key, value in unsaid.items() if value]:
-        warnings.append(f"{title} has no setting for {', '.join(keys)}, so its step will differ")
+    if lost := [f"{key}: {meant[key]}" for key in meant if meant[key] != launched[key]]:
+        title = _LAUNCHERS[family]
+        warnings.append(f"{title} has no setting for {', '.join(lost)}, so its step will differ")
     if result.fits is False:
         warnings.append(f"this layout is predicted not to fit on rank {result.fullest_rank}")
     return warnings

@@ -10,10 +10,15 @@ from __future__ import annotations
 import numpy as np
 
 from pipesim.errors import shown
+from pipesim.formats.exported import Exported
 from pipesim.schedule.actions import KIND, MICROBATCH, STAGE, Ints, Pass, Schedule
 from pipesim.schedule.torch_csv import format_schedule
 from pipesim.sim.durations import hidden_seconds
 from pipesim.sim.result import Result
+
+
+def export_schedule(result: Result) -> Exported:
+    return Exported(export_torch_csv(result), torch_csv_warnings(result))
 
 
 def export_torch_csv(result: Result) -> str:

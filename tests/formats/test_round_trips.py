@@ -124,6 +124,7 @@ def test_a_job_comes_back_the_same(tmp_path_factory, to, data):
     unstated = {"megatron": ("accelerator", "devices"), "torchtitan": ("accelerator",)}.get(to, ())
     changes = {f"cluster.{key}": original["cluster"][key] for key in unstated}
     again = import_files([folder / "job.txt"], changes).scenario()
+    assert not [said for said in exported.warnings if "no setting" in said]
     before, after = facts(scenario), facts(again)
     assert after | {"step_time_s": after["step_time_s"].expected} == before
 
@@ -135,7 +136,7 @@ def exported(to, **changes):
 
 
 def test_what_a_framework_runs_differently_is_warned_of():
-    assert "async transfers" in exported("megatron", parallel__transfers="async").warnings[0]
+    assert "transfers: async" in exported("megatron", parallel__transfers="async").warnings[0]
     assert "simulated for torch" in exported("megatron", training__framework="torch").warnings[0]
 
 

@@ -27,6 +27,7 @@ _TURNS_OFF = {
     "no_position_embedding": "add_position_embedding",
     "no_overlap_p2p_communication": "overlap_p2p_comm",
 }
+_UNSET = (["None"], ["False"])
 _WORDS_FOR_OFF = ("false", "none", "0")
 
 
@@ -69,19 +70,16 @@ class Arguments:
 
     def flag(self, name: str) -> str:
         """The argument as its file spells it, for messages."""
+        name = self._in_use(name)
         return name if self.is_log else self._spelled.get(name, f"--{name.replace('_', '-')}")
 
     def error(self, name: str, problem: str) -> InputError:
         return InputError(problem, key=self.flag(name))
 
     def switch(self, name: str, default: bool = False) -> bool:
-        self._switches.add(name)
+        self._switches.update(name.split("|"))
         words = self._words(name)
         return default if words is None else "".join(words[:1]).lower() not in _WORDS_FOR_OFF
-
-    def any_of(self, *names: str) -> bool:
-        """Whether a switch is on under one of the names that Megatron and its forks give it."""
-        return any(map(self.switch, names))
 
     def text(self, name: str) -> str | None:
         if (words := self._words(name)) is None:
@@ -93,30 +91,34 @@ class Arguments:
         return None if words[0] == "None" else words[0]
 
     def _words(self, name: str) -> list[str] | None:
-        self.consulted.add(name)
-        if name in self.doubts:
+        self.consulted.update(name.split("|"))
+        if (name := self._in_use(name)) in self.doubts:
             raise self._undecided(name, self.doubts[name])
         return self.given.get(name)
+
+    def _in_use(self, names: str) -> str:
+        """Of `a|b`, an argument's names in Megatron and its forks, the first that is set."""
+        return min(names.split("|"), key=lambda name: self.given.get(name, ["None"]) in _UNSET)
 
     def word(self, name: str, default: str = "") -> str:
         return (self.text(name) or default).lower()
 
     def read(self, name: str, convert: Callable[[Any], T], default: D) -> T | D:
+        if convert is values.flag:  # which has no value
+            return convert(self.switch(name, bool(default)))
         text = self.text(name)
-        try:
-            return default if text is None else convert(text)
+        try:  # DeepSpeed's fork takes some counts as lists, and logs them as [1].
+            return default if text is None else convert(re.sub(r"^\[(\d+)\]$", r"\1", text))
         except ValueError as error:
             raise self.error(name, str(error)) from None
 
     def whole(self, name: str, default: int = 0, low: int = 1) -> int:
-        # DeepSpeed's fork takes some counts as lists, and logs them as [1].
-        return self.read(name, lambda text: values.whole(text.strip("[]"), low), default)
+        return self.read(name, lambda text: values.whole(text, low), default)
 
-    def required(self, *names: str) -> int:
-        for name in names:
-            if count := self.whole(name):
-                return count
-        raise Undecided(f"the file has no {self.flag(names[0])}")
+    def required(self, name: str) -> int:
+        if count := self.whole(name):
+            return count
+        raise Undecided(f"the file has no {self.flag(name)}")
 
     def _undecided(self, name: str, value: str) -> Undecided:
         return Undecided(f"{self.flag(name)} depends on {unknown.describe(unknown.causes(value))}")

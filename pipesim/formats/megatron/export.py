@@ -6,10 +6,12 @@ import math
 import shlex
 
 from pipesim.cost.setup import Setup
-from pipesim.formats.exported import Exported, common_warnings, launchable
-from pipesim.formats.megatron.job import MOMENTS, SHARDING, VOCAB_MULTIPLE
+from pipesim.formats.exported import Exported, differences, keys_of, launchable
+from pipesim.formats.megatron.arguments import Arguments
+from pipesim.formats.megatron.job import MOMENTS, ROWS, SHARDING, VOCAB_MULTIPLE, read_job
 from pipesim.formats.megatron.layout import split_flags
 from pipesim.formats.megatron.model import model_flags
+from pipesim.formats.rows import written
 from pipesim.frameworks import framework_of
 from pipesim.sim.result import Result
 from pipesim.spec.job import Job, Workload
@@ -19,51 +21,30 @@ from pipesim.units import MIB
 def export_megatron(result: Result) -> Exported:
     job, work = result.job, launchable(result, "megatron")
     setup = Setup(work, job.framework, job.shape.ranks)
+    keys = keys_of(job)
     flags = (
-        model_flags(work.model, work.seq_len)
-        | _parallel_flags(job, work)
+        model_flags(work.model, keys)
+        | written(ROWS, keys)
+        | {"context_parallel_size": work.cp > 1 and work.cp}  # which older versions lack
+        | {"expert_model_parallel_size": work.ep > 1 and work.ep}
         | split_flags(work.layers_per_stage, job.shape.ranks)
         | _interleaving_flags(job)
         | _sharding_flags(work)
         | _training_flags(job, work, setup)
         | _recompute_flags(work)
-        | _moment_flags(work)
-        | _offload_flags(work)
     )
-    model = work.model
-    unsaid: dict[str, object] = {
-        "async transfers in 1f1b": job.shape.chunks == 1 < job.shape.ranks and not job.blocking,
-        "parallel.interleave_num": work.interleave_num > 1,
-        "parallel.bucket_ends": work.bucket_ends,
-        "parallel.bucket_mib without dp_overlap": work.bucket_mib and not work.dp_overlap,
-        "parallel.zero_threshold_kib": work.zero_threshold_kib,
-        "training.reduce_dtype": setup.reduce_bytes != setup.gradient_bytes,
-        "training.sync_optimizer": not job.sync_optimizer,
-        "model.norms_per_layer": model.norms_per_layer != 2,
-        "model.embedding_norm": model.embedding_norm,
-    }
-    warnings = common_warnings(result, "megatron", unsaid)
+    text = "".join(f"{_line(name, value)}\n" for name, value in flags.items() if value)
+    arguments = Arguments.of_words(shlex.split(text))
+    warnings = differences(result, "megatron", lambda again: read_job(again, arguments, int))
     if job.framework.family == "megatron" and job.framework.launch_rules:
         older = framework_of(job.framework).title
         warnings.append(f"these are today's flags; {older} may not know them all")
-    lines = [_line(name, value) for name, value in flags.items() if value not in (None, False)]
-    return Exported("".join(f"{line}\n" for line in lines), warnings)
+    return Exported(text, warnings)
 
 
 def _line(name: str, value: object) -> str:
     flag = "--" + name.replace("_", "-")
     return flag if value is True else f"{flag} {shlex.quote(str(value))}"
-
-
-def _parallel_flags(job: Job, work: Workload) -> dict[str, object]:
-    return {
-        "tensor_model_parallel_size": work.tp,
-        "pipeline_model_parallel_size": job.shape.ranks,
-        "context_parallel_size": work.cp > 1 and work.cp,
-        "expert_model_parallel_size": work.ep > 1 and work.ep,
-        "sequence_parallel": work.sequence_parallel,
-        "tp_comm_overlap": work.tp_overlap and work.tp > 1,
-    }
 
 
 def _interleaving_flags(job: Job) -> dict[str, object]:
@@ -85,7 +66,6 @@ def _sharding_flags(work: Workload) -> dict[str, object]:
         "use_megatron_fsdp": work.zero > 1,
         "data_parallel_sharding_strategy": work.zero > 1 and SHARDING[work.zero],
         "ckpt_format": work.zero > 1 and "fsdp_dtensor",
-        "overlap_grad_reduce": work.dp_overlap,
         "overlap_param_gather": work.dp_overlap and work.zero > 0,
     }
 
@@ -95,6 +75,7 @@ def _training_flags(job: Job, work: Workload, setup: Setup) -> dict[str, object]
     multiple = (
         job.framework.vocab_multiple if job.framework.family == "megatron" else VOCAB_MULTIPLE
     )
+    offloaded = math.ceil(round(work.offload * work.model.layers, 6))
     bucket_bytes = work.dp_overlap * (work.bucket_mib or 0) * MIB
     return {
         "seq_length": work.seq_len,
@@ -108,9 +89,11 @@ def _training_flags(job: Job, work: Workload, setup: Setup) -> dict[str, object]
         "accumulate_allreduce_grads_in_fp32": work.dtype == "fp16" and not halved,
         "ddp_bucket_size": round(bucket_bytes / setup.gradient_bytes),
         "attention_backend": not work.flash_attention and "unfused",
-        "cross_entropy_loss_fusion": setup.fused_loss,
         "hidden_dropout": not setup.dropout and "0",
         "attention_dropout": not setup.dropout and "0",
+        "use_precision_aware_optimizer": work.moment_dtype != "fp32",
+        **dict.fromkeys(MOMENTS, work.moment_dtype != "fp32" and work.moment_dtype),
+        "cpu_offloading_num_layers": min(offloaded, work.model.layers - 1),  # never the last
     }
 
 
@@ -125,20 +108,4 @@ def _recompute_flags(work: Workload) -> dict[str, object]:
         "recompute_granularity": "full",
         "recompute_method": "uniform" if counts == layers else "block",
         "recompute_num_layers": 1 if counts == layers else most,
-    }
-
-
-def _moment_flags(work: Workload) -> dict[str, object]:
-    if work.moment_dtype == "fp32":
-        return {}
-    return {"use_precision_aware_optimizer": True} | dict.fromkeys(MOMENTS, work.moment_dtype)
-
-
-def _offload_flags(work: Workload) -> dict[str, object]:
-    """Whole layers, enough for the share, but never the last."""
-    if not work.offload:
-        return {}
-    layers = work.model.layers
-    return {
-        "cpu_offloading_num_layers": min(math.ceil(round(work.offload * layers, 6)), layers - 1)
     }

@@ -12,14 +12,24 @@ from pipesim.formats.megatron.arguments import Arguments
 from pipesim.formats.megatron.layout import read_chunks, read_split
 from pipesim.formats.megatron.model import read_model
 from pipesim.formats.megatron.unmodelled import unmodelled
+from pipesim.formats.rows import Row, read_rows, switch
 from pipesim.spec import values
 from pipesim.units import MIB
 
 VOCAB_MULTIPLE = 128
 SHARDING = ("no_shard", "optim", "optim_grads", "optim_grads_params")  # by ZeRO level
-_TP_OVERLAPS = ("tp_comm_overlap", "use_ascend_coc", "use_ascend_mc2")
 MOMENTS = ("exp_avg_dtype", "exp_avg_sq_dtype")
 _BEFORE_2023 = ("megatron-2022", "megatron-deepspeed")
+ROWS = (
+    Row("parallel.pp", "pipeline_model_parallel_size", 1),
+    Row("parallel.tp", "tensor_model_parallel_size", 1),
+    Row("parallel.cp", "context_parallel_size", 1),
+    Row("parallel.ep", "expert_model_parallel_size|moe_expert_parallel_size", 1),
+    switch("parallel.sequence_parallel", "sequence_parallel"),
+    switch("parallel.tp_overlap", "tp_comm_overlap|use_ascend_coc|use_ascend_mc2"),
+    switch("parallel.dp_overlap", "overlap_grad_reduce"),
+    switch("training.fused_loss", "cross_entropy_loss_fusion"),
+)
 
 
 def read_job(imported: Imported, arguments: Arguments, devices: Callable[[], int]) -> None:
@@ -39,26 +49,14 @@ class _Job:
     def read(self, devices: Callable[[], int]) -> None:
         imported, given = self._imported, self._arguments
         decide = imported.decide
-        decide("parallel.pp", lambda: given.whole("pipeline_model_parallel_size", 1))
-        decide("parallel.tp", lambda: given.whole("tensor_model_parallel_size", 1))
-        decide("parallel.cp", lambda: given.whole("context_parallel_size", 1))
-        in_deepspeed = self._generation == "megatron-deepspeed"
-        ep = "moe_expert_parallel_size" if in_deepspeed else "expert_model_parallel_size"
-        decide("parallel.ep", lambda: given.whole(ep, 1))
+        read_rows(imported, given, ROWS)
         decide("cluster.devices", lambda: self._usable(devices()))
-        imported.fit_expert_parallel(given.flag(ep))
+        imported.fit_expert_parallel(given.flag("expert_model_parallel_size"))
         decide("parallel.zero", self._zero)
         decide("parallel.zero_group", self._zero_group)
-        switches = {
-            "parallel.sequence_parallel": lambda: given.switch("sequence_parallel"),
-            "parallel.tp_overlap": lambda: given.any_of(*_TP_OVERLAPS),
-            "parallel.dp_overlap": lambda: given.switch("overlap_grad_reduce"),
-        }
-        for key, read in switches.items():
-            decide(key, read, switch=True)
         imported.put_split(self._split)
         decide("training.framework", self._framework)
-        decide("training.seq_len", lambda: given.required("seq_length", "encoder_seq_length"))
+        decide("training.seq_len", lambda: given.required("seq_length|encoder_seq_length"))
         decide("training.micro_batch", lambda: given.required("micro_batch_size"))
         decide("training.global_batch", self._global_batch)
         decide("training.dtype", self._dtype)
@@ -67,13 +65,8 @@ class _Job:
         decide("training.offload", self._offload)
         decide("parallel.bucket_mib", self._bucket_mib)
         decide("training.recompute", self._recompute)
-        switches = {
-            "training.flash_attention": self._flash_attention,
-            "training.fused_loss": lambda: given.switch("cross_entropy_loss_fusion"),
-            "training.dropout": self._dropout,
-        }
-        for key, read in switches.items():
-            decide(key, read, switch=True)
+        decide("training.flash_attention", self._flash_attention, switch=True)
+        decide("training.dropout", self._dropout, switch=True)
         decide("training.sync_optimizer", self._sync_optimizer, switch=True)
         decide("schedules", lambda: [self._schedule()])
 
@@ -100,7 +93,7 @@ class _Job:
 
     def _zero(self) -> int:
         given = self._arguments
-        if given.any_of("use_megatron_fsdp", "use_custom_fsdp"):
+        if given.switch("use_megatron_fsdp|use_custom_fsdp"):
             name = "data_parallel_sharding_strategy"
             if (strategy := given.word(name, "optim_grads_params")) not in SHARDING:
                 raise given.error(name, f"is unknown; choose from {', '.join(SHARDING)}")
@@ -149,7 +142,7 @@ class _Job:
 
     def _flash_attention(self) -> bool:
         given = self._arguments
-        if given.any_of("use_flash_attn", *(f"use_flash_attn_{v}" for v in ("v1", "v2", "triton"))):
+        if given.switch("use_flash_attn|use_flash_attn_v1|use_flash_attn_v2|use_flash_attn_triton"):
             return True
         if self._generation in _BEFORE_2023 or given.word("transformer_impl") == "local":
             return False
@@ -174,9 +167,7 @@ class _Job:
             return "none"
         if (given.word("recompute_method") or older) != "block":
             return "full"
-        first = given.whole("recompute_num_layers") or given.whole(
-            "activations_checkpoint_num_layers", 1
-        )
+        first = given.whole("recompute_num_layers|activations_checkpoint_num_layers", 1)
         layers = self._imported.split(self._chunks())
         return "full" if first >= max(layers) else [min(first, count) for count in layers]
 

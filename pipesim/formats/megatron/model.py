@@ -3,17 +3,34 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
 
 from pipesim.errors import shown
 from pipesim.formats.imported import Imported, Undecided
 from pipesim.formats.megatron.arguments import Arguments
 from pipesim.formats.megatron.layout import noop_layers
+from pipesim.formats.rows import Row, read_rows, switch, written
 from pipesim.spec import values
 from pipesim.spec.model import MAX_LAYERS, Model
 
 _OTHER_ARCHITECTURES = ("decoder_num_layers", "hybrid_layer_pattern", "hybrid_override_pattern")
 _PATTERN_PART = re.compile(r"\[([01](?:,[01])*+)\](?:\*([0-9]{1,4}))?")
+_EXPERTS = "model.experts"
+_ROWS = (
+    Row("model.top_k", "moe_router_topk", 2, needs=_EXPERTS),
+    Row("model.expert_ffn_hidden", "moe_ffn_hidden_size|moe_intermediate_size", needs=_EXPERTS),
+    switch("model.shared_expert_gate", "moe_shared_expert_gate|shared_expert_gate", None, _EXPERTS),
+    Row("model.full_attention_every", "window_attn_skip_freq", needs="model.sliding_window"),
+)
+_LATENT = "multi_latent_attention|multi_head_latent_attention"
+_LATENT_ROWS = (
+    Row("query_rank", "q_lora_rank", 0, partial(values.whole, low=0)),
+    Row("kv_rank", "kv_lora_rank", 32),
+    Row("rope_dim", "qk_pos_emb_head_dim|qk_rope_head_dim", 64),
+    Row("value_dim", "v_head_dim", 128),
+)
 
 
 def read_model(imported: Imported, arguments: Arguments) -> None:
@@ -23,55 +40,54 @@ def read_model(imported: Imported, arguments: Arguments) -> None:
                 name, "pipesim simulates decoder-only transformers, and no others"
             )
 
-    def has_biases() -> bool:
-        return arguments.switch("add_bias_linear", default=True)
-
+    whole, on = arguments.whole, arguments.switch
+    has_biases = partial(on, "add_bias_linear", default=True)
     sizes: dict[str, Callable[[], object]] = {
         "layers": lambda: (
-            arguments.required("num_layers", "encoder_num_layers") - len(noop_layers(arguments))
+            arguments.required("num_layers|encoder_num_layers") - len(noop_layers(arguments))
         ),
         "hidden": lambda: arguments.required("hidden_size"),
         "heads": lambda: arguments.required("num_attention_heads"),
         "vocab": lambda: _vocab(arguments),
         "kv_heads": lambda: _kv_heads(arguments),
-        "head_dim": lambda: _head_dim(arguments),
+        "head_dim": lambda: (
+            whole("qk_head_dim|qk_nope_head_dim", 128) if on(_LATENT) else whole("kv_channels")
+        ),
         "ffn_hidden": lambda: _ffn_hidden(imported, arguments),
         "experts": lambda: _experts(arguments),
-        "top_k": lambda: _experts(arguments) and _top_k(arguments),
-        "expert_ffn_hidden": lambda: _experts(arguments) and _expert_width(arguments),
-        "shared_experts": lambda: _experts(arguments) and _shared_experts(imported, arguments),
-        "dense_layers": lambda: _experts(arguments) and _dense_layers(imported, arguments),
-        "latent_attention": lambda: _latent_attention(arguments),
+        "latent_attention": lambda: (
+            on(_LATENT) and {r.key: r.read(arguments) for r in _LATENT_ROWS}
+        ),
         "sliding_window": lambda: _window(arguments),
-        "full_attention_every": lambda: _window(arguments) and _full_every(arguments),
         "norm": lambda: "rms" if arguments.word("normalization") == "rmsnorm" else "layer",
-        "norms_per_layer": lambda: 4 * arguments.switch("post_norm"),
+        "norms_per_layer": lambda: 4 * on("post_norm"),
         "learned_positions": lambda: _learned_positions(arguments),
     }
     switches: dict[str, Callable[[], object]] = {
-        "gated_mlp": lambda: _is_gated(arguments),
-        "tied_embeddings": lambda: not arguments.switch("untie_embeddings_and_output_weights"),
-        "shared_expert_gate": lambda: arguments.any_of(
-            "moe_shared_expert_gate", "shared_expert_gate"
-        ),
-        "qk_norm": lambda: arguments.switch("qk_layernorm") and not _latent_attention(arguments),
-        "qkv_bias": lambda: has_biases() or arguments.switch("add_qkv_bias"),
-        "attention_output_bias": lambda: has_biases() or arguments.switch("add_dense_bias"),
+        "gated_mlp": lambda: on("swiglu|geglu|quick_geglu|glu_activation"),
+        "tied_embeddings": lambda: not on("untie_embeddings_and_output_weights"),
+        "qk_norm": lambda: on("qk_layernorm") and not on(_LATENT),
+        "qkv_bias": lambda: on("add_qkv_bias") or has_biases(),
+        "attention_output_bias": lambda: on("add_dense_bias") or has_biases(),
         "mlp_bias": has_biases,
-        "embedding_norm": lambda: arguments.switch("embed_layernorm"),
+        "embedding_norm": lambda: on("embed_layernorm"),
     }
+
+    def decide(field: str, read: Callable[[], object]) -> None:
+        imported.decide(f"model.{field}", lambda: read() or None, switch=field in switches)
+
     for field, read in (sizes | switches).items():
-        imported.decide(f"model.{field}", _unless_off(read), switch=field in switches)
-
-
-def _unless_off(read: Callable[[], object]) -> Callable[[], object]:
-    return lambda: read() or None
+        decide(field, read)
+    read_rows(imported, arguments, _ROWS)
+    if on("deepspeed"):
+        decide("top_k", lambda: _experts(arguments) and whole("topk", 1))
+    decide("shared_experts", lambda: _experts(arguments) and _shared_experts(imported, arguments))
+    decide("dense_layers", lambda: _experts(arguments) and _dense_layers(imported, arguments))
 
 
 def _vocab(arguments: Arguments) -> int:
-    for name in ("padded_vocab_size", "pad_vocab_size_to", "vocab_size"):
-        if size := arguments.whole(name):
-            return size
+    if size := arguments.whole("padded_vocab_size|pad_vocab_size_to|vocab_size"):
+        return size
     raise Undecided("the vocabulary size is in the tokenizer, and no --vocab-size repeats it")
 
 
@@ -79,17 +95,6 @@ def _kv_heads(arguments: Arguments) -> int:
     if arguments.switch("group_query_attention"):
         return arguments.whole("num_query_groups", 1)
     return arguments.whole("num_key_value_heads")  # in Megatron-DeepSpeed
-
-
-def _head_dim(arguments: Arguments) -> int:
-    if _latent_attention(arguments):
-        return arguments.whole("qk_head_dim", arguments.whole("qk_nope_head_dim", 128))
-    return arguments.whole("kv_channels")
-
-
-def _is_gated(arguments: Arguments) -> bool:
-    named = arguments.any_of("swiglu", "geglu", "quick_geglu")
-    return named or arguments.text("glu_activation") is not None
 
 
 def _ffn_hidden(imported: Imported, arguments: Arguments) -> int:
@@ -101,16 +106,6 @@ def _ffn_hidden(imported: Imported, arguments: Arguments) -> int:
 def _experts(arguments: Arguments) -> int:
     experts = arguments.whole("num_experts", low=0)
     return experts if experts > 1 else 0
-
-
-def _top_k(arguments: Arguments) -> int:
-    if arguments.switch("deepspeed"):
-        return arguments.whole("topk", 1)
-    return arguments.whole("moe_router_topk", 2)
-
-
-def _expert_width(arguments: Arguments) -> int:
-    return arguments.whole("moe_ffn_hidden_size") or arguments.whole("moe_intermediate_size")
 
 
 def _shared_experts(imported: Imported, arguments: Arguments) -> int:
@@ -158,18 +153,6 @@ def _pattern(text: str, layers: int) -> list[int]:
     return pattern * int(group[2] or 1) if group else pattern
 
 
-def _latent_attention(arguments: Arguments) -> dict[str, int] | None:
-    if not arguments.any_of("multi_latent_attention", "multi_head_latent_attention"):
-        return None
-    rope_dim = arguments.whole("qk_pos_emb_head_dim", arguments.whole("qk_rope_head_dim", 64))
-    return {
-        "query_rank": arguments.whole("q_lora_rank", low=0),
-        "kv_rank": arguments.whole("kv_lora_rank", 32),
-        "rope_dim": rope_dim,
-        "value_dim": arguments.whole("v_head_dim", 128),
-    }
-
-
 def _window(arguments: Arguments) -> int:
     """`--window-size 127,0` counts the tokens to the left of the query."""
 
@@ -177,10 +160,6 @@ def _window(arguments: Arguments) -> int:
         return values.whole(text.strip("()[]").partition(",")[0], low=-1) + 1
 
     return arguments.read("window_size", read, 0) or arguments.whole("sliding_window")
-
-
-def _full_every(arguments: Arguments) -> int:
-    return arguments.whole("window_attn_skip_freq")
 
 
 def _learned_positions(arguments: Arguments) -> int:
@@ -191,7 +170,7 @@ def _learned_positions(arguments: Arguments) -> int:
     return arguments.whole("max_position_embeddings")
 
 
-def model_flags(model: Model, seq_len: int) -> dict[str, object]:
+def model_flags(model: Model, keys: Mapping[str, Any]) -> dict[str, object]:
     """By argument name; False and None stand for a flag that is left out."""
     latent, is_grouped = model.latent_attention, model.kv_heads != model.heads
     has_own_head_dim = model.head_dim * model.heads != model.hidden
@@ -204,7 +183,7 @@ def model_flags(model: Model, seq_len: int) -> dict[str, object]:
         "num_query_groups": is_grouped and model.kv_heads,
         "kv_channels": has_own_head_dim and not latent and model.head_dim,
         "vocab_size": model.vocab,
-        "max_position_embeddings": model.learned_positions or seq_len,
+        "max_position_embeddings": model.learned_positions or keys["training.seq_len"],
         "position_embedding_type": "learned_absolute" if model.learned_positions else "rope",
         "normalization": "RMSNorm" if model.norm == "rms" else "LayerNorm",
         "swiglu": model.gated_mlp,
@@ -213,30 +192,19 @@ def model_flags(model: Model, seq_len: int) -> dict[str, object]:
         "add_qkv_bias": model.qkv_bias and not model.mlp_bias,
         "qk_layernorm": model.qk_norm or bool(latent),
         "window_size": model.sliding_window and f"{model.sliding_window - 1},0",
-        "window_attn_skip_freq": model.full_attention_every,
     }
     if latent:
-        flags |= {
-            "multi_latent_attention": True,
-            "q_lora_rank": latent.query_rank or None,
-            "kv_lora_rank": latent.kv_rank,
-            "qk_head_dim": model.head_dim,
-            "qk_pos_emb_head_dim": latent.rope_dim,
-            "v_head_dim": latent.value_dim,
-        }
-    return flags | (_expert_flags(model) if model.experts else {})
+        flags |= {"multi_latent_attention": True, "qk_head_dim": model.head_dim}
+        flags |= written(_LATENT_ROWS, dict(latent))
+    return flags | (_expert_flags(model) if model.experts else {}) | written(_ROWS, keys)
 
 
 def _expert_flags(model: Model) -> dict[str, object]:
     dense = min(model.dense_layers, model.layers)
     return {
         "num_experts": model.experts,
-        "moe_router_topk": model.top_k,
         "moe_router_pre_softmax": model.top_k == 1,  # without which Megatron refuses one expert
-        "moe_ffn_hidden_size": model.expert_ffn_hidden,
-        "moe_shared_expert_intermediate_size": model.shared_experts * model.expert_ffn_hidden
-        or None,
-        "moe_shared_expert_gate": model.shared_expert_gate,
+        "moe_shared_expert_intermediate_size": model.shared_experts * model.expert_ffn_hidden,
         "moe_layer_freq": dense > 0 and f"([0]*{dense}+[1]*{model.layers - dense})",
         "moe_token_dispatcher_type": "alltoall",
         "moe_grouped_gemm": True,

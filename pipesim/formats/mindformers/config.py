@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from pipesim.formats.imported import Imported, Undecided
 from pipesim.formats.keys import Keys
 from pipesim.formats.mindformers.layers import first_layers, place_layers, recomputed_layers
 from pipesim.formats.mindformers.model import read_model
+from pipesim.formats.rows import Row, read_rows, switch
 from pipesim.formats.scenario_yaml import Changes
 from pipesim.formats.yaml_text import MAX_YAML_BYTES, parse_yaml
 from pipesim.spec import values
@@ -21,9 +23,12 @@ LOW_MEMORY = "ENABLE_LESS_MEM_VPP=1"
 SELECTIVE_DIFFERS = "select_recompute redoes the MLP's activation, and is priced as attention's"
 _SCHEDULERS = ("1f1b", "gpipe", "seqpipe", "seqvpp", "seqsmartvpp", "zero_bubble_v")
 _OTHER_LAYOUTS = {"parallelism": "PyNative", "distribute_parallel_config": "template v2"}
-_DEGREES = (
-    *(f"{kind}_parallel" for kind in ("data", "model", "context", "expert")),
-    *("pipeline_stage", "micro_batch_num", "use_seq_parallel"),
+DEGREES = (
+    Row("parallel.tp", "model_parallel", 1),
+    Row("parallel.cp", "context_parallel", 1),
+    Row("parallel.ep", "expert_parallel", 1),
+    Row("parallel.pp", "pipeline_stage", 1, partial(values.whole, high=MAX_RANKS)),
+    switch("parallel.sequence_parallel", "use_seq_parallel"),
 )
 _MODEL = "model.model_config."
 _SHARDING = "parallel.parallel_optimizer_config."
@@ -51,14 +56,14 @@ def import_mindformers(path: Path, text: str, changes: Changes | None = None) ->
     document = parse_yaml(text)
     imported = Imported(path, "a MindFormers config", changes)
     try:
-        _Config(imported, Keys(document.value), LOW_MEMORY in text).read()
+        Config(imported, Keys(document.value), LOW_MEMORY in text).read()
     except InputError as error:
         error.line = error.line or document.lines.get(error.key or "")
         raise
     return imported
 
 
-class _Config:
+class Config:
     def __init__(self, imported: Imported, file: Keys, low_memory: bool) -> None:
         for key, layout in _OTHER_LAYOUTS.items():
             if key in file:
@@ -69,7 +74,9 @@ class _Config:
         self._imported, self._file, self._low_memory = imported, file, low_memory
         self._is_sharded = file.word("parallel.parallel_mode") not in ("0", "data_parallel")
         self._degrees = file.section("parallel_config") if self._is_sharded else Keys({})
-        self._degrees.refuse_misspelt(*_DEGREES)
+        self._degrees.refuse_misspelt(
+            "data_parallel", "micro_batch_num", *(r.name for r in DEGREES)
+        )
         file.refuse_misspelt("parallel_config", "recompute_config", "runner_config")
         pipeline = file.section("parallel.pipeline_config")
         interleaves = pipeline.flag("pipeline_interleave")
@@ -90,14 +97,10 @@ class _Config:
         slices = file.whole("micro_batch_interleave_num", 1)
         imported.decide("model", lambda: read_model(file, imported.file.parent))
         imported.decide("cluster.accelerator", self._accelerator)
-        imported.put("parallel.pp", degrees.whole("pipeline_stage", 1, high=MAX_RANKS))
-        imported.put("parallel.tp", degrees.whole("model_parallel", 1))
-        imported.put("parallel.cp", degrees.whole("context_parallel", 1))
-        imported.put("parallel.ep", degrees.whole("expert_parallel", 1))
+        read_rows(imported, degrees, DEGREES)
         imported.decide("cluster.devices", self._devices)
         imported.fit_expert_parallel("expert_parallel")
         self._read_sharding()
-        imported.put("parallel.sequence_parallel", degrees.flag("use_seq_parallel"))
         imported.put("parallel.interleave_num", slices if slices > 1 else None)
         imported.put_split(self._split)
         imported.put("training.framework", "mindspore")

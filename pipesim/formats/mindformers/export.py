@@ -4,14 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-from pipesim.formats.exported import Exported, common_warnings, launchable
-from pipesim.formats.mindformers.config import ACCELERATOR, LOW_MEMORY, SELECTIVE_DIFFERS
+from pipesim.formats.exported import Exported, differences, keys_of, launchable
+from pipesim.formats.keys import Keys
+from pipesim.formats.mindformers.config import (
+    ACCELERATOR,
+    DEGREES,
+    LOW_MEMORY,
+    SELECTIVE_DIFFERS,
+    Config,
+)
 from pipesim.formats.mindformers.layers import as_table, offsets
 from pipesim.formats.mindformers.model import class_of, model_config
+from pipesim.formats.rows import written
 from pipesim.formats.yaml_text import dump_yaml
 from pipesim.frameworks.mindspore import SCHEDULERS
 from pipesim.sim.result import Result
-from pipesim.spec.job import Job, Workload
+from pipesim.spec.job import Workload
 from pipesim.spec.profiles import Accelerator
 from pipesim.units import GIB
 
@@ -43,13 +51,19 @@ def export_mindformers(result: Result) -> Exported:
             "batch_size": work.micro_batch // work.interleave_num,
             "gradient_accumulation_steps": job.shape.microbatches if ranks == 1 else 1,
         },
-        "parallel_config": _degrees(job, work),
+        "parallel_config": {"data_parallel": work.dp}
+        | written(DEGREES, keys_of(job))
+        | {"micro_batch_num": job.shape.microbatches if ranks > 1 else 1},
         "micro_batch_interleave_num": work.interleave_num,
         "parallel": {"parallel_mode": 1, "pipeline_config": pipeline} | _sharding(work),
         "recompute_config": _recompute(work, ranks, folded),
         "model": {"model_config": model},
     }
-    header, warnings = "# Merge these keys into the training YAML.\n", _warnings(result, work)
+    header = "# Merge these keys into the training YAML.\n"
+    warnings = differences(result, "mindspore", lambda to: Config(to, Keys(sections), False).read())
+    if class_of(work.model) is None:
+        warnings.append("no MindFormers class has this model's layers; keep your own model_type")
+    warnings += [SELECTIVE_DIFFERS] * (work.recompute == "selective")
     if name == "interleaved-low-memory":
         header += f"# Launch with {LOW_MEMORY} in the environment, and jit_level O0 or O1.\n"
         warnings.append(f"this schedule needs {LOW_MEMORY} in the environment")
@@ -64,18 +78,6 @@ def _context(result: Result, accelerator: Accelerator) -> dict[str, Any]:
         outside_gib = max(rank.overhead_bytes for rank in result.costs.ranks) / GIB
         context["max_device_memory"] = f"{max(1, accelerator.memory_gib - outside_gib):g}GB"
     return context
-
-
-def _degrees(job: Job, work: Workload) -> dict[str, Any]:
-    return {
-        "data_parallel": work.dp,
-        "model_parallel": work.tp,
-        "context_parallel": work.cp,
-        "expert_parallel": work.ep,
-        "pipeline_stage": job.shape.ranks,
-        "micro_batch_num": job.shape.microbatches if job.shape.ranks > 1 else 1,
-        "use_seq_parallel": work.sequence_parallel,
-    }
 
 
 def _sharding(work: Workload) -> dict[str, Any]:
@@ -103,26 +105,3 @@ def _recompute(work: Workload, ranks: int, folded: bool) -> dict[str, Any]:
         else counts == "full",
         "select_recompute": counts == "selective",
     }
-
-
-def _warnings(result: Result, work: Workload) -> list[str]:
-    job, model = result.job, work.model
-    unsaid: dict[str, object] = {
-        "blocking transfers": job.blocking,
-        "parallel.tp_overlap": work.tp_overlap,
-        "parallel.dp_overlap: false": not work.dp_overlap,
-        "training.gradient_dtype": work.gradient_dtype not in (None, "fp32"),
-        "training.reduce_dtype": work.reduce_dtype not in (None, "fp32"),
-        "training.moment_dtype": work.moment_dtype != "fp32",
-        "training.offload": work.offload,
-        "training.fused_loss": work.fused_loss,
-        "training.sync_optimizer": not job.sync_optimizer,
-        "model.sliding_window": model.sliding_window,
-        "model.norms_per_layer": model.norms_per_layer != 2,
-        "model.embedding_norm": model.embedding_norm,
-        "model.shared_expert_gate": model.shared_expert_gate,
-    }
-    warnings = common_warnings(result, "mindspore", unsaid)
-    if class_of(model) is None:
-        warnings.append("no MindFormers class has this model's layers; keep your own model_type")
-    return warnings + [SELECTIVE_DIFFERS] * (work.recompute == "selective")

@@ -11,6 +11,7 @@ from pathlib import Path
 from pipesim.errors import InputError, shown, suggest
 from pipesim.formats.imported import Imported, Undecided
 from pipesim.formats.keys import Keys
+from pipesim.formats.rows import Row, read_rows, switch
 from pipesim.formats.scenario_yaml import Changes
 from pipesim.formats.torchtitan.layers import (
     FLAVOURS,
@@ -30,6 +31,12 @@ _USUAL_KEYS = (
     *("data_parallel_shard_degree", "data_parallel_replicate_degree", "local_batch_size"),
     *("global_batch_size", "seq_len"),
 )
+DEGREES = (
+    Row("parallel.tp", "tensor_parallel_degree", 1),
+    switch("parallel.tp_overlap", "enable_async_tensor_parallel"),
+    Row("parallel.cp", "context_parallel_degree", 1),
+    Row("parallel.ep", "expert_parallel_degree", 1),
+)
 _UNMODELLED = {
     "training.enable_cpu_offload": "weights and optimizer state in host memory",
     "optimizer.early_step_in_backward": "an optimizer step inside the backward",
@@ -41,7 +48,7 @@ _UNMODELLED = {
 
 def import_torchtitan(path: Path, text: str, changes: Changes | None = None) -> Imported:
     imported = Imported(path, "a torchtitan config", changes)
-    _Config(imported, Keys(_parse_toml(text))).read()
+    Config(imported, Keys(_parse_toml(text))).read()
     return imported
 
 
@@ -56,7 +63,7 @@ def _parse_toml(text: str) -> object:
         raise InputError(f"not valid TOML ({str(error)[:200]}); check that place") from None
 
 
-class _Config:
+class Config:
     def __init__(self, imported: Imported, file: Keys) -> None:
         self._imported, self._file = imported, file
         places = ("training", "experimental", "parallelism")  # the degrees have moved twice
@@ -78,14 +85,11 @@ class _Config:
         imported.decide("model", self._preset)
         imported.lack("cluster.accelerator", "the config does not name the hardware")
         imported.put("parallel.pp", self._ranks)
-        imported.put("parallel.tp", degrees.whole("tensor_parallel_degree", 1))
-        imported.put("parallel.cp", degrees.whole("context_parallel_degree", 1))
-        imported.put("parallel.ep", degrees.whole("expert_parallel_degree", 1))
+        read_rows(imported, degrees, DEGREES)
         imported.decide("cluster.devices", self._devices)
         imported.fit_expert_parallel("expert_parallel_degree")
         imported.decide("parallel.zero", self._zero)
         imported.decide("parallel.zero_group", self._zero_group)
-        imported.put("parallel.tp_overlap", degrees.flag("enable_async_tensor_parallel"))
         imported.put_split(self._split)
         imported.put("training.framework", "torch")
         imported.put("training.seq_len", self._file.whole("training.seq_len", 2048))

@@ -8,8 +8,11 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from pipesim.formats.exported import Exported, common_warnings, launchable
+from pipesim.formats.exported import Exported, differences, keys_of, launchable
+from pipesim.formats.keys import Keys
+from pipesim.formats.rows import written
 from pipesim.formats.torch_csv import export_torch_csv, torch_csv_warnings
+from pipesim.formats.torchtitan.config import DEGREES, Config
 from pipesim.formats.torchtitan.layers import (
     FLAVOURS,
     SINGLE_STAGE,
@@ -27,7 +30,10 @@ _END_WEIGHTS = sorted(product(range(5), repeat=2), key=lambda ends: ends != (1, 
 
 def export_torchtitan(result: Result, csv_name: str) -> Exported:
     job, work = result.job, launchable(result, "torch")
-    warnings, csv = _warnings(result, work), None
+    warnings, csv = (
+        ["async tensor parallelism needs [compile] enable = true"] * work.tp_overlap,
+        None,
+    )
     pipeline: dict[str, Any] = {"pipeline_parallel_degree": job.shape.ranks}
     if job.shape.ranks > 1:
         built_in = _class_of(job)
@@ -52,6 +58,8 @@ def export_torchtitan(result: Result, csv_name: str) -> Exported:
         "parallelism": _degrees(job, work) | pipeline,
         "activation_checkpoint": _recompute(job, work),
     }
+    given = {"model": work.model} | ({"schedules": [{"rows": csv}]} if csv else {})
+    warnings += differences(result, "torch", lambda to: Config(to, Keys(sections)).read(), **given)
     return Exported("\n".join(_section(*item) for item in sections.items()), warnings, csv)
 
 
@@ -94,15 +102,12 @@ def _split(counts: tuple[int, ...], chunks: int) -> dict[str, Any]:
 
 def _degrees(job: Job, work: Workload) -> dict[str, Any]:
     shards = sharers(work) // work.cp
-    experts = {"expert_parallel_degree": work.ep, "expert_tensor_parallel_degree": work.tp}
     return {
         "data_parallel_replicate_degree": work.dp // shards,
         "data_parallel_shard_degree": shards,
         "fsdp_reshard_after_forward": "never" if work.zero in (1, 2) else "default",
-        "tensor_parallel_degree": work.tp,
-        "enable_async_tensor_parallel": work.tp_overlap,
-        "context_parallel_degree": work.cp,
-        **(experts if work.ep > 1 else {}),
+        **written(DEGREES[: 3 + (work.ep > 1)], keys_of(job)),
+        **({"expert_tensor_parallel_degree": work.tp} if work.ep > 1 else {}),
     }
 
 
@@ -112,24 +117,6 @@ def _recompute(job: Job, work: Workload) -> dict[str, Any]:
     if (period := recompute_period(job, work)) in (0, 1):
         return {"mode": "full" if period else "none"}
     return {"mode": "selective", "selective_ac_option": str(period)}
-
-
-def _warnings(result: Result, work: Workload) -> list[str]:
-    unsaid: dict[str, object] = {
-        "parallel.zero 1 (it shards weights too)": work.zero == 1 and work.dp * work.cp > 1,
-        "parallel.sequence_parallel: false": work.tp > 1 and not work.sequence_parallel,
-        "parallel.dp_overlap: false": not work.dp_overlap,
-        "parallel.interleave_num": work.interleave_num > 1,
-        "gradient buckets": work.bucket_mib or work.bucket_ends,
-        "16-bit gradients": {work.gradient_dtype, work.reduce_dtype} - {None, "fp32"},
-        "training.moment_dtype": work.moment_dtype != "fp32",
-        "training.offload": work.offload,
-        "blocking transfers": result.job.blocking and result.job.schedule != "1f1b",
-        "training.flash_attention: false": not work.flash_attention,
-        "training.sync_optimizer": not result.job.sync_optimizer,
-    }
-    warnings = common_warnings(result, "torch", unsaid)
-    return warnings + ["async tensor parallelism needs [compile] enable = true"] * work.tp_overlap
 
 
 def _section(name: str, keys: dict[str, Any]) -> str:
