@@ -4,11 +4,20 @@ import argparse
 import csv
 import random
 import time
+from functools import partial
 from pathlib import Path
+from timeit import timeit
 
+import numpy as np
 from exact_solver import PASSES, optimum, random_case
 
 import pipesim
+from pipesim.cost.price import price
+from pipesim.graph.lower import lower
+from pipesim.sim.timeline import time_graph
+from pipesim.synthesis.passes import Passes
+from pipesim.synthesis.problem import one_at_a_time, pose
+from pipesim.synthesis.timing import time_rows
 
 RATES = Path(__file__).parents[1] / "tests" / "data" / "zero_bubble_rates.csv"
 SMALL_SIZES = [(2, 6, 1), (3, 5, 1), (3, 6, 1), (4, 4, 1), (4, 6, 1), (2, 4, 2), (3, 3, 2)]
@@ -86,9 +95,30 @@ def at_scale(ranks: int = 32, microbatches: int = 256) -> None:
         )
 
 
+def own_timing() -> None:
+    print("\nMicroseconds to time one trial order: the annealer's way, and by the fast engine")
+    for size in (SMALL_SIZES[0], (4, 8, 2), (8, 32, 1)):
+        (job,) = pipesim.load(random_case(0, *size)).jobs
+        costs = price(job)
+        passes = Passes(pose(job, costs), np.zeros((job.shape.stages, size[1]), bool))
+        rows, options = (
+            passes.from_schedule(one_at_a_time(passes.problem)),
+            costs.step_options(True),
+        )
+
+        def by_engine(passes=passes, rows=rows, options=options, costs=costs):
+            return time_graph(lower(passes.to_schedule(rows), options), costs, "fast")
+
+        own, engine = (
+            1e4 * timeit(run, timer=time.process_time, number=100)
+            for run in (partial(time_rows, passes, rows), by_engine)
+        )
+        print(f"{passes.count:>5} passes {own:>7.0f} {engine:>7.0f}  ({engine / own:.0f}x)")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["paper", "optimum", "scale"])
+    parser.add_argument("--only", choices=["paper", "optimum", "scale", "timing"])
     parser.add_argument("--cases", type=int, default=5, help="small cases of each size")
     parser.add_argument("--seed", type=int, default=1000, help="of the first small case")
     options = parser.parse_args()
@@ -98,3 +128,5 @@ if __name__ == "__main__":
         against_the_optimum(options.cases, options.seed)
     if options.only in (None, "scale"):
         at_scale()
+    if options.only in (None, "timing"):
+        own_timing()

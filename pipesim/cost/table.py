@@ -6,9 +6,12 @@ expert parallelism, ZeRO-2 and ZeRO-3) is part of the pass; the rest has tasks o
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pipesim.graph.tasks import StepOptions
 
@@ -125,6 +128,13 @@ class Costs:
     @property
     def stages(self) -> tuple[StageCost, ...]:
         return self.variants[0]
+
+    def variants_of(self, microbatches: int) -> NDArray[np.int64]:
+        return np.array(self.variant_of_microbatch or [0] * microbatches)
+
+    def table(self, read: Callable[[StageCost], object]) -> NDArray[np.float64]:
+        """What `read` takes from each stage's cost, by variant and stage."""
+        return np.array([list(map(read, stages)) for stages in self.variants], np.float64)
 
     def step_options(self, sync_optimizer: bool) -> StepOptions:
         """The tasks that these costs call for."""

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from pipesim.errors import InputError
-from pipesim.graph.tasks import Kind, TaskGraph
-from pipesim.schedule.actions import Ints
+from pipesim.graph.tasks import DIRECTION, FEEDS_NEIGHBOUR, HAS_MICROBATCH, Kind, TaskGraph
+from pipesim.schedule.actions import IN_FLIGHT_CHANGE, Ints
 from pipesim.sim.durations import Floats
 from pipesim.sim.result import Result
 
@@ -68,7 +68,7 @@ def _names(graph: TaskGraph, shown: Ints) -> Iterator[_Event]:
 def _slices(graph: TaskGraph, shown: Ints, start_ns: Floats, end_ns: Floats) -> Iterator[_Event]:
     columns = (graph.lane[shown].tolist(), start_ns[shown].tolist(), end_ns[shown].tolist())
     for task, lane, start, end in zip(graph.tasks(shown), *columns, strict=True):
-        index = "microbatch" if task.kind <= Kind.SEND_GRADIENT else "index"
+        index = "microbatch" if HAS_MICROBATCH[task.kind] else "index"
         yield {
             "ph": "X",
             "name": str(task),
@@ -82,10 +82,9 @@ def _slices(graph: TaskGraph, shown: Ints, start_ns: Floats, end_ns: Floats) -> 
 
 def _arrows(graph: TaskGraph, start_ns: Floats, end_ns: Floats) -> Iterator[_Event]:
     """From the pass that makes each message to the pass that uses it."""
-    passes = np.flatnonzero(graph.kind < Kind.WEIGHT_GRAD)
-    is_backward = np.sign(graph.kind[passes])
+    passes = np.flatnonzero(FEEDS_NEIGHBOUR[graph.kind])
     task_of = np.empty((2, graph.schedule.stages, graph.schedule.microbatches), np.int64)
-    task_of[is_backward, graph.stage[passes], graph.index[passes]] = passes
+    task_of[DIRECTION[graph.kind[passes]], graph.stage[passes], graph.index[passes]] = passes
     for name, chain in (("activation", task_of[0]), ("gradient", task_of[1, ::-1])):
         makers, users = chain[:-1].ravel(), chain[1:].ravel()
         lasts = end_ns > start_ns
@@ -109,8 +108,7 @@ def _counters(result: Result, start_ns: Floats, end_ns: Floats) -> Iterator[_Eve
     for rank, memory in enumerate(result.memory):
         passes = graph.passes_of(rank)
         starts, ends = start_ns[passes], end_ns[passes]
-        kind = graph.kind[passes]
-        change = 1.0 * (kind == Kind.FORWARD) - np.isin(kind, (Kind.BACKWARD, Kind.WEIGHT_GRAD))
+        change = 1.0 * IN_FLIGHT_CHANGE[graph.kind[passes]]
         after = change.cumsum()
         yield from _counter(
             rank, "in flight", "count", starts, ends, after - change * (change < 0), after

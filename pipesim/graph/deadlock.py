@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from pipesim.errors import ScenarioError
-from pipesim.graph.tasks import Kind, TaskGraph
+from pipesim.graph.tasks import IS_SEND, Kind, TaskGraph
 
 
 class DeadlockError(ScenarioError):
@@ -30,7 +30,7 @@ def deadlock_error(graph: TaskGraph) -> DeadlockError:
 
 def _wait(graph: TaskGraph, head: int) -> str:
     stuck, needed = graph.task(head), graph.task(graph.needs[head])
-    is_send = needed.kind in (Kind.SEND_ACTIVATION, Kind.SEND_GRADIENT)
+    is_send = IS_SEND[needed.kind]
     if stuck.kind == Kind.WAIT and graph.schedule.exchanges is not None and is_send:
         step, letter = (1, "F") if needed.kind == Kind.SEND_ACTIVATION else (-1, "B")
         receive = f"{needed.stage + step}RECV_{letter}{needed.index}"

@@ -38,6 +38,20 @@ class Kind(IntEnum):
     WAIT = 11
 
 
+def kind_set(*kinds: Kind) -> NDArray[np.bool_]:
+    """A table of membership, to be indexed by one kind or by an array of them."""
+    return np.isin(list(Kind), kinds)
+
+
+IS_PASS = kind_set(*map(Kind, Pass))
+IS_SEND = kind_set(Kind.SEND_ACTIVATION, Kind.SEND_GRADIENT)
+IS_WORK = IS_PASS | kind_set(Kind.UPDATE)
+IS_DATA_TRAFFIC = kind_set(Kind.REDUCE, Kind.GATHER)
+HAS_MICROBATCH = IS_PASS | IS_SEND
+FEEDS_NEIGHBOUR = kind_set(Kind.FORWARD, Kind.BACKWARD, Kind.INPUT_GRAD)
+DIRECTION = 1 - kind_set(Kind.FORWARD, Kind.SEND_ACTIVATION)  # 0 forward, 1 backward
+
+
 class Lane(NamedTuple):
     """A serial queue of tasks. A rank has a link lane per neighbour and kind of message."""
 
@@ -55,10 +69,10 @@ class Task(NamedTuple):
 
     def __str__(self) -> str:
         """PyTorch's cell for a pass or a send, such as 2F0 or 2SEND_B0."""
-        if self.kind <= Kind.WEIGHT_GRAD:
+        if IS_PASS[self.kind]:
             return f"{self.stage}{Pass(self.kind).letter}{self.index}"
-        if self.kind <= Kind.SEND_GRADIENT:
-            return f"{self.stage}SEND_{'FB'[self.kind - Kind.SEND_ACTIVATION]}{self.index}"
+        if IS_SEND[self.kind]:
+            return f"{self.stage}SEND_{'FB'[DIRECTION[self.kind]]}{self.index}"
         return f"{self.stage}{self.kind.name}{self.index or ''}"
 
 
@@ -143,7 +157,7 @@ class TaskGraph:
     def passes_of(self, rank: int) -> Ints:
         """The rank's forwards and backwards, in the order of its row."""
         first, end = self.lane_starts[rank : rank + 2]
-        tasks: Ints = first + np.flatnonzero(self.kind[first:end] <= Kind.WEIGHT_GRAD)
+        tasks: Ints = first + np.flatnonzero(IS_PASS[self.kind[first:end]])
         return tasks
 
     def task(self, number: int) -> Task:

@@ -10,8 +10,8 @@ import numpy as np
 
 from pipesim.errors import ScenarioError
 from pipesim.graph.builder import AT_EXCHANGE, GraphBuilder, place
-from pipesim.graph.tasks import NOTHING, Kind, Lane
-from pipesim.schedule.actions import Exchanges, Ints, Pass
+from pipesim.graph.tasks import DIRECTION, NOTHING, Kind, Lane
+from pipesim.schedule.actions import Exchanges, Ints
 from pipesim.schedule.check import ActionIndex
 
 
@@ -73,24 +73,13 @@ def _add_links(builder: GraphBuilder, actions: ActionIndex, producers: Ints) -> 
                 if link not in links:
                     links[link] = builder.add_lane(Lane("link", link[0]))
                 lane_of[is_gradient, sender] = links[link]
-    lanes: Ints = lane_of[np.sign(actions.kind[producers]), actions.stage[producers]]
+    lanes: Ints = lane_of[DIRECTION[actions.kind[producers]], actions.stage[producers]]
     return lanes
 
 
 def _add_sends(
-    builder: GraphBuilder,
-    actions: ActionIndex,
-    producers: Ints,
-    lanes: Ints,
-    places: Ints,
-    needs: Ints,
+    builder: GraphBuilder, actions: ActionIndex, makers: Ints, lanes: Ints, turn: Ints, needs: Ints
 ) -> Ints:
-    is_forward = actions.kind[producers] == Pass.FORWARD
-    return builder.add(
-        np.where(is_forward, Kind.SEND_ACTIVATION, Kind.SEND_GRADIENT),
-        lanes,
-        places,
-        stage=actions.stage[producers],
-        index=actions.microbatch[producers],
-        needs=needs,
-    )
+    kind = np.array([Kind.SEND_ACTIVATION, Kind.SEND_GRADIENT])[DIRECTION[actions.kind[makers]]]
+    stage, index = actions.stage[makers], actions.microbatch[makers]
+    return builder.add(kind, lanes, turn, stage=stage, index=index, needs=needs)

@@ -32,6 +32,12 @@ class Pass(IntEnum):
         return "FBIW"[self]
 
 
+# By Pass, what it allocates and frees: micro-batches whose activations are held for the input
+# gradient, and those of which a part is kept for the weight gradient.
+HELD_CHANGE, KEPT_CHANGE = np.array([[1, -1, -1, 0], [0, 0, 1, -1]])
+IN_FLIGHT_CHANGE = HELD_CHANGE + KEPT_CHANGE
+
+
 class Action(NamedTuple):
     """One pass of one micro-batch through one stage.
 
@@ -102,6 +108,12 @@ class Schedule:
             rank_of[row[:, STAGE]] = rank
         return tuple(rank_of.tolist())
 
+    def between_ranks(self, message: Message) -> tuple[Message, ...]:
+        """The message, if it has a rank at each end and the two differ."""
+        rank_of, ends = self.placement, (message.stage, message.consumer)
+        exists = min(ends) >= 0 and max(ends) < len(rank_of)
+        return (message,) if exists and rank_of[ends[0]] != rank_of[ends[1]] else ()
+
     def actions(self, rank: int) -> list[Action]:
         return [
             Action(Pass(kind), stage, microbatch, bool(paired))
@@ -109,8 +121,8 @@ class Schedule:
         ]
 
 
-def passes(kind: Pass, stages: ArrayLike, microbatches: ArrayLike) -> Ints:
-    """A run of actions of one kind; `stages` and `microbatches` broadcast against each other."""
+def passes(kind: Pass | Ints, stages: ArrayLike, microbatches: ArrayLike) -> Ints:
+    """A run of actions; `stages` and `microbatches` broadcast against each other."""
     stage, microbatch = np.broadcast_arrays(stages, microbatches)
     run = np.zeros((stage.size, 4), dtype=np.int64)
     run[:, KIND], run[:, STAGE], run[:, MICROBATCH] = kind, stage.ravel(), microbatch.ravel()

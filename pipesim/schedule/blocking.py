@@ -99,15 +99,9 @@ def _outputs(schedule: Schedule, rank: int) -> tuple[list[_Messages], list[_Mess
 
 
 def _output(schedule: Schedule, action: Action) -> _Messages:
-    return _between_ranks(schedule, Message(action.kind, action.stage, action.microbatch))
+    return schedule.between_ranks(Message(action.kind, action.stage, action.microbatch))
 
 
 def _input(schedule: Schedule, action: Action) -> _Messages:
     producer = action.stage - 1 if action.kind == Pass.FORWARD else action.stage + 1
-    return _between_ranks(schedule, Message(action.kind, producer, action.microbatch))
-
-
-def _between_ranks(schedule: Schedule, message: Message) -> _Messages:
-    rank_of, ends = schedule.placement, (message.stage, message.consumer)
-    exists = min(ends) >= 0 and max(ends) < len(rank_of)
-    return (message,) if exists and rank_of[ends[0]] != rank_of[ends[1]] else ()
+    return schedule.between_ranks(Message(action.kind, producer, action.microbatch))

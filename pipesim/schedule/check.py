@@ -72,7 +72,7 @@ def _check_once_and_in_place(schedule: Schedule, index: ActionIndex) -> None:
         number = same_stage[index.rank[same_stage] != usual][0]
         raise index.error(number, f"is not with its stage's other actions; move it to rank {usual}")
     whole = index.number[Pass.BACKWARD] != ABSENT
-    halves = index.number[Pass.INPUT_GRAD :]
+    halves = index.number[[Pass.INPUT_GRAD, Pass.WEIGHT_GRAD]]
     for number in halves[whole & (halves != ABSENT)][:1]:
         raise index.error(number, "repeats part of a whole backward; keep B, or I and W")
 

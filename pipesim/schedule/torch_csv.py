@@ -44,7 +44,7 @@ def parse_schedule(text: str) -> Schedule:
         raise _placed(error, passes[error.rank]) from None
     if not any(cell.kind in TRANSFERS for row in rows for cell in row.cells):
         return schedule
-    exchanges = tuple(_exchanges(schedule.placement, row, kind_of) for row in rows)
+    exchanges = tuple(_exchanges(schedule, row, kind_of) for row in rows)
     return replace(schedule, exchanges=exchanges)
 
 
@@ -99,11 +99,9 @@ def _placed(error: ActionError, row: Row) -> InputError:
     return row.error(f"{missing[0]}; add it somewhere {side} this {cell}", cell.column)
 
 
-def _exchanges(
-    placement: tuple[int, ...], row: Row, kind_of: dict[str, Pass]
-) -> tuple[Exchange, ...]:
+def _exchanges(schedule: Schedule, row: Row, kind_of: dict[str, Pass]) -> tuple[Exchange, ...]:
     """Each transfer cell blocks by itself, where it stands."""
-    owner_of = _transfers_needed(placement, row, kind_of)
+    owner_of = _transfers_needed(schedule, row, kind_of)
     exchanges: list[Exchange] = []
     seen: set[str] = set()
     for place, cell in enumerate(row.cells):
@@ -129,7 +127,7 @@ def _exchanges(
 
 
 def _transfers_needed(
-    placement: tuple[int, ...], row: Row, kind_of: dict[str, Pass]
+    schedule: Schedule, row: Row, kind_of: dict[str, Pass]
 ) -> dict[str, tuple[Cell, Message]]:
     """By the name of each transfer cell that the row needs: the pass it serves, and its message."""
     needed = {}
@@ -137,11 +135,7 @@ def _transfers_needed(
         if cell.kind in TRANSFERS or kind_of[cell.kind] == Pass.WEIGHT_GRAD:
             continue
         direction, step = (Pass.FORWARD, 1) if cell.kind == "F" else (Pass.BACKWARD, -1)
-        for call, sender, other in (
-            ("RECV", cell.stage - step, cell.stage - step),
-            ("SEND", cell.stage, cell.stage + step),
-        ):
-            if 0 <= other < len(placement) and placement[other] != row.rank:
-                name = f"{cell.stage}{call}_{direction.letter}{cell.microbatch}"
-                needed[name] = cell, Message(direction, sender, cell.microbatch)
+        for call, sender in (("RECV", cell.stage - step), ("SEND", cell.stage)):
+            for message in schedule.between_ranks(Message(direction, sender, cell.microbatch)):
+                needed[f"{cell.stage}{call}_{direction.letter}{cell.microbatch}"] = cell, message
     return needed

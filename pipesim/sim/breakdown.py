@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipesim.graph.tasks import NOTHING, Kind
+from pipesim.graph.tasks import IS_DATA_TRAFFIC, IS_PASS, IS_SEND, Kind
 from pipesim.sim.durations import Floats, hidden_seconds, variants_of
 from pipesim.sim.fast import run_fast
 from pipesim.sim.timeline import Timeline
@@ -32,8 +32,6 @@ _PASS_PARTS = (  # the fields of PassTime, in order
     *("compute", "recomputation"),
     *("tensor_traffic", "context_traffic", "expert_traffic", "data_traffic"),
 )
-_DATA_TRAFFIC = (Kind.REDUCE, Kind.GATHER)
-_PIPELINE_TRAFFIC = (Kind.SEND_ACTIVATION, Kind.SEND_GRADIENT, Kind.EXCHANGE_TIED)
 
 
 def time_part_title(part: str, work: Workload | None) -> str:
@@ -49,8 +47,8 @@ def time_parts(timeline: Timeline) -> dict[str, float]:
 
 def _busy_parts(timeline: Timeline) -> dict[str, float]:
     graph, costs = timeline.graph, timeline.costs
-    table = np.array([[cost.times for cost in stages] for stages in costs.variants])
-    passes = np.flatnonzero(graph.kind <= Kind.WEIGHT_GRAD)
+    table = costs.table(lambda cost: cost.times)
+    passes = np.flatnonzero(IS_PASS[graph.kind])
     totals = table[variants_of(graph, costs, passes), graph.stage[passes], graph.kind[passes]]
     parts = dict(zip(_PASS_PARTS, totals.sum(axis=0), strict=True))
     parts["expert_traffic"] = max(0.0, parts["expert_traffic"] - hidden_seconds(graph, costs).sum())
@@ -60,8 +58,8 @@ def _busy_parts(timeline: Timeline) -> dict[str, float]:
 
 def _idle_parts(timeline: Timeline) -> dict[str, float]:
     kind = timeline.graph.kind
-    no_data = np.where(np.isin(kind, (*_DATA_TRAFFIC, Kind.FILL_BUCKET)), 0.0, timeline.seconds)
-    no_traffic = np.where(np.isin(kind, _PIPELINE_TRAFFIC), 0.0, no_data)
+    no_data = np.where(IS_DATA_TRAFFIC[kind] | (kind == Kind.FILL_BUCKET), 0.0, timeline.seconds)
+    no_traffic = np.where(IS_SEND[kind] | (kind == Kind.EXCHANGE_TIED), 0.0, no_data)
     mean_by_kind = np.bincount(kind, no_traffic) / np.maximum(np.bincount(kind), 1)
     # An order made for unequal stages can be slower on equal ones. Under any order, though, the
     # mean rank idles for as long as the busiest works more than it.
@@ -92,16 +90,8 @@ def critical_path(timeline: Timeline) -> list[int]:
 
     It ends with the rank whose step is longest, and leaves out the tasks that only wait.
     """
-    graph = timeline.graph
-    end = [*timeline.end.tolist(), -1.0]  # the last entry is the one that NOTHING indexes
-    previous, needs = graph.previous.tolist(), graph.needs.tolist()
-    slowest = np.diff(timeline.windows).argmax()
-    closes_step = np.isin(graph.kind, (Kind.UPDATE, Kind.GATHER))
+    kind, slowest = timeline.graph.kind, np.diff(timeline.windows).argmax()
+    closes_step = np.isin(kind, (Kind.UPDATE, Kind.GATHER))
     closes_step &= timeline.end == timeline.windows[slowest, 1]
-    task = int(np.flatnonzero(closes_step)[0])
-    path = []
-    while task != NOTHING:
-        path.append(task)
-        task = previous[task] if end[previous[task]] >= end[needs[task]] else needs[task]
-    tasks = np.array(path[::-1])
-    return tasks[graph.kind[tasks] != Kind.WAIT].tolist()  # type: ignore[no-any-return]
+    tasks = timeline.chain_to(int(closes_step.argmax()))[::-1]
+    return tasks[kind[tasks] != Kind.WAIT].tolist()  # type: ignore[no-any-return]

@@ -6,41 +6,37 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipesim.cost.table import Costs, Port
-from pipesim.graph.tasks import NOTHING, Kind, TaskGraph
+from pipesim.graph.tasks import DIRECTION, HAS_MICROBATCH, NOTHING, Kind, TaskGraph
 from pipesim.schedule.actions import Ints
 
 Floats = NDArray[np.float64]
-_PORTS: tuple[Port, ...] = ("node", "network")
+_PORTS: dict[Port, int] = {"node": 0, "network": 1}
+_PORT_USERS = (Kind.SEND_ACTIVATION, Kind.SEND_GRADIENT, Kind.REDUCE, Kind.GATHER)
 
 
-def variants_of(graph: TaskGraph, costs: Costs, tasks: Ints) -> Ints | int:
+def variants_of(graph: TaskGraph, costs: Costs, tasks: Ints) -> Ints:
     """The variant of the costs for each of these passes or sends."""
-    if costs.variant_of_microbatch is None:
-        return 0
-    variants: Ints = np.array(costs.variant_of_microbatch)[graph.index[tasks]]
-    return variants
+    return costs.variants_of(graph.schedule.microbatches)[graph.index[tasks]]
+
+
+def seconds_table(costs: Costs) -> Floats:
+    """By variant, stage and kind of pass or send."""
+    return costs.table(
+        lambda cost: (
+            *map(sum, cost.times),
+            cost.send_activation.seconds,
+            cost.send_gradient.seconds,
+        )
+    )
 
 
 def task_seconds(graph: TaskGraph, costs: Costs) -> Floats:
     """How long each task takes when it has its port to itself."""
-    table = np.array(
-        [
-            [
-                [
-                    *(time.total_s for time in c.times),
-                    c.send_activation.seconds,
-                    c.send_gradient.seconds,
-                ]
-                for c in stages
-            ]
-            for stages in costs.variants
-        ]
-    )
-    seconds = np.zeros(len(graph))
-    tasks = np.flatnonzero(graph.kind <= Kind.SEND_GRADIENT)
+    table, seconds = seconds_table(costs), np.zeros(len(graph))
+    tasks = np.flatnonzero(HAS_MICROBATCH[graph.kind])
     seconds[tasks] = table[variants_of(graph, costs, tasks), graph.stage[tasks], graph.kind[tasks]]
     seconds -= hidden_seconds(graph, costs)
-    others = np.flatnonzero((graph.kind > Kind.SEND_GRADIENT) & (graph.kind != Kind.WAIT))
+    others = np.flatnonzero(~HAS_MICROBATCH[graph.kind] & (graph.kind != Kind.WAIT))
     final_backward_s = seconds[graph.final_backwards].tolist()
     seconds[others] = [
         _closing_seconds(costs, kind, stage, index, rank, final_backward_s[stage])
@@ -53,9 +49,8 @@ def hidden_seconds(graph: TaskGraph, costs: Costs) -> Floats:
     """The expert traffic of each task that the other pass of its pair hides."""
     hidden = np.zeros(len(graph))
     if len(tasks := np.flatnonzero(graph.paired)):
-        table = np.array([[cost.hidden_in_pair_s for cost in stages] for stages in costs.variants])
-        is_backward = np.sign(graph.kind[tasks])
-        hidden[tasks] = table[variants_of(graph, costs, tasks), graph.stage[tasks], is_backward]
+        at = variants_of(graph, costs, tasks), graph.stage[tasks], DIRECTION[graph.kind[tasks]]
+        hidden[tasks] = costs.table(lambda cost: cost.hidden_in_pair_s)[at]
     return hidden
 
 
@@ -81,15 +76,8 @@ def task_ports(graph: TaskGraph, costs: Costs) -> Ints:
     """A number for the port that each task sends through, or NOTHING."""
     table = np.full((len(costs.stages), len(Kind)), NOTHING)
     for stage, (cost, sync) in enumerate(zip(costs.stages, costs.syncs, strict=True)):
-        for kind, port in (
-            (Kind.SEND_ACTIVATION, cost.send_activation.port),
-            (Kind.SEND_GRADIENT, cost.send_gradient.port),
-            (Kind.REDUCE, sync.port),
-            (Kind.GATHER, sync.port),
-        ):
+        ports = (cost.send_activation.port, cost.send_gradient.port, sync.port, sync.port)
+        for kind, port in zip(_PORT_USERS, ports, strict=True):
             if port:
-                table[stage, kind] = graph.schedule.placement[stage] * len(_PORTS) + _PORTS.index(
-                    port
-                )
-    ports: Ints = table[graph.stage, graph.kind]
-    return ports
+                table[stage, kind] = len(_PORTS) * graph.schedule.placement[stage] + _PORTS[port]
+    return np.asarray(table[graph.stage, graph.kind])

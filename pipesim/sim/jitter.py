@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipesim.graph.tasks import Kind
+from pipesim.graph.tasks import IS_PASS
 from pipesim.sim.fast import run_fast, run_many
 from pipesim.sim.timeline import Timeline
 
@@ -24,7 +24,7 @@ def jittered(timeline: Timeline, spread: float, samples: int, seed: int) -> Step
     """Scale each pass by its own log-normal factor of mean 1 and standard deviation `spread`."""
     graph = timeline.graph
     sigma = np.sqrt(np.log1p(spread**2))
-    passes = np.flatnonzero(graph.kind <= Kind.WEIGHT_GRAD)
+    passes = np.flatnonzero(IS_PASS[graph.kind])
     generator = np.random.default_rng(seed)
     # The fast pass shares no ports, so what sharing costs the usual step is added to each sample.
     unshared = replace(timeline, end=run_fast(graph, timeline.seconds))

@@ -8,10 +8,18 @@ from functools import cached_property
 import numpy as np
 
 from pipesim.cost.table import Bytes, Costs, RankCost
-from pipesim.schedule.actions import KIND, MICROBATCH, STAGE, Ints, Schedule
+from pipesim.schedule.actions import (
+    HELD_CHANGE,
+    IN_FLIGHT_CHANGE,
+    KEPT_CHANGE,
+    KIND,
+    MICROBATCH,
+    STAGE,
+    Ints,
+    Pass,
+    Schedule,
+)
 from pipesim.sim.durations import Floats
-
-_IN_FLIGHT_CHANGE = np.array([1, -1, 0, -1])  # by Pass
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +38,7 @@ class RankMemory:
 
     @property
     def peak_in_flight(self) -> int:
-        return int(_IN_FLIGHT_CHANGE[self.row[:, KIND]].cumsum().max())
+        return int(IN_FLIGHT_CHANGE[self.row[:, KIND]].cumsum().max())
 
     @property
     def peak_parts(self) -> dict[str, float]:
@@ -53,13 +61,13 @@ class RankMemory:
 
 
 def rank_memories(schedule: Schedule, costs: Costs) -> tuple[RankMemory, ...]:
-    change, rise = pass_bytes(costs)
+    change, rise = (table.reshape(-1, len(Bytes._fields)) for table in pass_bytes(costs))
     change_total, rise_total = change.sum(axis=1), rise.sum(axis=1)
-    variant_of = np.array(costs.variant_of_microbatch or [0] * schedule.microbatches)
+    variant_of = costs.variants_of(schedule.microbatches)
     memories = []
     for row, cost in zip(schedule.rows, costs.ranks, strict=True):
         variant = variant_of[row[:, MICROBATCH]]
-        slot = (variant * len(costs.stages) + row[:, STAGE]) * len(_IN_FLIGHT_CHANGE) + row[:, KIND]
+        slot = (variant * len(costs.stages) + row[:, STAGE]) * len(Pass) + row[:, KIND]
         after = change_total[slot].cumsum()
         during = np.concatenate([[0.0], after[:-1]]) + rise_total[slot]
         peak = int(during.argmax())
@@ -68,15 +76,16 @@ def rank_memories(schedule: Schedule, costs: Costs) -> tuple[RankMemory, ...]:
     return tuple(memories)
 
 
+def bytes_change(held: Floats, kept: Floats) -> Floats:
+    """By pass, and then as the arguments: the bytes that it leaves behind, or frees."""
+    return np.multiply.outer(HELD_CHANGE, held) + np.multiply.outer(KEPT_CHANGE, kept)
+
+
 def pass_bytes(costs: Costs) -> tuple[Floats, Floats]:
-    """By variant, stage and pass: the lasting change in bytes, and the rise at the pass's peak."""
-    stages = [cost for variant in costs.variants for cost in variant]
-    held = np.array([cost.held for cost in stages], dtype=np.float64)
-    kept = np.array([cost.kept_for_weight for cost in stages], dtype=np.float64)
-    change = np.stack([held, -held, kept - held, -kept], axis=1)
-    rise = np.array([cost.scratch for cost in stages], dtype=np.float64)
-    rise[:, 0] += held
-    ends_higher = change.sum(axis=2) > rise.sum(axis=2)  # an input gradient that recomputes
+    """By variant, stage, pass and part: the lasting change, and the rise at the pass's peak."""
+    held, kept = costs.table(lambda cost: cost.held), costs.table(lambda cost: cost.kept_for_weight)
+    change, rise = np.moveaxis(bytes_change(held, kept), 0, 2), costs.table(lambda c: c.scratch)
+    rise[:, :, Pass.FORWARD] += held
+    ends_higher = change.sum(axis=3) > rise.sum(axis=3)  # an input gradient that recomputes
     rise[ends_higher] = change[ends_higher]
-    parts = len(Bytes._fields)
-    return change.reshape(-1, parts), rise.reshape(-1, parts)
+    return change, rise

@@ -9,7 +9,8 @@ from typing import Literal
 import numpy as np
 
 from pipesim.cost.table import Costs
-from pipesim.graph.tasks import Kind, TaskGraph
+from pipesim.graph.tasks import IS_WORK, NOTHING, Kind, TaskGraph
+from pipesim.schedule.actions import Ints
 from pipesim.sim.durations import Floats, task_ports, task_seconds
 from pipesim.sim.fast import run_fast
 
@@ -57,12 +58,23 @@ class Timeline:
     def busy_s(self) -> Floats:
         """Per rank, the time in passes and in the optimizer."""
         graph = self.graph
-        works = (graph.kind <= Kind.WEIGHT_GRAD) | (graph.kind == Kind.UPDATE)
-        return np.add.reduceat(self.seconds * works, graph.lane_starts[: graph.schedule.ranks])
+        return np.add.reduceat(
+            self.seconds * IS_WORK[graph.kind], graph.lane_starts[: graph.schedule.ranks]
+        )
 
     @property
     def bubble_fraction(self) -> float:
         return max(0.0, 1 - float(self.busy_s.mean()) / self.step_time_s)
+
+    def chain_to(self, task: int) -> Ints:
+        """From the task back to the start, always by the predecessor that ended last."""
+        graph, end = self.graph, np.append(self.end, -1.0)  # the entry that NOTHING indexes
+        cause = np.where(end[graph.previous] >= end[graph.needs], graph.previous, graph.needs).data
+        chain = []
+        while task != NOTHING:
+            chain.append(task)
+            task = cause[task]
+        return np.array(chain)
 
     def execution_order(self) -> list[int]:
         """The tasks by start time, with ties in an order that respects their dependencies."""

@@ -13,11 +13,12 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from pipesim.schedule.actions import KIND, MICROBATCH, STAGE, Pass, Schedule
+from pipesim.schedule.actions import Pass, Schedule, passes
 from pipesim.sim.durations import Floats
 from pipesim.synthesis.problem import Problem
 
 Rows = list[list[int]]  # the passes of each rank, in order
+_KINDS = np.array([Pass.FORWARD, Pass.INPUT_GRAD, Pass.WEIGHT_GRAD])
 
 
 class Passes:
@@ -77,14 +78,10 @@ class Passes:
     def _actions(self, row: list[int]) -> NDArray[np.int64]:
         level, microbatch = np.divmod(row, self.stride)
         stage = self.stage_of_level[level]
-        kind = np.array([Pass.FORWARD, Pass.INPUT_GRAD, Pass.WEIGHT_GRAD])[
-            level // self.problem.stages
-        ]
+        kind = _KINDS[level // self.problem.stages]
         whole = self.whole[stage, microbatch]
-        actions = np.zeros((len(row), 4), dtype=np.int64)
-        actions[:, KIND] = np.where(whole & (kind == Pass.INPUT_GRAD), Pass.BACKWARD, kind)
-        actions[:, STAGE], actions[:, MICROBATCH] = stage, microbatch
-        return actions[~(whole & (kind == Pass.WEIGHT_GRAD))]  # type: ignore[no-any-return]
+        kind[whole & (kind == Pass.INPUT_GRAD)] = Pass.BACKWARD
+        return passes(kind, stage, microbatch)[~(whole & (kind == Pass.WEIGHT_GRAD))]  # type: ignore[no-any-return]
 
     def _numbers(self, actions: Iterable[list[int]]) -> list[int]:
         stages, seen, row = self.problem.stages, [0] * len(self.rank_of_level), []

@@ -9,9 +9,10 @@ import numpy as np
 
 from pipesim.cost.table import Costs, StageSync
 from pipesim.errors import ScenarioError
-from pipesim.schedule.actions import KIND, MICROBATCH, STAGE, Pass, Schedule
-from pipesim.sim.durations import Floats
-from pipesim.sim.memory import pass_bytes
+from pipesim.graph.tasks import DIRECTION, Kind
+from pipesim.schedule.actions import KIND, MICROBATCH, STAGE, Pass, Schedule, passes
+from pipesim.sim.durations import Floats, seconds_table
+from pipesim.sim.memory import bytes_change, pass_bytes
 from pipesim.spec.job import Job
 
 _ROUNDING = 1e-12  # of a rank's room, so that a sum of floats that just fits is seen to fit
@@ -62,28 +63,28 @@ class Problem:
 
 def pose(job: Job, costs: Costs) -> Problem:
     """If a rank cannot hold even one micro-batch, it is given the room for one."""
-    variant_of = list(costs.variant_of_microbatch or [0] * job.shape.microbatches)
+    variant_of = costs.variants_of(job.shape.microbatches).tolist()
 
-    def by_microbatch(table: object) -> Floats:
+    def by_microbatch(table: Floats) -> Floats:
         """From values by variant, stage and kind to values by kind, stage and micro-batch."""
-        values = np.reshape(np.array(table, float), (len(costs.variants), len(job.placement), -1))
-        return values[variant_of].transpose(2, 1, 0)
+        return np.transpose(table[variant_of])
 
-    stages = [cost for variant in costs.variants for cost in variant]
-    seconds = by_microbatch([[time.total_s for time in cost.times] for cost in stages])
-    hidden_s = by_microbatch([cost.hidden_in_pair_s for cost in stages])[[0, 1, 1, 1]]
-    change, need = (by_microbatch(table.sum(axis=1)) for table in pass_bytes(costs))
+    by_kind = by_microbatch(seconds_table(costs))
+    seconds = by_kind[list(Pass)]
+    hidden_s = by_microbatch(costs.table(lambda cost: cost.hidden_in_pair_s))[DIRECTION[list(Pass)]]
+    change, need = (by_microbatch(table.sum(axis=3)) for table in pass_bytes(costs))
     if job.max_in_flight is not None:
-        change = _counted_once(change)
+        # Recomputed or gathered inputs can make a pending weight gradient hold more than its
+        # forward. It counts as one micro-batch all the same, or ZB-H1 would exceed `pp`.
+        held = change[Pass.FORWARD]
+        change = bytes_change(held, np.minimum(-change[Pass.WEIGHT_GRAD], held))
         need = np.maximum(change, 0.0)  # a budget of activations leaves out workspace
     overlaps_gather = costs.overlap_gather and any(sync.gather_s for sync in costs.syncs)
     problem = Problem(
         placement=job.placement,
         seconds=seconds,
         hidden_s=np.minimum(hidden_s, seconds),
-        send_s=by_microbatch(
-            [(c.send_activation.seconds, c.send_gradient.seconds) for c in stages]
-        ),
+        send_s=by_kind[[Kind.SEND_ACTIVATION, Kind.SEND_GRADIENT]],
         busiest_port_s=_busiest_port_s(job, costs, variant_of),
         change=change,
         need=need,
@@ -100,23 +101,10 @@ def one_at_a_time(problem: Problem) -> Schedule:
     """The order that needs the least memory: a micro-batch finishes before the next one starts."""
     rows = []
     for rank in range(problem.ranks):
-        stages = problem.stages_of(rank)
-        trip = [(Pass.FORWARD, stage, 0, 0) for stage in stages]
-        trip += [(Pass.BACKWARD, stage, 0, 0) for stage in reversed(stages)]
-        row = np.tile(trip, (problem.microbatches, 1))
-        row[:, MICROBATCH] = np.arange(len(row)) // len(trip)
-        rows.append(row)
+        stages, each = problem.stages_of(rank), np.arange(problem.microbatches)[:, None]
+        kinds = np.tile(np.repeat([Pass.FORWARD, Pass.BACKWARD], len(stages)), len(each))
+        rows.append(passes(kinds, stages + stages[::-1], each))
     return Schedule.of(rows)
-
-
-def _counted_once(change: Floats) -> Floats:
-    """In a budget of micro-batches none counts as more than one, or ZB-H1 would exceed `pp`.
-
-    Recomputed or gathered inputs can make a pending weight gradient hold more than its forward.
-    """
-    held = change[Pass.FORWARD]
-    kept = np.minimum(-change[Pass.WEIGHT_GRAD], held)
-    return np.stack([held, -held, kept - held, -kept])
 
 
 def _room(job: Job, costs: Costs, held: Floats) -> Floats:

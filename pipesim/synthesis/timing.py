@@ -1,6 +1,6 @@
 """The earliest start of every pass in given rows, and its longest path to the end of the step.
 
-This is the fast engine's rule, cut down to what a search can afford thousands of times.
+Lowering each trial for the fast engine takes many times longer: `benchmarks/synthesis.py`.
 """
 
 from __future__ import annotations

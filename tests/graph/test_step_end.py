@@ -53,3 +53,17 @@ def test_ranks_update_together_unless_told_otherwise(sync_optimizer, expected_s)
 def test_an_overlapped_gather_exposes_only_its_lead(overlap, exposed_s, sync_optimizer):
     syncs = on_both(gather_s=1.0, gather_lead_s=0.25)
     assert step_time(sync_optimizer, syncs=syncs, overlap_gather=overlap) == PASSES_S + exposed_s
+
+
+def test_each_closing_task_waits_for_its_own_rank_and_the_exchange_for_both():
+    """Ranks step alone, so no barrier hides a task that waits for the wrong one."""
+    (job,) = pipesim.load(direct(2, 2, "1f1b")).jobs
+    syncs = (StageSync((Bucket(1),), gather_s=1), StageSync((Bucket(2),), gather_s=1))
+    ranks = (RankCost(update_s=1), RankCost(update_s=3))
+    costs = replace(price(job), syncs=syncs, ranks=ranks, tied_exchange_s=0.5)
+    timeline = time_graph(graph_of(job, costs.step_options(sync_optimizer=False)), costs)
+    tasks = map(str, timeline.graph.tasks(range(len(timeline.graph))))
+    start = dict(zip(tasks, timeline.start, strict=True))
+    names = ("REDUCE", "EXCHANGE_TIED", "UPDATE", "GATHER")
+    assert [start[f"0{name}"] for name in names] == [9, 10, 10.5, 11.5]
+    assert [start[f"1{name}"] for name in names] == [7, 10, 10.5, 13.5]
