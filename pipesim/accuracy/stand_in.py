@@ -14,7 +14,7 @@ from pipesim.accuracy.constants import Values, with_values
 from pipesim.accuracy.prediction import counted_gib
 from pipesim.accuracy.runs import Run
 from pipesim.cost.price import price
-from pipesim.graph.tasks import Kind, Lane, TaskGraph
+from pipesim.graph.tasks import HAS_MICROBATCH, Lane, TaskGraph
 from pipesim.schedule.actions import Ints
 from pipesim.sim.breakdown import critical_path
 from pipesim.sim.durations import task_seconds
@@ -47,7 +47,7 @@ def _path_by_kind(timeline: Timeline) -> tuple[TaskGraph, Ints]:
     path = np.array(critical_path(timeline))
     opens = timeline.windows[np.diff(timeline.windows).argmax(), 0]
     path = path[timeline.end[path] > opens]
-    index = graph.index[path] * ((graph.kind[path] > Kind.SEND_GRADIENT) | (variants is not None))
+    index = graph.index[path] * (~HAS_MICROBATCH[graph.kind[path]] | (variants is not None))
     prices = np.stack([graph.kind[path], graph.stage[path], graph.paired[path], index])
     _, first, counts = np.unique(prices, axis=1, return_index=True, return_counts=True)
     # The final backwards come along, uncounted, since filling a bucket is a share of one.

@@ -14,14 +14,13 @@ import numpy as np
 from pipesim.balance.paths import Chain, rank_chains
 from pipesim.balance.rates import FIXED, Rates
 from pipesim.graph.tasks import TaskGraph
-from pipesim.schedule.actions import KIND, MICROBATCH, STAGE, Ints, Pass
+from pipesim.schedule.actions import HELD_CHANGE, KEPT_CHANGE, KIND, MICROBATCH, STAGE, Ints, Pass
 from pipesim.sim.durations import Floats
 from pipesim.sim.memory import RankMemory
 from pipesim.spec.document import Recompute
 
 Form = Literal["certain", "likely"]
 ROUNDING = 1e-9  # sums in another order differ by less than this share
-_HELD_CHANGE, _KEPT_CHANGE = np.array([1, -1, -1, 0]), np.array([0, 0, 1, -1])  # by Pass
 
 
 class Outlook(NamedTuple):
@@ -76,7 +75,7 @@ class Forecast:
         slot = done[:, STAGE] * variants + variant_of[done[:, MICROBATCH]]
         held, kept = (
             np.bincount(slot, change[done[:, KIND]], stages * variants).reshape(stages, 1, variants)
-            for change in (_HELD_CHANGE, _KEPT_CHANGE)
+            for change in (HELD_CHANGE, KEPT_CHANGE)
         )
         sizes: Floats = (held * self.rates.held_bytes + kept * self.rates.kept_bytes).sum(axis=2)
         stage, variant, kind = now[:, STAGE], variant_of[now[:, MICROBATCH]], now[:, KIND]

@@ -12,7 +12,7 @@ import numpy as np
 
 from pipesim.balance.rates import FIXED, Rates, sync_seconds
 from pipesim.cost.table import Costs
-from pipesim.graph.tasks import NOTHING, Kind, TaskGraph
+from pipesim.graph.tasks import DIRECTION, IS_DATA_TRAFFIC, IS_PASS, IS_SEND, Kind, TaskGraph
 from pipesim.schedule.actions import Ints
 from pipesim.sim.durations import Floats
 from pipesim.sim.timeline import Timeline
@@ -34,7 +34,7 @@ class Chain(NamedTuple):
 def rank_chains(graph: TaskGraph, rates: Rates) -> tuple[Floats, Floats]:
     """Each rank's passes, with the way to its first and from its last: certain, and likely."""
     ranks = graph.schedule.ranks
-    passes = np.flatnonzero(graph.kind <= Kind.WEIGHT_GRAD)
+    passes = np.flatnonzero(IS_PASS[graph.kind])
     own = np.array(graph.schedule.placement) == np.arange(ranks)[:, None]
     counts = own[..., None, None] * _counts(graph, rates, passes)
     if graph.options.sync_optimizer:  # else a rank's step starts with its own first pass
@@ -57,18 +57,18 @@ def critical_chain(timeline: Timeline, rates: Rates, contents: Floats) -> Chain:
     """The chain that sets the step time of a split with these contents."""
     graph = timeline.graph
     if graph.options.sync_optimizer:
-        tasks = _chain_to(timeline, int(timeline.end.argmax()))
+        tasks = timeline.chain_to(int(timeline.end.argmax()))
         certain, passes = _seconds(_counts(graph, rates, tasks), rates)
     else:  # a span is the difference of two chains, which bounds nothing
         rank = int(np.diff(timeline.windows).argmax())
-        tasks = _chain_to(timeline, int(graph.lane_starts[rank + 1]) - 1)
-        before = _chain_to(timeline, int(graph.passes_of(rank)[0]))[1:]
+        tasks = timeline.chain_to(int(graph.lane_starts[rank + 1]) - 1)
+        before = timeline.chain_to(int(graph.passes_of(rank)[0]))[1:]
         _, passes = _seconds(_counts(graph, rates, tasks) - _counts(graph, rates, before), rates)
         certain = np.zeros_like(passes)
     kind, stage = graph.kind[tasks], graph.stage[tasks]
     updates = np.isin(graph.schedule.placement, graph.rank[tasks[kind == Kind.UPDATE]])
     update = rates.update_s * updates[:, None]
-    syncs = (kind == Kind.REDUCE) | (kind == Kind.GATHER)
+    syncs = IS_DATA_TRAFFIC[kind]
     exposed_s = np.bincount(stage[syncs], timeline.seconds[tasks[syncs]], len(updates))
     exposed_share = exposed_s / np.maximum(sync_seconds(timeline.costs), 1e-30)
     closing = update + rates.sync_s * exposed_share[:, None]
@@ -95,18 +95,6 @@ def _least_closing_s(timeline: Timeline, empty: Costs, tasks: Ints) -> float:
     return total_s
 
 
-def _chain_to(timeline: Timeline, task: int) -> Ints:
-    """From the task back to the start, always by the predecessor that ended last."""
-    graph = timeline.graph
-    end = np.append(timeline.end, -1.0)  # the entry that NOTHING indexes
-    cause = np.where(end[graph.previous] >= end[graph.needs], graph.previous, graph.needs).tolist()
-    chain = []
-    while task != NOTHING:
-        chain.append(task)
-        task = cause[task]
-    return np.array(chain)
-
-
 def _seconds(counts: Floats, rates: Rates) -> tuple[Floats, Floats]:
     """By stage and content: the certain seconds, and the likely ones."""
     tasks, pairs = counts[..., :_PAIRED], counts[..., _PAIRED:]
@@ -119,12 +107,12 @@ def _seconds(counts: Floats, rates: Rates) -> tuple[Floats, Floats]:
 
 def _counts(graph: TaskGraph, rates: Rates, tasks: Ints) -> Floats:
     """How many of these tasks are in each column, by stage and variant."""
-    tasks = tasks[graph.kind[tasks] <= Kind.SEND_GRADIENT]
+    tasks = tasks[(IS_PASS | IS_SEND)[graph.kind[tasks]]]
     stages, _, variants, _ = rates.seconds.shape
     size, kind, paired = stages * variants * _COLUMNS, graph.kind[tasks], graph.paired[tasks]
     row = _COLUMNS * (
         graph.stage[tasks] * variants + rates.variant_of_microbatch[graph.index[tasks]]
     )
-    hidden = np.bincount((row + _PAIRED + np.sign(kind))[paired], minlength=size)
+    hidden = np.bincount((row + _PAIRED + DIRECTION[kind])[paired], minlength=size)
     counts = np.bincount(row + kind, minlength=size) - hidden
     return counts.reshape(stages, variants, _COLUMNS).astype(np.float64)

@@ -22,7 +22,7 @@ _MOVED_STAGES = 8  # a step of the descent tries moves among this many givers an
 
 def first_guesses(rates: Rates, placement: tuple[int, ...], least: Ints) -> list[Ints]:
     """Level ranks with their spare layers in late stages, or in early ones; and level stages."""
-    seconds = rates.seconds[:, :, 0, : Kind.BACKWARD + 1].sum(axis=2)
+    seconds = rates.seconds[:, :, 0][..., [Kind.FORWARD, Kind.BACKWARD]].sum(axis=2)
     kinds = rates.kinds_before[-1] / rates.layers
     fixed, layer = seconds[:, FIXED], seconds[:, LAYERS : LAYERS + len(kinds)] @ kinds
     fixed, spare = fixed + least * layer, rates.layers - int(least.sum())

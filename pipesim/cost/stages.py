@@ -6,7 +6,7 @@ from pipesim.cost.blocks import Block
 from pipesim.cost.buckets import Runs
 from pipesim.cost.setup import Setup
 from pipesim.cost.table import Bytes, PassTime, Send, StageCost
-from pipesim.schedule.actions import Pass
+from pipesim.schedule.actions import HELD_CHANGE, KEPT_CHANGE, Pass
 
 
 def stage_cost(setup: Setup, runs: Runs, head: Block | None, sends: tuple[Send, Send]) -> StageCost:
@@ -47,7 +47,7 @@ def _peak_rise(runs: Runs, kind: Pass) -> float:
     level = peak = 0.0
     for block, count in runs if kind == Pass.FORWARD else reversed(runs):
         held, kept = block.held_bytes, block.kept_bytes
-        change = (held, -held, kept - held, -kept)[kind]
+        change = HELD_CHANGE.item(kind) * held + KEPT_CHANGE.item(kind) * kept
         within = block.scratch_bytes[kind] + held * (kind == Pass.FORWARD)
         peak = max(peak, level + max(0.0, (count - 1) * change) + max(within, change))
         level += count * change

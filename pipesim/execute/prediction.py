@@ -11,7 +11,7 @@ from pipesim.cost.direct import price_direct
 from pipesim.cost.table import RankCost
 from pipesim.execute.clock import TimedStep, TimedTask
 from pipesim.graph.lower import lower
-from pipesim.graph.tasks import Kind
+from pipesim.graph.tasks import FEEDS_NEIGHBOUR, IS_PASS, IS_WORK, Kind
 from pipesim.schedule.actions import PAIRED, Schedule
 from pipesim.sim.durations import Floats
 from pipesim.sim.timeline import time_graph
@@ -33,7 +33,7 @@ def layer_times(twin: Twin, step: TimedStep) -> LayerTimes:
     schedule, layers = twin.schedule, np.array(twin.work.layers_per_stage)
     by_kind, rest_of_rank = np.zeros((4, schedule.stages)), np.zeros(schedule.ranks)
     for task, start_s, end_s, _ in step.tasks:
-        if task.kind <= Kind.WEIGHT_GRAD:
+        if IS_PASS[task.kind]:
             by_kind[task.kind, task.stage] += end_s - start_s
         else:
             rest_of_rank[task.rank] += end_s - start_s
@@ -55,13 +55,13 @@ def _transfer_s(step: TimedStep) -> float:
     made_s = {
         (task.kind == Kind.FORWARD, task.stage, task.index): end_s
         for task, _, end_s, _ in step.tasks
-        if task.kind < Kind.WEIGHT_GRAD
+        if FEEDS_NEIGHBOUR[task.kind]
     }
     delays = []
     for task, start_s, _, waited_s in step.tasks:
         is_forward = task.kind == Kind.FORWARD
         sender = (is_forward, task.stage + (-1 if is_forward else 1), task.index)
-        if task.kind < Kind.WEIGHT_GRAD and made_s.get(sender, 0) > start_s - waited_s:
+        if FEEDS_NEIGHBOUR[task.kind] and made_s.get(sender, 0) > start_s - waited_s:
             delays.append(start_s - made_s[sender])
     return max(0.0, median(delays or [0.0]))
 
@@ -81,6 +81,6 @@ def predict(twin: Twin, times: LayerTimes) -> TimedStep:
     costs = replace(price_direct(direct, schedule.placement), ranks=ranks)
     graph = lower(schedule, costs.step_options(sync_optimizer=False))
     timeline = time_graph(graph, costs)
-    work = np.flatnonzero((graph.kind <= Kind.WEIGHT_GRAD) | (graph.kind == Kind.UPDATE))
+    work = np.flatnonzero(IS_WORK[graph.kind])
     tasks = map(TimedTask, graph.tasks(work), timeline.start[work], timeline.end[work])
     return TimedStep(float(timeline.end.max()), tuple(tasks))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pipesim.graph.tasks import Kind
+from pipesim.graph.tasks import IS_PASS, Kind
 from pipesim.report import palette
 from pipesim.schedule.actions import Ints
 from pipesim.sim.breakdown import critical_path
@@ -59,7 +59,7 @@ def blocks_of(timeline: Timeline) -> Blocks:
     graph = timeline.graph
     track = np.array([LOOKS[kind].track if kind in LOOKS else -1 for kind in Kind])[graph.kind]
     takes_time = timeline.end > timeline.start
-    tasks = np.flatnonzero((track >= 0) & (takes_time | (graph.kind <= Kind.WEIGHT_GRAD)))
+    tasks = np.flatnonzero((track >= 0) & (takes_time | IS_PASS[graph.kind]))
     tasks = tasks[np.lexsort((timeline.start[tasks], track[tasks], graph.rank[tasks]))]
     critical = np.zeros(len(graph), dtype=np.bool_)
     critical[critical_path(timeline)] = True
@@ -74,9 +74,8 @@ def stage_colours(placement: tuple[int, ...]) -> list[list[str]]:
         chunk, chunks = placement[:stage].count(rank), placement.count(rank)
         whiteness = LIGHTEST_CHUNK * chunk / max(1, chunks - 1)
         colours = [LOOKS[kind].colour if kind in LOOKS else palette.GREY for kind in Kind]
-        passes = slice(Kind.WEIGHT_GRAD + 1)
-        colours[passes] = [palette.tint(colour, whiteness) for colour in colours[passes]]
-        table.append(colours)
+        tinted = [palette.tint(colour, whiteness) for colour in colours]
+        table.append(np.where(IS_PASS, tinted, colours).tolist())
     return table
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from pipesim.graph.tasks import Kind
+from pipesim.graph.tasks import HAS_MICROBATCH, IS_PASS, Kind
 from pipesim.report import palette
 from pipesim.report.bars import memory_bars, work_bars
 from pipesim.report.blocks import LOOKS, TRACKS, Blocks, block_legend, blocks_of, stage_colours
@@ -68,8 +68,8 @@ def _data(result: Result, blocks: Blocks) -> dict[str, Any]:
         "fullestRank": result.fullest_rank,
         "tracks": TRACKS,
         "titles": [_TASK_TITLES.get(kind) for kind in Kind],
-        "passKinds": Kind.WEIGHT_GRAD + 1,
-        "microbatchKinds": Kind.SEND_GRADIENT + 1,
+        "isPass": IS_PASS.tolist(),
+        "hasMicrobatch": HAS_MICROBATCH.tolist(),
         "colours": colours,
         "inks": {colour: palette.ink_on(colour) for row in colours for colour in row},
     }
@@ -84,7 +84,7 @@ def _memory(result: Result, blocks: Blocks) -> tuple[np.ndarray, np.ndarray, lis
         base = memory.cost.device_bytes(memory.static_bytes) / unit
         growth = (1 + memory.cost.fragmentation) / unit
         computing = (blocks.rank == rank) & (blocks.track == 0)
-        passes = computing & (blocks.kind <= Kind.WEIGHT_GRAD)
+        passes = computing & IS_PASS[blocks.kind]
         during[computing] = after[computing] = base
         during[passes] += growth * memory.during
         after[passes] += growth * memory.after

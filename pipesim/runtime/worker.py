@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from pipesim.graph.tasks import Kind, Task
+from pipesim.graph.tasks import IS_PASS, Kind, Task
 from pipesim.runtime.batch import row_numbers, rows_of
 from pipesim.runtime.blocks import Pending
 from pipesim.runtime.execution import DeviceReport, Traffic
@@ -58,7 +58,7 @@ class Worker:
         with self.transport.running(self.device, task):
             await HANDLERS[task.kind](self, task)
         self.holding.task = None
-        if task.kind <= Kind.WEIGHT_GRAD:
+        if IS_PASS[task.kind]:
             self.report.live_bytes.append((task, self.ledger.live_bytes))
 
     async def forward(self, task: Task) -> None:

@@ -10,13 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pipesim.balance.search import with_stand_in
-from pipesim.schedule.actions import KIND, PAIRED, STAGE, Pass, Schedule
+from pipesim.schedule.actions import HELD_CHANGE, KEPT_CHANGE, KIND, PAIRED, STAGE, Pass, Schedule
 from pipesim.schedule.catalog import FAMILIES, generate
 from pipesim.schedule.shape import Shape
 from pipesim.sim.durations import Floats
 from pipesim.spec.job import Job
 
-_IN_FLIGHT = np.array([[1, -1, -1, 0], [0, 0, 1, -1]])  # by Pass: from F to I, and from I to W
 _MOMENTS = np.array([[1, 1, 0.01], [0.01, 1.5, 1]])  # the peak of either count, and of both
 _SPLIT_IDLE = 1 / 3  # of the bubble is left when weight gradients fill it
 _MINIATURE = Shape(2, 1, 6)
@@ -83,11 +82,12 @@ def _in_flight(schedule: str | Schedule, shape: Shape) -> Habits:
         peaks = short.peaks * (shape.microbatches / enough)  # it holds them all at once
         return short._replace(peaks=peaks, last_stage_in_flight=shape.microbatches)
     built = generate(schedule, shape) if isinstance(schedule, str) else schedule
-    counts = (_IN_FLIGHT.T[row[:, KIND]].cumsum(axis=0) for row in built.rows)
+    changes = np.stack([HELD_CHANGE, KEPT_CHANGE], axis=1)
+    counts = (changes[row[:, KIND]].cumsum(axis=0) for row in built.rows)
     peaks = np.array([each[(each @ _MOMENTS).argmax(axis=0)] for each in counts])
     row = built.rows[built.placement[-1]]
     kinds = np.bincount(row[:, KIND], minlength=len(Pass))
-    at_head = _IN_FLIGHT[0, row[row[:, STAGE] == built.stages - 1, KIND]].cumsum()
+    at_head = HELD_CHANGE[row[row[:, STAGE] == built.stages - 1, KIND]].cumsum()
     return Habits(
         splits=bool(kinds[Pass.INPUT_GRAD] > kinds[Pass.BACKWARD]),
         pairs=any(row[:, PAIRED].any() for row in built.rows),

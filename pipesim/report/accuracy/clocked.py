@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from pipesim.execute.clock import TimedStep
 from pipesim.execute.timing import ScheduleTiming, Timing
-from pipesim.graph.tasks import Kind
+from pipesim.graph.tasks import IS_WORK
 from pipesim.report import palette
 from pipesim.report.blocks import LOOKS, stage_colours
 from pipesim.report.pictures import style
@@ -15,7 +15,6 @@ from pipesim.units import format_seconds
 
 WIDTH_IN = 11.0
 _PREDICTED, _MEASURED = (0.08, 0.34), (0.40, 0.88)  # top and bottom within a rank's row
-_DRAWN = (Kind.FORWARD, Kind.BACKWARD, Kind.INPUT_GRAD, Kind.WEIGHT_GRAD, Kind.UPDATE)
 
 
 def measured_plot(timing: Timing) -> bytes:
@@ -58,7 +57,7 @@ def _frame(axes: Axes, one: ScheduleTiming, span_s: float) -> None:
 
 def _draw(axes: Axes, one: ScheduleTiming, step: TimedStep, band: tuple[float, float]) -> None:
     colours = stage_colours(one.twin.schedule.placement)
-    tasks = [timed for timed in step.tasks if timed.task.kind in _DRAWN]
+    tasks = [timed for timed in step.tasks if IS_WORK[timed.task.kind]]
     rank, start_s, end_s = np.array([(t.task.rank, t.start_s, t.end_s) for t in tasks]).T
     hairline_s = np.minimum(axes.get_xlim()[1] / (WIDTH_IN * style.DPI), (end_s - start_s) / 3)
     fills = [colours[timed.task.stage][timed.task.kind] for timed in tasks]

@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.textpath import TextPath
 from matplotlib.transforms import Affine2D
 
-from pipesim.graph.tasks import Kind
+from pipesim.graph.tasks import IS_PASS
 from pipesim.report import palette
 from pipesim.report.bars import contents
 from pipesim.report.blocks import LOOKS, TRACKS, Blocks, block_legend, blocks_of, stage_colours
@@ -70,7 +70,7 @@ def timeline_plot(result: Result, span_s: float = 0.0, label: str = "") -> bytes
 
 def _short_pass_s(blocks: Blocks) -> float:
     """The typical time of the quickest kind of pass, unless that is a mere sliver of the others."""
-    seconds = (blocks.end_s - blocks.start_s)[blocks.kind <= Kind.WEIGHT_GRAD]
+    seconds = (blocks.end_s - blocks.start_s)[IS_PASS[blocks.kind]]
     return max(float(np.percentile(seconds, 25)), float(seconds.mean()) / 3)
 
 
@@ -131,7 +131,7 @@ def _draw_blocks(axes: Axes, blocks: Blocks, placement: tuple[int, ...]) -> None
     _draw_critical_path(axes, blocks)
     digits = len(str(blocks.microbatch.max(initial=0)))  # so that like passes are numbered alike
     room_points = (seconds / pixel_s - 1) / (digits * DIGIT_PIXELS_PER_POINT)
-    roomy = (blocks.kind <= Kind.WEIGHT_GRAD) & (room_points > DIGIT_POINTS[0])
+    roomy = IS_PASS[blocks.kind] & (room_points > DIGIT_POINTS[0])
     if roomy.any() and max(placement) < 48:  # beyond that, rows are lower than a digit
         inks = np.array([palette.ink_on(name) for name in names])[which]
         points = float(np.clip(0.7 * room_points[roomy].min(), *DIGIT_POINTS))

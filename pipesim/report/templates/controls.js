@@ -67,7 +67,7 @@ function point(event) {
     if (rank >= step.ranks) return leave();
     const track = Math.max(0, step.tracks.findLastIndex(([top]) => top <= down - rank));
     const block = blockAt(step, rank, track, tick, (2 * (to - from)) / timeline.clientWidth);
-    const hasMicrobatch = block !== null && step.kind[block] < step.microbatchKinds;
+    const hasMicrobatch = block !== null && step.hasMicrobatch[step.kind[block]];
     follow(rank, hasMicrobatch ? step.microbatch[block] : null);
     if (block !== null) text = describe(step, block);
   }

@@ -79,7 +79,7 @@ const colourOf = (step, block) => step.colours[step.stage[block]][step.kind[bloc
 function drawPasses({ pen, x }, { step, microbatch }, [first, last], [top, height]) {
   for (let block = first; block < last; block++) {
     const [left, right] = [x(step.start[block]), x(step.end[block])];
-    const [colour, isPass] = [colourOf(step, block), step.kind[block] < step.passKinds];
+    const [colour, isPass] = [colourOf(step, block), step.isPass[step.kind[block]]];
     const isFollowed = microbatch === null || (isPass && step.microbatch[block] === microbatch);
     pen.globalAlpha = isFollowed ? 1 : 0.3;
     fill(pen, colour, left, top, right - left - Math.min(1, (right - left) / 6), height);

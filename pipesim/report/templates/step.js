@@ -74,7 +74,7 @@ function showMemory(step, amount) {
 function describe(step, block) {
   const kind = step.kind[block];
   const rank = Math.floor(step.row[block] / step.tracks.length);
-  const microbatch = kind < step.microbatchKinds ? `, micro-batch ${step.microbatch[block]}` : "";
+  const microbatch = step.hasMicrobatch[kind] ? `, micro-batch ${step.microbatch[block]}` : "";
   const [start, length] = [step.start[block], step.length[block]].map((ticks) => ticks * step.tickSeconds);
   return [
     step.titles[kind] + microbatch,
