@@ -6,9 +6,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
-
-from pydantic import Field
+from typing import Any
 
 from pipesim.accuracy.spreadsheet import Row, read_rows
 from pipesim.errors import InputError
@@ -16,24 +14,14 @@ from pipesim.formats.scenario_yaml import Changes, Draft
 from pipesim.formats.yaml_text import parse_yaml
 from pipesim.spec.document import Cluster, Document, Parallel, Training
 from pipesim.spec.job import Job, Workload
+from pipesim.spec.measured import Measured
 from pipesim.spec.section import Section
 from pipesim.spec.settings import with_changes
-from pipesim.spec.values import Flag, number_between, one_of
 from pipesim.units import GIB
 
 PUBLISHED_RUNS = Path(__file__).parent.parent / "data" / "runs.csv"
 TABLE_SUFFIXES = (".csv", ".tsv")
 _SECTIONS: tuple[type[Section], ...] = (Cluster, Parallel, Training)
-_MemoryKind = Annotated[
-    Literal["allocated", "device", "unstated"], one_of("allocated", "device", "unstated")
-]
-
-
-class Measured(Section):
-    step_time_s: Annotated[float, number_between(1e-6, 1e9)] | None = None
-    peak_memory_gib: Annotated[float, number_between(1e-3, 1e5)] | None = None
-    memory_kind: _MemoryKind = Field("unstated", description="which counter was read")
-    out_of_memory: Flag = False
 
 
 @dataclass(frozen=True, eq=False)

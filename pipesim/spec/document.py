@@ -13,10 +13,12 @@ from pydantic import BeforeValidator, Field, PlainValidator
 
 from pipesim.errors import InputError, shown
 from pipesim.schedule.catalog import AUTO, FAMILIES
-from pipesim.spec import values
+from pipesim.spec import techniques, values
+from pipesim.spec.measured import Measured
 from pipesim.spec.model import Model
 from pipesim.spec.profiles import Accelerator, Calibration, Framework
 from pipesim.spec.section import Section
+from pipesim.spec.techniques import one_among, some_among
 from pipesim.spec.values import (
     Count,
     Flag,
@@ -87,6 +89,20 @@ def _schedule_list(value: Any) -> object:
     return entries
 
 
+def _sentences(value: Any) -> tuple[str, ...]:
+    listed = value if values.is_list(value) else [value]
+    if any(isinstance(sentence, Mapping) or values.is_list(sentence) for sentence in listed):
+        raise ValueError("expected a list of sentences; put quotes around one that has a colon")
+    printable = ("".join(c if c.isprintable() else " " for c in str(one)) for one in listed)
+    return tuple(" ".join(sentence.split()) for sentence in printable if sentence.strip())
+
+
+def _price(value: Any) -> float | dict[str, float]:
+    if not isinstance(value, Mapping):
+        return values.number(value, above_low=True)
+    return {name: values.number(price, above_low=True) for name, price in value.items()}
+
+
 _Split = Annotated[Split, _name_or_counts("even", "balanced")]
 _Recompute = Annotated[
     Recompute, _name_or_counts("none", "selective", "full", "auto", aliases=_RECOMPUTE_ALIASES)
@@ -94,6 +110,27 @@ _Recompute = Annotated[
 _Batch = Annotated[int, whole_between(1, 10**15)]  # its real limit depends on the stages
 _Transfers = Annotated[Literal["async", "blocking"], one_of("async", "blocking")]
 _GradientDtype = Annotated[Dtype, one_of("bf16", "fp16", "fp32", aliases=_DTYPE_ALIASES)]
+_Price = Annotated[
+    float | dict[str, float],
+    PlainValidator(_price, json_schema_input_type=float | dict[str, float]),
+]
+_Sentences = Annotated[
+    tuple[str, ...], PlainValidator(_sentences, json_schema_input_type=list[str])
+]
+_Dispatcher = Annotated[techniques.Dispatcher, one_among(techniques.Dispatcher)]
+_ContextKind = Annotated[
+    techniques.ContextKind,
+    one_among(techniques.ContextKind, {"p2p": "ring", "a2a": "all-to-all", "a2a+p2p": "hybrid"}),
+]
+_Fp8Recipe = Annotated[techniques.Fp8Recipe, one_among(techniques.Fp8Recipe)]
+_Optimizer = Annotated[techniques.Optimizer, one_among(techniques.Optimizer, {"adamw": "adam"})]
+_Graphed = Annotated[tuple[techniques.GraphedModule, ...], some_among(techniques.GraphedModule)]
+_Recomputed = Annotated[
+    tuple[techniques.RecomputedModule, ...], some_among(techniques.RecomputedModule)
+]
+_Offloaded = Annotated[
+    tuple[techniques.OffloadedModule, ...], some_among(techniques.OffloadedModule)
+]
 _Seconds = Annotated[
     float | tuple[float, ...], PlainValidator(_seconds, json_schema_input_type=float | list[float])
 ]
@@ -104,6 +141,8 @@ class Cluster(Section):
     devices: Count = Field(examples=[64])
     devices_per_node: Count | None = Field(None, description="size of the fast interconnect domain")
     network_gbit: Positive | None = Field(None, description="between nodes, per device")
+    price_per_hour: _Price | None = Field(None, description="of one device, or by accelerator")
+    mtbf_hours: Positive | None = Field(None, description="mean time between a device's failures")
 
 
 class Parallel(Section):
@@ -119,7 +158,12 @@ class Parallel(Section):
     pp: Annotated[int, whole_between(1, MAX_RANKS)] = Field(examples=[8], description="ranks")
     tp: Count = Field(1, description="tensor-parallel size")
     cp: Count = Field(1, description="context-parallel size")
-    ep: Count = Field(1, description="expert-parallel size, carved out of dp")
+    ep: Count = Field(1, description="expert-parallel size")
+    etp: Count | None = Field(None, description="devices that split one expert; default tp")
+    dispatcher: _Dispatcher = Field("alltoall", description="how tokens reach their experts")
+    ep_overlap: Flag = Field(False, description="hide expert traffic behind another micro-batch")
+    cp_kind: _ContextKind = Field("ring", description="what context-parallel peers exchange")
+    vocab_parallel: Flag = Field(False, description="all ranks share the embedding and the head")
     zero: Annotated[int, whole_between(0, 3)] = Field(
         1, description="replicas shard: 1 the optimizer state, 2 also gradients, 3 also weights"
     )
@@ -157,6 +201,25 @@ class Training(Section):
     expert_imbalance: Annotated[float, number_between(1, 1000)] | None = Field(
         None, description="load of the busiest expert-parallel device over the mean"
     )
+    expert_capacity: Annotated[float, number_between(0.01, 1000)] | None = Field(
+        None, description="an expert drops tokens past this multiple of its even share"
+    )
+    expert_padding: Flag = Field(False, description="pad each expert's input to its capacity")
+    grouped_gemm: Flag = Field(True, description="a device's experts run in one call")
+    fp8_recipe: _Fp8Recipe = Field("delayed", description="how values are scaled, with dtype fp8")
+    cuda_graphs: _Graphed = Field((), description="the parts replayed from a graph")
+    recompute_modules: _Recomputed = Field((), description="the parts repeated in the backward")
+    offload_modules: _Offloaded = Field((), description="the parts whose input the host holds")
+    offload_optimizer: Flag = Field(False, description="the host holds moments and master weights")
+    optimizer: _Optimizer = Field("adam", description="the update rule of the layers' matrices")
+    compile: Flag = Field(False, description="under torch, each block is compiled")
+    release: techniques.Month | None = Field(None, description="of the software; default newest")
+    lora: techniques.Lora | None = None
+    frozen_layers: values.CountOrZero = Field(
+        0, description="the embedding and this many first layers are not trained"
+    )
+    checkpoint_s: NonNegative | None = Field(None, description="the stall of one save")
+    restart_s: NonNegative | None = Field(None, description="from a failure to running again")
     sync_optimizer: Flag = Field(True, description="false: no rank waits for the others to step")
 
 
@@ -208,6 +271,8 @@ class Document(Section):
     schedules: Annotated[tuple[ScheduleEntry, ...], BeforeValidator(_schedule_list)] | None = None
     what_if: WhatIf = Field(default_factory=lambda: WhatIf.parse({}))
     calibration: Calibration | None = Field(None, description="written by pipesim calibrate")
+    measured: Measured | None = Field(None, description="of a real run of the first schedule")
+    not_modelled: _Sentences = Field((), description="what the real job has that this one lacks")
 
     @classmethod
     def expand(cls, settings: object) -> object:

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 from pipesim.schedule.actions import Schedule
 from pipesim.schedule.shape import Shape
+from pipesim.spec import techniques
 from pipesim.spec.document import DirectCosts, Dtype, Recompute
 from pipesim.spec.model import Model
 from pipesim.spec.profiles import Accelerator, Framework
@@ -25,7 +26,12 @@ class Workload:
     tp: int
     cp: int
     ep: int
+    etp: int | None  # read `expert_tp`, which has the default
     dp: int
+    dispatcher: techniques.Dispatcher
+    ep_overlap: bool
+    cp_kind: techniques.ContextKind
+    vocab_parallel: bool
     zero: int
     zero_group: int | None
     zero_threshold_kib: float
@@ -47,6 +53,19 @@ class Workload:
     fused_loss: bool | None
     dropout: bool | None
     expert_imbalance: float | None
+    expert_capacity: float | None
+    expert_padding: bool
+    grouped_gemm: bool
+    fp8_recipe: techniques.Fp8Recipe
+    cuda_graphs: tuple[techniques.GraphedModule, ...]
+    recompute_modules: tuple[techniques.RecomputedModule, ...]
+    offload_modules: tuple[techniques.OffloadedModule, ...]
+    offload_optimizer: bool
+    optimizer: techniques.Optimizer
+    compile: bool
+    release: str | None
+    lora: techniques.Lora | None
+    frozen_layers: int
 
     layers_per_stage: tuple[int, ...]
     balance: bool  # the split is even for now, and a search is to replace it
@@ -56,6 +75,15 @@ class Workload:
     def rank_devices(self) -> int:
         """The devices at one position of the pipeline, over all replicas."""
         return self.tp * self.cp * self.dp
+
+    @property
+    def expert_tp(self) -> int:
+        return self.etp or self.tp
+
+    @property
+    def expert_replicas(self) -> int:
+        """The devices of a rank that hold the same slice of the same experts."""
+        return self.rank_devices // (self.ep * self.expert_tp)
 
     @property
     def recomputed_counts(self) -> tuple[int, ...]:

@@ -16,6 +16,7 @@ from pipesim.schedule.torch_csv import parse_schedule, read_schedule
 from pipesim.spec import direct, workload
 from pipesim.spec.document import Document, ScheduleEntry
 from pipesim.spec.job import Job
+from pipesim.spec.measured import Measured
 from pipesim.spec.model import Model
 from pipesim.spec.settings import Settings, tidy_settings, with_changes
 from pipesim.units import format_count
@@ -32,6 +33,8 @@ class Scenario:
     settings: Settings
     jobs: tuple[Job, ...]
     file: Path | None = None
+    measured: Measured | None = None
+    not_modelled: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return f"Scenario({self.name!r}, schedules={[job.label for job in self.jobs]})"
@@ -59,7 +62,8 @@ def build_scenario(settings: Mapping[str, Any], file: Path | None = None) -> Sce
         entries = document.schedules or _default_entries(document)
         jobs = [build_job(document, entry, f"schedules.{n}") for n, entry in enumerate(entries)]
         name = document.name or (file.stem if file else "scenario")
-        return Scenario(name, tidy, _with_distinct_labels(jobs, entries), file)
+        labelled = _with_distinct_labels(jobs, entries)
+        return Scenario(name, tidy, labelled, file, document.measured, document.not_modelled)
     except InputError as error:
         raise ScenarioError.of(error, file=file) from None
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import TypeVar
+from dataclasses import fields
+from typing import Any, TypeVar
 
 from pipesim.errors import ScenarioError
 from pipesim.spec.document import Document, Recompute, ScheduleEntry
 from pipesim.spec.job import Workload, even_split
 from pipesim.spec.model import Model
 from pipesim.spec.profiles import Accelerator, Framework
+from pipesim.spec.section import Section
 
 T = TypeVar("T")
 
@@ -74,36 +76,34 @@ def build_workload(
     if isinstance(recompute, tuple):
         limits = (model.layers,) * stages if split == "balanced" else counts
         _check_recomputed(recompute, limits, own_or_common("recompute", "training"))
-    workload = Workload(
-        model=model,
-        accelerator=accelerator,
-        devices_per_node=cluster.devices_per_node or accelerator.devices_per_node,
-        network_gbit=cluster.network_gbit or accelerator.network_gbit,
-        dp=replicas(document),
-        seq_len=required(training.seq_len, "training.seq_len", 8192),
-        sequence_parallel=_first_given(parallel.sequence_parallel, framework.sequence_parallel),
-        tp_overlap=_first_given(parallel.tp_overlap, framework.tp_overlap),
-        dp_overlap=_first_given(parallel.dp_overlap, framework.dp_overlap),
-        flash_attention=_first_given(training.flash_attention, framework.flash_attention),
-        layers_per_stage=counts,
-        balance=split == "balanced",
-        recompute=recompute,
-        **{key: getattr(parallel, key) for key in _PARALLEL_KEYS},
-        **{key: getattr(training, key) for key in _TRAINING_KEYS},
-    )
+    settled = {
+        "model": model,
+        "accelerator": accelerator,
+        "devices_per_node": cluster.devices_per_node or accelerator.devices_per_node,
+        "network_gbit": cluster.network_gbit or accelerator.network_gbit,
+        "dp": replicas(document),
+        "seq_len": required(training.seq_len, "training.seq_len", 8192),
+        "sequence_parallel": _first_given(parallel.sequence_parallel, framework.sequence_parallel),
+        "tp_overlap": _first_given(parallel.tp_overlap, framework.tp_overlap),
+        "dp_overlap": _first_given(parallel.dp_overlap, framework.dp_overlap),
+        "flash_attention": _first_given(training.flash_attention, framework.flash_attention),
+        "layers_per_stage": counts,
+        "balance": split == "balanced",
+        "recompute": recompute,
+    }
+    workload = Workload(**_as_written(parallel, training) | settled)
+    _check_techniques(workload)
     check_divisions(workload)
     document.what_if.check_workload(workload.seq_len, workload.cp, workload.dtype == "fp8")
     return workload
 
 
-_PARALLEL_KEYS = (
-    *("tp", "cp", "ep", "interleave_num", "bucket_mib", "bucket_ends"),
-    *("zero", "zero_group", "zero_threshold_kib"),
-)
-_TRAINING_KEYS = (
-    *("micro_batch", "dtype", "gradient_dtype", "reduce_dtype", "moment_dtype"),
-    *("offload", "fused_loss", "dropout", "expert_imbalance"),
-)
+_FIELDS = {field.name for field in fields(Workload)}
+
+
+def _as_written(*sections: Section) -> dict[str, Any]:
+    """The keys that a workload holds under their own names."""
+    return {key: value for section in sections for key, value in section if key in _FIELDS}
 
 
 def check_divisions(work: Workload) -> None:
@@ -113,8 +113,12 @@ def check_divisions(work: Workload) -> None:
     _require_divisor(work.cp, work.seq_len, "parallel.cp", f"seq_len {work.seq_len}")
     if work.ep > 1 and not model.experts:
         raise ScenarioError("the model has no experts; use 1", key="parallel.ep")
-    both = f"both the {model.experts} experts and dp = {work.dp}"
-    _require_divisor(work.ep, math.gcd(model.experts, work.dp), "parallel.ep", both)
+    if model.experts:
+        devices = f"the {work.rank_devices} devices of a rank"
+        _require_divisor(work.expert_tp, work.rank_devices, "parallel.etp", devices)
+        groups = work.rank_devices // work.expert_tp
+        both = f"both the {model.experts} experts and devices / (pp × etp) = {groups}"
+        _require_divisor(work.ep, math.gcd(model.experts, groups), "parallel.ep", both)
     sharers = work.dp * work.cp
     _require_divisor(work.zero_group or 1, sharers, "parallel.zero_group", f"dp × cp = {sharers}")
     rule = f"interleave_num = {work.interleave_num}"
@@ -125,6 +129,15 @@ def check_divisions(work: Workload) -> None:
         raise ScenarioError("give this or bucket_mib, not both", key="parallel.bucket_ends")
     if work.bucket_ends and list(work.bucket_ends) != (rising := sorted(set(work.bucket_ends))):
         raise ScenarioError(f"must increase, as {rising} does", key="parallel.bucket_ends")
+
+
+def _check_techniques(work: Workload) -> None:
+    if work.expert_padding and not work.expert_capacity:
+        problem = "pads to a capacity; add training.expert_capacity, for example 1"
+        raise ScenarioError(problem, key="training.expert_padding")
+    if work.frozen_layers > (layers := work.model.layers):
+        problem = f"the model has {layers} layers; use at most {layers}"
+        raise ScenarioError(problem, key="training.frozen_layers")
 
 
 def _check_tp(tp: int, model: Model) -> None:

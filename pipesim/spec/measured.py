@@ -1,0 +1,21 @@
+"""What a run that really happened showed."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from pipesim.spec.section import Section
+from pipesim.spec.values import Flag, number_between, one_of
+
+_MemoryKind = Annotated[
+    Literal["allocated", "device", "unstated"], one_of("allocated", "device", "unstated")
+]
+
+
+class Measured(Section):
+    step_time_s: Annotated[float, number_between(1e-6, 1e9)] | None = None
+    peak_memory_gib: Annotated[float, number_between(1e-3, 1e5)] | None = None
+    memory_kind: _MemoryKind = Field("unstated", description="which counter was read")
+    out_of_memory: Flag = False
