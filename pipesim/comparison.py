@@ -100,8 +100,13 @@ class Comparison:
             "notebook.html",
             verdict=words.verdict(findings),
             rows=run_table(findings),
-            sentences=words.observations(findings) + words.warnings(self.results),
+            sentences=[
+                *words.not_modelled(self.scenario.not_modelled),
+                *words.observations(findings),
+                *words.warnings(self.results),
+            ],
         )
 
     def __repr__(self) -> str:
-        return f"{as_text(run_table(self._findings))}\n{words.verdict(self._findings)}"
+        lines = [as_text(run_table(self._findings)), words.verdict(self._findings)]
+        return "\n".join(lines + words.not_modelled(self.scenario.not_modelled))

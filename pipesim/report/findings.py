@@ -66,6 +66,8 @@ class Findings:
             "name": self.scenario.name,
             "model": {"parameters": model.parameters if model else None},
             "best": self.winner and self.winner.label,
+            "not_modelled": list(self.scenario.not_modelled),
+            "measured": self.scenario.measured and self.scenario.measured.model_dump(),
             "results": entries,
         }
 

@@ -13,12 +13,12 @@ from pipesim.units import format_bytes, format_seconds
 
 
 def render(template: str, **values: Any) -> str:
-    return _environment().get_template(template).render(values)
+    return environment().get_template(template).render(values)
 
 
 @cache
-def _environment() -> Environment:
-    environment = Environment(
+def environment() -> Environment:
+    templates = Environment(
         loader=PackageLoader("pipesim.report"),
         autoescape=True,
         undefined=StrictUndefined,
@@ -26,11 +26,12 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals |= {"palette": palette, "far_past_limit": bars.FAR_PAST_LIMIT}
-    environment.filters |= {
+    templates.globals |= {"palette": palette, "far_past_limit": bars.FAR_PAST_LIMIT}
+    templates.filters |= {
         "seconds": format_seconds,
         "bytes": format_bytes,
+        "themed": lambda colour: f"var(--for-{colour[1:]},{colour})",
         "legend": bars.legend,
         "png_url": lambda png: f"data:image/png;base64,{base64.b64encode(png).decode()}",
     }
-    return environment
+    return templates

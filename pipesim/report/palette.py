@@ -7,6 +7,7 @@ INK = "#1c2430"
 MUTED = "#5b6675"
 GRID = "#e2e6ec"
 GREY = "#aab2bd"
+PALE = "#cdd6e1"
 
 BLUE = "#0072b2"
 ORANGE = "#e69f00"
@@ -18,10 +19,13 @@ INDIGO = "#332288"
 SAND = "#ddcc77"
 WINE = "#882255"
 
+# What a page with a dark theme shows in place of colours that would sink into it, or glare.
+ON_DARK = {INDIGO: "#7a6ce0", WINE: "#b8437c", MUTED: "#8792a1", PALE: "#485465"}
+
 SERIES = (BLUE, ORANGE, GREEN, PINK, SKY, RED, INDIGO, MUTED)
 
 TIME_PARTS = {
-    "compute": "#cdd6e1",
+    "compute": PALE,
     "recomputation": INDIGO,
     "fill_and_drain": ORANGE,
     "imbalance": WINE,
@@ -40,7 +44,7 @@ MEMORY_PARTS = {  # from the bottom of a bar up; parts that are not named here a
     "logits": WINE,
     "workspace": GREEN,
     "buffers": PINK,
-    "overhead": "#cdd6e1",
+    "overhead": PALE,
 }
 
 

@@ -31,14 +31,33 @@ def verdict(findings: Findings) -> str:
     too_large = [result for result in findings.results if result.fits is False]
     verb = "does" if len(too_large) == 1 else "do"
     misfits = f"; {_listing(too_large)} {verb} not fit" if too_large else ""
-    return f"{_standing(best, findings.results)}{misfits}."
+    barely = ", and barely fits" * bool(best.marginal)
+    return f"{_standing(best, findings.results)}{barely}{misfits}.{_under_jitter(findings)}"
+
+
+def _under_jitter(findings: Findings) -> str:
+    """Every other figure is of a step in which each pass takes its mean time."""
+    medians = {
+        r.label: r.jitter.median_s for r in findings.results if r.jitter and r.fits is not False
+    }
+    if not medians:
+        return ""
+    label = min(medians, key=medians.__getitem__)
+    median = f"{'lowest ' * (len(medians) > 1)}median step is {format_seconds(medians[label])}"
+    return f" That is without jitter; with it, the {median}, under {label}."
+
+
+def not_modelled(sentences: Sequence[str]) -> list[str]:
+    return [f"Not modelled: {text.removesuffix('.')}." for text in sentences]
 
 
 def _standing(best: Result, results: Sequence[Result]) -> str:
     time = format_seconds(best.step_time_s)
     rivals = [result for result in results if result is not best and result.fits is not False]
     if not rivals:
-        return f"{best.label} {'fits and ' * bool(best.fits)}takes {time} a step"
+        return (
+            f"{best.label} {'fits and ' * bool(best.fits and not best.marginal)}takes {time} a step"
+        )
     if ties := [r for r in rivals if r.step_time_s <= best.step_time_s * (1 + SAME_TIME)]:
         is_leanest = all(memory_use(best) < memory_use(tie) for tie in ties)
         return f"{best.label} ties with {_listing(ties)} at {time}{', in less memory' * is_leanest}"
@@ -56,7 +75,7 @@ def observations(findings: Findings) -> list[str]:
         _time_parts(findings),
         *_memory(findings),
         *_bounds(findings),
-        *_gradients(findings),
+        *gradients(findings),
     ]
 
 
@@ -145,7 +164,7 @@ def _bounds(findings: Findings) -> Iterator[str]:
             yield f"{result.label} {distance} {bound} for its stages and memory."
 
 
-def _gradients(findings: Findings) -> Iterator[str]:
+def gradients(findings: Findings) -> Iterator[str]:
     if findings.verifications and not findings.wrong:
         error = max(verification.max_relative_error for verification in findings.verifications)
         closeness = f"to a relative error of {error:.0e}" if error else "bit for bit"
@@ -165,8 +184,8 @@ def caveats(results: Sequence[Result]) -> list[str]:
     if bars:
         time, memory = _span([bar.time for bar in bars]), _span([bar.memory for bar in bars])
         expected = f"expect 80% of real runs within {time} in time and {memory} in memory"
-        return [f"These are predictions: {expected}.", *map(_sentence, notes)]
-    return list(map(_sentence, notes))
+        return [f"These are predictions: {expected}.", *map(sentence, notes)]
+    return list(map(sentence, notes))
 
 
 def suggestions(findings: Findings) -> list[tuple[str, str]]:
@@ -220,5 +239,5 @@ def _span(factors: Sequence[tuple[float, float]]) -> str:
     return f"{np.min(factors) - 1:+.0%} to {np.max(factors) - 1:+.0%}".replace("-", "−")
 
 
-def _sentence(text: str) -> str:
+def sentence(text: str) -> str:
     return f"{text[:1].upper()}{text[1:].removesuffix('.')}."

@@ -88,6 +88,8 @@ def _print_findings(findings: Findings, folder: Path | None) -> None:
     print_table(screen, run_table(findings))
     screen.print()
     print_item(screen, words.verdict(findings), style="bold")
+    for sentence in words.not_modelled(findings.scenario.not_modelled):
+        print_item(screen, sentence, style="yellow")
     for sentence in words.observations(findings) + words.caveats(findings.results):
         print_item(screen, sentence, marker="- ")
     if folder:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from pipesim.report import words
 from pipesim.report.assumptions import schedule_assumptions, settings
@@ -48,31 +49,39 @@ def run_files(findings: Findings, draw: Callable[[], dict[str, bytes]] | None = 
 
 
 def run_page(findings: Findings, tradeoff: bytes) -> str:
-    results, best = findings.results, findings.best
-    labels = [result.label for result in results]
     return render(
         "run.html",
+        **page_values(findings),
         title=findings.scenario.name,
-        subtitles=run_heading(best.job),
-        verdict=words.verdict(findings),
-        is_bad=bool(findings.wrong) or not findings.winner,
-        observations=words.observations(findings),
-        warnings=words.warnings(results),
-        comparison=run_table(findings),
         suggestions=words.suggestions(findings),
-        time_bars=list(map(time_bar, labels, results, findings.time_parts)),
         peak_bars=[
             memory_bars(result)[result.fullest_rank]._replace(
                 label=f"{result.label}, rank {result.fullest_rank}"
             )
-            for result in results
+            for result in findings.results
         ],
-        has_bytes=best.workload is not None,
+        has_bytes=findings.best.workload is not None,
         tradeoff=tradeoff,
-        explorations=list(map(exploration, labels, results)),
-        chosen=results.index(best),
         verifications=findings.verifications,
-        settings=settings(best.job),
-        schedule_assumptions=schedule_assumptions(labels, results),
-        caveats=words.caveats(results),
     )
+
+
+def page_values(findings: Findings) -> dict[str, Any]:
+    """What the sections need that the interactive page shows too."""
+    results, best = findings.results, findings.best
+    labels = [result.label for result in results]
+    return {
+        "subtitles": run_heading(best.job),
+        "verdict": words.verdict(findings),
+        "is_bad": bool(findings.wrong) or not findings.winner,
+        "not_modelled": findings.scenario.not_modelled,
+        "observations": words.observations(findings),
+        "warnings": words.warnings(results),
+        "comparison": run_table(findings),
+        "time_bars": list(map(time_bar, labels, results, findings.time_parts)),
+        "explorations": list(map(exploration, labels, results)),
+        "chosen": results.index(best),
+        "settings": settings(best.job),
+        "schedule_assumptions": schedule_assumptions(labels, results),
+        "caveats": words.caveats(results),
+    }

@@ -3,14 +3,31 @@
 
 const GUTTER = 50;
 const AXIS = 22;
+const MEMORY_HEIGHT = 190;
 const LEAST_PASS_PIXELS = 2.5;
 const PASSES_PER_SLICE = 16;
-const theme = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
-const [INK, MUTED, GRID, GREY, ORANGE] = ["ink", "muted", "grid", "grey", "orange"].map(theme);
+const NUMBERED_ROW = 15; // the least height at which a pass can show its micro-batch
+const TALLEST_CANVAS = 16000; // in device pixels; browsers draw nothing on a much larger one
+let INK, MUTED, GRID, GREY, ORANGE, themed;
 
-const rowHeight = (step) => Math.max(5, Math.min(36, Math.floor(520 / step.ranks)));
+function readTheme() {
+  const [style, known] = [getComputedStyle(document.documentElement), {}];
+  const theme = (name) => style.getPropertyValue(`--${name}`);
+  [INK, MUTED, GRID, GREY, ORANGE] = ["ink", "muted", "grid", "grey", "orange"].map(theme);
+  themed = (colour) => (known[colour] ??= theme(`for-${colour.slice(1)}`) || colour);
+}
+
+const numberWidth = (step) => 6.5 * step.digits + 2;
+
+// Many ranks share a screen until the passes are wide enough for their numbers; then rows grow.
+function rowHeight(step, passWidth) {
+  const room = Math.floor(TALLEST_CANVAS / devicePixelRatio / step.ranks);
+  const least = passWidth > numberWidth(step) ? Math.min(NUMBERED_ROW, room) : 0;
+  return Math.max(5, least, Math.min(36, Math.floor(520 / step.ranks)));
+}
 
 function openCanvas(canvas, height, view) {
+  readTheme();
   const [width, ratio] = [Math.max(canvas.clientWidth, 2 * GUTTER), window.devicePixelRatio];
   canvas.style.height = `${height + AXIS}px`;
   [canvas.width, canvas.height] = [width * ratio, (height + AXIS) * ratio];
@@ -29,7 +46,7 @@ function write(pen, text, x, y, align, colour = MUTED) {
 }
 
 function fill(pen, colour, ...rectangle) {
-  pen.fillStyle = colour;
+  pen.fillStyle = themed(colour);
   pen.fillRect(...rectangle);
 }
 
@@ -53,7 +70,7 @@ function drawTimeAxis({ pen, width, height, x }, { step, from, to }) {
 
 function drawTimeline(canvas, view) {
   const { step, from, to } = view;
-  const height = rowHeight(step);
+  const height = rowHeight(step, (step.meanPass * (canvas.clientWidth - GUTTER)) / (to - from));
   const sheet = openCanvas(canvas, height * step.ranks, view);
   const passes = step.limits.map((_, rank) => blocksBetween(step, rank, 0, from, to));
   const most = Math.max(...passes.map(([first, last]) => last - first));
@@ -76,15 +93,19 @@ function drawTimeline(canvas, view) {
 
 const colourOf = (step, block) => step.colours[step.stage[block]][step.kind[block]];
 
-function drawPasses({ pen, x }, { step, microbatch }, [first, last], [top, height]) {
+function drawPasses({ pen, x }, { step, microbatch, block: selected }, [first, last], [top, height]) {
   for (let block = first; block < last; block++) {
     const [left, right] = [x(step.start[block]), x(step.end[block])];
     const [colour, isPass] = [colourOf(step, block), step.isPass[step.kind[block]]];
     const isFollowed = microbatch === null || (isPass && step.microbatch[block] === microbatch);
     pen.globalAlpha = isFollowed ? 1 : 0.3;
     fill(pen, colour, left, top, right - left - Math.min(1, (right - left) / 6), height);
-    if (isPass && height >= 10 && right - left > 6.5 * step.digits + 2) {
+    if (isPass && height >= 10 && right - left > numberWidth(step)) {
       write(pen, step.microbatch[block], (left + right - 1) / 2, top + height / 2 + 1, "center", step.inks[colour]);
+    }
+    if (block === selected) {
+      [pen.globalAlpha, pen.strokeStyle, pen.lineWidth] = [1, INK, 2];
+      pen.strokeRect(left + 1, top, Math.max(1, right - left - 3), height);
     }
   }
   pen.globalAlpha = 1;
@@ -120,7 +141,7 @@ function drawShares({ pen, width, x }, { step }, [first, last], [top, height], p
   }
   const floors = new Float32Array(slices).fill(top + height);
   for (let kind = 0; kind < kinds; kind++) {
-    pen.fillStyle = step.colours[0][kind];
+    pen.fillStyle = themed(step.colours[0][kind]);
     for (let place = 0; place < slices; place++) {
       const rise = height * shares[kind * slices + place];
       if (rise) pen.fillRect(GUTTER + place * slice, (floors[place] -= rise), slice, rise);
@@ -130,7 +151,7 @@ function drawShares({ pen, width, x }, { step }, [first, last], [top, height], p
 
 function drawMemory(canvas, view) {
   const { step, rank: chosen } = view;
-  const sheet = openCanvas(canvas, 190, view);
+  const sheet = openCanvas(canvas, MEMORY_HEIGHT, view);
   const { pen, width, height } = sheet;
   const y = (amount) => height * (1 - amount / (1.12 * step.topMemory)) + 1;
   for (const value of roundValues(0, (1.05 * step.topMemory) / memoryUnit(step), 5)) {

@@ -21,6 +21,8 @@ async function unpack(json) {
       step.reach[block] = Math.max(step.reach[block], step.reach[block - 1]);
     }
   }
+  const [first, last] = blocksOfRow(step, 0, 0);
+  step.meanPass = step.length.subarray(first, last).reduce((a, b) => a + b, 0) / (last - first);
   const peak = step.during.reduce((a, b) => Math.max(a, b)) * step.memoryPerLevel;
   step.topMemory = Math.max(peak, ...step.limits);
   return step;
@@ -36,9 +38,24 @@ function bisect(column, value, low = 0, high = column.length) {
   return low;
 }
 
-function blocksBetween(step, rank, track, from, to) {
+const rankOf = (step, block) => Math.floor(step.row[block] / step.tracks.length);
+const middleOf = (step, block) => step.start[block] + step.length[block] / 2;
+const microbatchOf = (step, block) =>
+  block !== null && step.hasMicrobatch[step.kind[block]] ? step.microbatch[block] : null;
+
+function blocksOfRow(step, rank, track) {
   const row = rank * step.tracks.length + track;
-  const [low, high] = [bisect(step.row, row), bisect(step.row, row + 1)];
+  return [bisect(step.row, row), bisect(step.row, row + 1)];
+}
+
+// The pass under way at `tick`, or else the rank's next, or else its last.
+function nearestPass(step, rank, tick) {
+  const [low, high] = blocksOfRow(step, rank, 0);
+  return Math.min(high - 1, bisect(step.reach, tick, low, high));
+}
+
+function blocksBetween(step, rank, track, from, to) {
+  const [low, high] = blocksOfRow(step, rank, track);
   return [bisect(step.reach, from, low, high), bisect(step.start, to, low, high)];
 }
 
@@ -73,8 +90,8 @@ function showMemory(step, amount) {
 
 function describe(step, block) {
   const kind = step.kind[block];
-  const rank = Math.floor(step.row[block] / step.tracks.length);
-  const microbatch = step.hasMicrobatch[kind] ? `, micro-batch ${step.microbatch[block]}` : "";
+  const rank = rankOf(step, block);
+  const microbatch = microbatchOf(step, block) === null ? "" : `, micro-batch ${step.microbatch[block]}`;
   const [start, length] = [step.start[block], step.length[block]].map((ticks) => ticks * step.tickSeconds);
   return [
     step.titles[kind] + microbatch,
