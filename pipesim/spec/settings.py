@@ -76,3 +76,12 @@ def _replaced(node: Any, path: list[str], value: Any, parent: str) -> Any:
         raise InputError(f"{parent} is {shown(node)} and has no keys; set {parent} itself")
     mapping = dict(node or {})
     return mapping | {step: _replaced(mapping.get(step), rest, value, parent=step)}
+
+
+def value_at(settings: Any, key: str) -> Any:
+    """What a dotted key holds, or None."""
+    for step in key.split("."):
+        if isinstance(settings, list):
+            settings = {str(number): item for number, item in enumerate(settings)}
+        settings = settings.get(step) if isinstance(settings, Mapping) else None
+    return settings
