@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from typing import NamedTuple
 
 # The test matrices are tiny, so a BLAS thread pool would only add waiting.
@@ -41,3 +42,15 @@ def cli(capsys, monkeypatch, tmp_path):
         return Outcome(stop.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    with playwright.sync_playwright() as driver:
+        try:
+            browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
+        except playwright.Error:
+            pytest.skip("Chromium is not installed")
+        yield browser
+        browser.close()

@@ -43,8 +43,9 @@ def _under_jitter(findings: Findings) -> str:
     if not medians:
         return ""
     label = min(medians, key=medians.__getitem__)
-    median = f"{'lowest ' * (len(medians) > 1)}median step is {format_seconds(medians[label])}"
-    return f" That is without jitter; with it, the {median}, under {label}."
+    median = f"a median step of {format_seconds(medians[label])}"
+    outcome = f"it has {median}" if label == findings.best.label else f"{label} leads, at {median}"
+    return f" That is without jitter. With jitter {outcome}."
 
 
 def not_modelled(sentences: Sequence[str]) -> list[str]:

@@ -1,28 +1,15 @@
 """The page, driven in headless Chromium."""
 
 import re
-import shutil
 
 import pytest
 
 from pipesim.report.pictures.tradeoff import Point, tradeoff_plot
 from pipesim.report.run.files import run_page
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
+expect = pytest.importorskip("playwright.sync_api").expect
 MARKUP = "</script><img src=x> $a_b$"
 GUTTER = 50  # left of the timeline's time axis
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with playwright.sync_playwright() as driver:
-        try:
-            browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
-        except playwright.Error:
-            pytest.skip("Chromium is not installed")
-        yield browser
-        browser.close()
 
 
 @pytest.fixture(scope="module")
@@ -80,14 +67,66 @@ def test_hover_zoom_drag_and_switch(findings_of, show):
     point_at(page, 0.9, rank=1)
     page.mouse.up()
     expect(window).to_have_text("Showing 0 s to 16.5 s.")
-    page.mouse.wheel(0, -200)
-    expect(window).not_to_contain_text("Showing 0 s")
 
     page.get_by_role("button", name="gpipe").click()
-    expect(window).to_have_text("Showing 0 s to 33 s.")
-    point_at(page, 5.5 / 33, rank=3)
+    expect(page.get_by_role("button", name="gpipe")).to_have_attribute("aria-pressed", "true")
+    point_at(page, 5.5 / 16.5, rank=3)
     expect(tooltip).to_contain_text("forward, micro-batch 2")
     expect(tooltip).to_contain_text("rank holds 3 micro-batches")
+
+    page.keyboard.down("Control")
+    page.mouse.wheel(0, -200)
+    page.keyboard.up("Control")
+    expect(window).not_to_contain_text("Showing 0 s")
+    zoomed, top = window.inner_text(), page.evaluate("scrollY")
+    page.mouse.wheel(0, -200)
+    page.wait_for_function("top => scrollY < top", arg=top)
+    expect(window).to_have_text(zoomed)
+
+
+def test_keys_a_shaky_tap_the_dark_theme_and_back(findings_of, show):
+    page = show(findings_of(["1f1b"]))
+    tooltip, timeline = page.locator("#tooltip"), page.locator("#timeline")
+    for key in ["ArrowRight", *["ArrowDown"] * 3, "ArrowRight"]:
+        timeline.press(key)
+    for place in (tooltip, page.locator("#spoken")):
+        expect(place).to_contain_text("backward, micro-batch 0 rank 3, stage 3 2 s, from 4 s")
+    timeline.press("Escape")
+    expect(tooltip).to_be_hidden()
+
+    x, y = point_at(page, 0.5 / 33, rank=0)
+    page.mouse.down()
+    page.mouse.move(x + 1, y)
+    page.mouse.up()
+    expect(tooltip).to_be_visible()
+
+    light = timeline.evaluate("canvas => canvas.toDataURL()")
+    page.emulate_media(color_scheme="dark")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(20, 24, 31)")
+    page.wait_for_function("light => timeline.toDataURL() !== light", arg=light)
+
+    page.reload()
+    expect(page.locator("#window")).to_contain_text("Showing")
+    drawn = timeline.evaluate("canvas => canvas.toDataURL()")
+    page.uncheck("#critical")
+    page.goto("about:blank")
+    page.go_back()
+    expect(page.locator("#window")).to_contain_text("Showing")
+    has_path = timeline.evaluate("canvas => canvas.toDataURL()") == drawn
+    assert page.is_checked("#critical") == has_path
+
+
+def test_rows_grow_until_micro_batch_numbers_show_on_64_ranks(findings_of, show):
+    page = show(findings_of(["1f1b"], {"parallel.pp": 64, "training.microbatches": 64}))
+    page.evaluate(
+        """() => {
+          window.numbers = [];
+          CanvasRenderingContext2D.prototype.fillText = (text) => text >= 0 && numbers.push(text);
+        }"""
+    )
+    for _ in range(4):
+        page.locator("#timeline").press("+")
+    page.wait_for_function("() => numbers.filter(n => typeof n === 'number').length > 64")
 
 
 def test_a_warning_stands_above_the_comparison(findings_of, picture):
