@@ -9,7 +9,7 @@ from functools import cache
 from typing import NamedTuple, TypeVar
 
 from pipesim.spec.job import Job, Workload
-from pipesim.spec.profiles import Accelerator, Framework, Profile
+from pipesim.spec.profiles import KERNELS, Accelerator, Framework, Profile
 from pipesim.spec.section import preset, preset_names
 
 P = TypeVar("P", bound=Profile)
@@ -22,7 +22,7 @@ MEMORY_CONSTANTS = frozenset(
 class Constant(NamedTuple):
     """A fit works on its logarithm, around `centre` with standard deviation `spread`."""
 
-    folder: str  # accelerators or frameworks
+    folder: str  # accelerators, frameworks or kernels
     profile: str
     name: str
     centre: float
@@ -30,21 +30,23 @@ class Constant(NamedTuple):
     low: float
     high: float
 
+    def is_of(self, profile: Profile) -> bool:
+        """Those of kernels are held by frameworks."""
+        return (self.folder == Accelerator.preset_folder) == isinstance(profile, Accelerator)
+
 
 Values = Mapping[Constant, float]
 
 
 def stated_constants() -> Iterator[Constant]:
     """Those of the shipped profiles, at their priors. A profile's heirs share them."""
-    for kind in (Accelerator, Framework):
-        for profile in preset_names(kind.preset_folder):
-            for name, entry in preset(kind.preset_folder, profile).items():
-                if isinstance(entry, dict):
-                    spread = SPREAD_OF_RANGE * math.log(entry["high"] / entry["low"])
-                    limits = entry["low"], entry["high"]
-                    yield Constant(
-                        kind.preset_folder, profile, name, entry["prior"], spread, *limits
-                    )
+    folders = Accelerator.preset_folder, Framework.preset_folder, KERNELS[0]
+    for folder, profile in [(each, name) for each in folders for name in preset_names(each)]:
+        for name, entry in preset(folder, profile).items():
+            if isinstance(entry, dict):
+                spread = SPREAD_OF_RANGE * math.log(entry["high"] / entry["low"])
+                limits = entry["low"], entry["high"]
+                yield Constant(folder, profile, name, entry["prior"], spread, *limits)
 
 
 def rounded(value: float) -> float:
@@ -52,19 +54,19 @@ def rounded(value: float) -> float:
 
 
 def applies(constant: Constant, profile: Profile, inherited: bool) -> bool:
-    if constant.folder != profile.preset_folder:
+    if not constant.is_of(profile):
         return False
-    name = profile.name.lower()
-    return constant.profile == (_owner(constant.folder, name, constant.name) if inherited else name)
+    own = profile.preset_folder, profile.name.lower()
+    return constant[:2] == (_owner(*own, constant.name) if inherited else own)
 
 
 @cache
-def _owner(folder: str, profile: str, name: str) -> str:
-    """The preset whose file states the constant."""
+def _owner(folder: str, profile: str, name: str) -> tuple[str, str]:
+    """The folder and the preset whose file states the constant."""
     own = preset(folder, profile) if profile in preset_names(folder) else {}
-    return (
-        _owner(folder, own["based_on"], name) if name not in own and "based_on" in own else profile
-    )
+    if name in own:
+        return folder, profile
+    return _owner(folder, own["based_on"], name) if "based_on" in own else KERNELS
 
 
 def with_values(job: Job, values: Values) -> Job:
@@ -72,7 +74,7 @@ def with_values(job: Job, values: Values) -> Job:
     assert isinstance(job.work, Workload)
 
     def changed(profile: P) -> P:
-        own = {c.name: value for c, value in values.items() if c.folder == profile.preset_folder}
+        own = {c.name: value for c, value in values.items() if c.is_of(profile)}
         return profile.model_copy(update=own) if own else profile
 
     work = replace(job.work, accelerator=changed(job.work.accelerator))

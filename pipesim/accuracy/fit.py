@@ -6,6 +6,7 @@ one odd run cannot drag a constant, and the runs of one source share a fixed wei
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -62,10 +63,12 @@ class Measurement:
     measured: float
     columns: list[int]  # the constants that it depends on
 
+    def own(self, belief: Belief, values: Values) -> dict[Constant, float]:
+        return {belief.constants[n]: values[belief.constants[n]] for n in self.columns}
+
     def error(self, belief: Belief, values: Values) -> float:
-        own = {belief.constants[n]: values[belief.constants[n]] for n in self.columns}
         predict = self.stand_in.memory_gib if self.is_memory else self.stand_in.step_time_s
-        return float(np.log(predict(own) / self.measured))
+        return math.log(predict(self.own(belief, values)) / self.measured)
 
 
 def measurements_of(belief: Belief, stand_ins: Sequence[StandIn]) -> list[Measurement]:
@@ -99,10 +102,10 @@ def slopes_at(belief: Belief, measurements: Sequence[Measurement], point: Floats
     values = belief.values(point)
     slopes = np.zeros((len(measurements), len(point)))
     for row, measurement in enumerate(measurements):
-        error = measurement.error(belief, values)
+        error, own = measurement.error(belief, values), measurement.own(belief, values)
         for column in measurement.columns:
             constant = belief.constants[column]
-            nudged = values | {constant: values[constant] * float(np.exp(-_NUDGE))}
+            nudged = own | {constant: own[constant] * math.exp(-_NUDGE)}
             slopes[row, column] = (error - measurement.error(belief, nudged)) / _NUDGE
     return slopes
 

@@ -6,9 +6,9 @@ Blocks add up: a stage's times and held bytes are the sums over its blocks.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from pipesim.cost.operators import FORWARD, INPUT, WEIGHT, Exchange, Tally, Tensor
+from pipesim.cost.operators import FORWARD, INPUT, WEIGHT, Exchange, Redone, Tally, Tensor
 from pipesim.cost.replicas import Replicas, Share
 from pipesim.cost.setup import Setup
 from pipesim.cost.table import PassTime
@@ -23,6 +23,7 @@ class Block:
     """Tuples of four are indexed by `Pass`: F, B, I, W."""
 
     times: tuple[PassTime, ...]
+    hidden_in_pair_s: tuple[float, float]  # of the forward's and the backward's expert traffic
     held_bytes: float
     kept_bytes: float
     scratch_bytes: tuple[float, ...]  # above what the block holds when the pass reaches it
@@ -34,32 +35,45 @@ class Block:
     exchanges: tuple[tuple[Exchange, ...], ...]
 
 
+class _Work(NamedTuple):
+    """A pass as the device would run it if the host were never late, and the host's own time."""
+
+    time: PassTime
+    launching_s: float
+
+
 def make_block(tally: Tally, replicas: Replicas, redo: Redo = "none", offload: float = 0) -> Block:
     """`offload` is the share of what the block holds that waits in host memory."""
     setup, slices = tally.setup, tally.setup.work.interleave_num
-    redone_s, redone_launches, held, redone_exchanges = _recomputation(tally, redo)
-    share, away = replicas.share(tally.tensors), offload * held
-    times, exchanges = [], []
+    redone, share = _recomputation(tally, redo), replicas.share(tally.tensors)
+    held = tally.saved_bytes - redone.freed_bytes
+    away = min(held, offload * held + tally.offloaded_bytes * (redo != "full"))
+    passes, exchanges = [], []
     for phases in _PHASES_OF_PASS:
-        redoes = INPUT in phases
-        own = [exchange for exchange in tally.exchanges if exchange.phase in phases]
-        own = [e._replace(repeats=e.repeats * slices) for e in own + redone_exchanges * redoes]
+        again = redone if INPUT in phases else Redone()
+        own = [e for e in tally.exchanges if e.phase in phases] + list(again.exchanges)
+        own = [e._replace(repeats=e.repeats * slices) for e in own] if slices > 1 else own
         compute_s = slices * sum(tally.seconds[phase] for phase in phases)
-        recompute_s = slices * redone_s * redoes
+        recompute_s = slices * again.seconds
         own += replicas.pass_exchanges(share, phases, compute_s + recompute_s)
         if away and phases != (WEIGHT,):
             copy_s = setup.network.host_copy_s(slices * away)  # beside a neighbouring block
             overlap = setup.framework.prefetch_overlap
             recompute_s += _exposed_s(copy_s, overlap, beside_s=compute_s + recompute_s)
-        launches = slices * (sum(tally.launches[p] for p in phases) + redone_launches * redoes)
-        times.append(_pass_time(setup, compute_s, recompute_s, launches, own, len(phases) > 1))
+        traffic = _traffic_s(setup, own, compute_s + recompute_s, len(phases) > 1)
+        awaited = slices * (tally.awaited_launches * (FORWARD in phases) + again.awaited_launches)
+        launches = slices * (sum(tally.launches[phase] for phase in phases) + again.launches)
+        launches += sum(exchange.launches * exchange.repeats for exchange in own)
+        time = PassTime(compute_s, recompute_s, *traffic, host_s=awaited * setup.launch_s)
+        passes.append(_Work(time, launches * setup.launch_s))
         exchanges.append(tuple(own))
     forward, input_grad, weight_grad = tally.scratch_bytes
     partial = [tensor for tensor in tally.tensors if tensor.partial and setup.work.tp > 1]
     restored = tally.saved_bytes - held + 2 * away  # a neighbour's copy is under way too
     scratch = (forward + restored, restored + input_grad + weight_grad, restored + input_grad)
     return Block(
-        times=tuple(times),
+        times=tuple(map(_with_host, passes)),
+        hidden_in_pair_s=_hidden_in_pair_s(tally, *passes[:2]),
         held_bytes=slices * (held - away),
         kept_bytes=slices * tally.kept_bytes,
         scratch_bytes=(*(slices * size for size in scratch), weight_grad),
@@ -72,23 +86,33 @@ def make_block(tally: Tally, replicas: Replicas, redo: Redo = "none", offload: f
     )
 
 
-def _recomputation(tally: Tally, redo: Redo) -> tuple[float, float, float, list[Exchange]]:
-    """The seconds and launches that are repeated, the bytes still held, the traffic repeated."""
-    if redo == "none":
-        return 0.0, 0.0, tally.saved_bytes, []
-    forward = [exchange for exchange in tally.exchanges if exchange.phase == FORWARD]
-    seconds, launches = tally.seconds[FORWARD], tally.launches[FORWARD]
-    block_input = tally.setup.own_hidden_bytes
-    if redo == "full" and tally.setup.framework.recompute_stops_early and tally.tail_s:
-        last_sum = tally.setup.work.tp > 1  # the last product's collective is skipped with it
-        return seconds - tally.tail_s, launches, block_input, forward[: len(forward) - last_sum]
+def _recomputation(tally: Tally, redo: Redo) -> Redone:
+    setup = tally.setup
+    if redo == "none" and "core_attn" not in setup.work.recompute_modules:
+        return _within_saved(tally, tally.redone)
+    forward = tuple(exchange for exchange in tally.exchanges if exchange.phase == FORWARD)
+    seconds, freed = tally.seconds[FORWARD], tally.saved_bytes - setup.own_hidden_bytes
+    whole = Redone(seconds, tally.launches[FORWARD], tally.awaited_launches, forward, freed)
+    if redo == "full" and setup.framework.recompute_stops_early and tally.tail_s:
+        last_sum = setup.work.tp > 1  # the last product's collective is skipped with it
+        kept = forward[: len(forward) - last_sum]
+        return whole._replace(seconds=seconds - tally.tail_s, exchanges=kept)
     if redo == "full":
-        return seconds, launches, block_input, forward
-    if tally.setup.framework.selective_recompute == "operators":
-        gathers = [exchange for exchange in forward if exchange.collective == "all_gather"]
-        return seconds - tally.stored_s, launches, block_input + tally.stored_bytes, gathers
-    ring = [exchange for exchange in forward if exchange.cause == "context"]
-    return tally.core_s, tally.core_launches, tally.saved_bytes - tally.core_bytes, ring
+        return whole
+    if redo == "selective" and setup.framework.selective_recompute == "operators":
+        return whole._replace(
+            seconds=seconds - tally.stored_s,
+            exchanges=tuple(e for e in forward if e.collective == "all_gather"),
+            freed_bytes=freed - tally.stored_bytes,
+        )
+    ring = tuple(exchange for exchange in forward if exchange.cause == "context")
+    core = Redone(tally.core_s, tally.core_launches, 0, ring, tally.core_bytes)
+    return _within_saved(tally, tally.redone.plus(core) if tally.core_s else tally.redone)
+
+
+def _within_saved(tally: Tally, redone: Redone) -> Redone:
+    """A frozen matrix saves no input, so there may be less to free."""
+    return redone._replace(freed_bytes=min(redone.freed_bytes, tally.saved_bytes))
 
 
 def _exposed_s(traffic_s: float, overlap: float, beside_s: float) -> float:
@@ -96,31 +120,59 @@ def _exposed_s(traffic_s: float, overlap: float, beside_s: float) -> float:
     return traffic_s - overlap * min(traffic_s, beside_s)
 
 
-def _pass_time(
-    setup: Setup,
-    compute_s: float,
-    recompute_s: float,
-    launches: float,
-    exchanges: list[Exchange],
-    whole_backward: bool,
-) -> PassTime:
+def _traffic_s(
+    setup: Setup, exchanges: list[Exchange], compute_s: float, whole_backward: bool
+) -> tuple[float, float, float, float]:
+    """What the pass waits for, by cause."""
     exposed = dict.fromkeys(("tensor", "context", "expert", "data"), 0.0)
     for exchange in exchanges:
-        seconds = setup.network.seconds(exchange.collective, exchange.payload_bytes, exchange.group)
+        seconds = exchange.seconds or setup.network.seconds(
+            exchange.collective, exchange.payload_bytes, exchange.group
+        )
         if whole_backward or not exchange.needs_whole_backward:
             seconds = _exposed_s(seconds, exchange.overlap, exchange.beside_s)
         exposed[exchange.cause] += exchange.repeats * seconds
-        launches += exchange.repeats
     # One slice's traffic runs beside another's compute; the first and the last have no partner.
     slices, waiting_s = setup.work.interleave_num, exposed["tensor"] + exposed["expert"]
     if slices > 1 and waiting_s:
-        hidden_s = min(waiting_s, compute_s + recompute_s) * setup.framework.prefetch_overlap
+        hidden_s = min(waiting_s, compute_s) * setup.framework.prefetch_overlap
         for cause in ("tensor", "expert"):
             exposed[cause] *= 1 - hidden_s / waiting_s * (slices - 1) / slices
-    # The host queues kernels ahead of the device, so its time shows only where it is the longer.
-    device_s = compute_s + recompute_s + sum(exposed.values())
-    host_s = launches * setup.framework.launch_us * 1e-6
+    return exposed["tensor"], exposed["context"], exposed["expert"], exposed["data"]
+
+
+def _with_host(work: _Work) -> PassTime:
+    device_s = work.time.total_s
+    starved_s = _longer_s(device_s, work.launching_s) - device_s
+    return work.time._replace(host_s=work.time.host_s + max(0.0, starved_s))
+
+
+def _longer_s(device_s: float, host_s: float) -> float:
+    """The host queues kernels ahead of the device, so its time shows only where it is longer."""
     shorter_s, longer_s = sorted((device_s, host_s))
-    corner = (1 + (shorter_s / longer_s) ** HOST_CORNER) ** (1 / HOST_CORNER) if longer_s else 1
-    starved_s = longer_s * corner - device_s
-    return PassTime(compute_s + max(0.0, starved_s), recompute_s, *exposed.values())
+    return longer_s and longer_s * (1 + (shorter_s / longer_s) ** HOST_CORNER) ** (1 / HOST_CORNER)
+
+
+def _hidden_in_pair_s(tally: Tally, forward: _Work, backward: _Work) -> tuple[float, float]:
+    """A forward and a backward run layer against layer, in three windows.
+
+    Both dispatches lie beside the two passes' experts, and each combine beside the rest of the
+    other pass. No traffic hides in time that the host needs anyway.
+    """
+    one, other = forward.time, backward.time
+    if not (traffic_s := one.expert_s + other.expert_s):
+        return 0.0, 0.0
+    slices = tally.setup.work.interleave_num
+    routed_s = slices * tally.routed_s[FORWARD], slices * sum(tally.routed_s[INPUT:])
+    dispatch_share = min(1.0, 2 * sum(routed_s) / traffic_s)
+    hidden = [
+        own.expert_s / 2 * dispatch_share
+        + min(own.expert_s / 2, beside.compute_s + beside.recompute_s - beside_routed_s)
+        for own, beside, beside_routed_s in ((one, other, routed_s[1]), (other, one, routed_s[0]))
+    ]
+    apart_s = _with_host(forward).total_s + _with_host(backward).total_s
+    most_s = tally.setup.framework.pair_overlap * sum(hidden)
+    device_s = one.total_s + other.total_s - most_s
+    saved_s = apart_s - _longer_s(device_s, forward.launching_s + backward.launching_s)
+    scale = min(max(saved_s, 0.0), most_s) / sum(hidden)
+    return scale * hidden[0], scale * hidden[1]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 
+from pipesim.spec.job import Workload
 from pipesim.spec.profiles import Accelerator, Framework
 
 # By what a matrix's width is no multiple of: tensor cores need 8 elements, whole loads 32.
 UNALIGNED_SLOWDOWNS = ((8, 2.0), (32, 1.25))
 TILE_WIDTH = 64
 ATTENTION_TILE_WIDTH = 32  # flash kernels exist for head sizes that are multiples of this
+ATTENTION_FULL_WIDTH = 128  # the head size that they are best at; larger ones take whole multiples
 ATTENTION_IDLE_ROWS = 4096  # queries forgone in the last wave, about 32 for each multiprocessor
 BACKWARD_ATTENTION_FLOPS = 2.5  # five products against the forward's two
 
@@ -26,13 +28,17 @@ def rounded_up(size: float, multiple: int) -> int:
 
 
 class Kernels:
-    def __init__(self, device: Accelerator, framework: Framework, dtype: str, devices: int) -> None:
+    def __init__(self, work: Workload, framework: Framework, devices: int) -> None:
+        device, dtype = work.accelerator, work.dtype
         # Devices wait for each other, so the slowest sets the pace: the mean largest of normals.
         pace = device.speed / (1 + device.speed_spread * math.sqrt(2 * math.log(devices)))
         peak = peak_flops(device, "bf16" if dtype == "fp8" else dtype)
         matmul_pace = pace * framework.matmul_speed
         self._matmul_flops = peak * min(1, matmul_pace * device.matmul_efficiency)
         self._fp8_flops = peak_flops(device, "fp8") * min(1, matmul_pace * device.fp8_efficiency)
+        scaled_blocks = {"blockwise": framework.blockwise_speed, "mxfp8": framework.mxfp8_speed}
+        self._fp8_flops *= scaled_blocks.get(work.fp8_recipe, 1)
+        self._grouped_speed, self._softmax_share = framework.grouped_speed, framework.softmax_share
         attention = (
             device.attention_efficiency
             if framework.native_attention
@@ -59,21 +65,45 @@ class Kernels:
         widths: tuple[float, ...] = (),
     ) -> float:
         """`count` products of (rows, columns, depth) in one kernel."""
+        return self._roofline_s(self._product_s(shape, count, fp8, widths), moved_bytes)
+
+    def grouped_s(
+        self,
+        shape: tuple[float, float, float],
+        moved_bytes: float,
+        weight_bytes: float,
+        *,
+        count: float,
+        fp8: bool,
+        widths: tuple[float, ...],
+    ) -> float:
+        """The same for experts. Measured, their weights' traffic adds to the arithmetic in full."""
+        compute_s = self._product_s(shape, count, fp8, widths) / self._grouped_speed
+        return self._roofline_s(compute_s, moved_bytes) + weight_bytes / self._bytes_per_s
+
+    def attention_s(self, rows: float, keys: float, widths: tuple[int, int], moved: float) -> float:
+        """A flash forward of `rows` queries, over all heads, that each see `keys` keys."""
+        width = sum(map(self._attention_width, widths))
+        flops = 2 * (rows + min(rows, ATTENTION_IDLE_ROWS)) * (keys + self._ramp_keys) * width
+        return self._roofline_s(flops / self._attention_flops, moved)
+
+    def _attention_width(self, size: int) -> float:
+        """A score's exponential costs the same whatever the head size."""
+        if size > ATTENTION_FULL_WIDTH:
+            return rounded_up(size, ATTENTION_FULL_WIDTH)
+        size = rounded_up(size, ATTENTION_TILE_WIDTH)
+        return size + self._softmax_share * (ATTENTION_FULL_WIDTH - size)
+
+    def _product_s(
+        self, shape: tuple[float, float, float], count: float, fp8: bool, widths: tuple[float, ...]
+    ) -> float:
         rows, columns, depth = shape
         outputs = count * rounded_up(rows, TILE_WIDTH) * rounded_up(columns, TILE_WIDTH)
         # A product of less than a wave gets smaller tiles or a split depth, so it idles less.
         idle = min(self._idle_outputs, 2 * outputs)
         flops = 2 * (outputs + idle) * (depth + self._ramp_depth)
-        compute_s = flops / (self._fp8_flops if fp8 else self._matmul_flops)
         slowdowns = (by for unit, by in UNALIGNED_SLOWDOWNS if any(w % unit for w in widths))
-        compute_s *= next(slowdowns, 1)
-        return self._roofline_s(compute_s, moved_bytes)
-
-    def attention_s(self, rows: float, keys: float, widths: tuple[int, int], moved: float) -> float:
-        """A flash forward of `rows` queries, over all heads, that each see `keys` keys."""
-        width = sum(rounded_up(size, ATTENTION_TILE_WIDTH) for size in widths)
-        flops = 2 * (rows + min(rows, ATTENTION_IDLE_ROWS)) * (keys + self._ramp_keys) * width
-        return self._roofline_s(flops / self._attention_flops, moved)
+        return flops / (self._fp8_flops if fp8 else self._matmul_flops) * next(slowdowns, 1)
 
     def _roofline_s(self, compute_s: float, moved_bytes: float) -> float:
         """A roofline with a rounded corner, since loads and arithmetic never overlap fully."""

@@ -40,6 +40,8 @@ class Network:
         self._host_rate = device.host_gb_per_s * 1e9 * device.link_efficiency
         self._message_s = framework.message_us * 1e-6
         self._switch_reduction = device.switch_reduction
+        self._all_to_all_speed = framework.all_to_all_speed
+        self._dispatch_speed = framework.dispatch_speed
 
     def group(self, size: int, stride: int) -> Group:
         """`size` devices whose numbers are `stride` apart."""
@@ -52,12 +54,13 @@ class Network:
             return 0.0
         if collective == "send":
             return self._send_s(payload_bytes, group.port)
-        link_rate = min(self._link_rate, max(1, per_node - 1) * self._peer_rate)
-        latency_s, hops = self._link_latency_s * max(1, math.log2(per_node)), size / per_node - 1
+        link_rate, hops = self._rate_among(per_node), size / per_node - 1
+        latency_s = self._link_latency_s * max(1, math.log2(per_node))
         if collective == "all_to_all":
             inside_s = payload_bytes * (per_node - 1) / size / link_rate
             outside_s = payload_bytes * (size - per_node) / size / self._network_rate
-            return latency_s + self._network_latency_s * hops + max(inside_s, outside_s)
+            moving_s = max(inside_s, outside_s) / self._all_to_all_speed
+            return latency_s + self._network_latency_s * hops + moving_s
         # Rings enter a node through the adapters of all its members.
         rate = per_node * self._network_rate if hops else math.inf
         rate = min(rate, link_rate) if per_node > 1 else rate
@@ -69,6 +72,15 @@ class Network:
         tree_hops = min(hops, 2 * math.log2(hops + 1))
         return 2 * (latency_s + self._network_latency_s * tree_hops + moving_s)
 
+    def two_hops_s(self, to_nodes_bytes: float, to_devices_bytes: float, group: Group) -> float:
+        """Copies go to nodes, and on from there to devices; the sizes count the local ones too."""
+        size, per_node = group
+        inside_s = to_devices_bytes * (1 - 1 / per_node) / self._rate_among(per_node)
+        outside_s = to_nodes_bytes * (1 - per_node / size) / self._network_rate
+        latency_s = self._link_latency_s * max(1, math.log2(per_node))
+        latency_s += self._network_latency_s * math.log2(size / per_node)
+        return latency_s + max(inside_s, outside_s) / self._dispatch_speed
+
     def send(self, message_bytes: float, sender: int, receiver: int) -> Send:
         """Between two pipeline ranks, at the pace of their slowest pair of devices."""
         first = min(sender, receiver) * self._rank_devices
@@ -78,6 +90,9 @@ class Network:
 
     def host_copy_s(self, size_bytes: float) -> float:
         return size_bytes / self._host_rate
+
+    def _rate_among(self, devices: int) -> float:
+        return min(self._link_rate, max(1, devices - 1) * self._peer_rate)
 
     def _send_s(self, message_bytes: float, port: Port) -> float:
         if port == "node":

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from pipesim.cost.network import Collective, Group
@@ -12,6 +13,7 @@ from pipesim.model.parts import NormSpec
 
 FORWARD, INPUT, WEIGHT = range(3)  # the phases of an operator
 Cause = Literal["tensor", "context", "expert", "data"]
+REPLAY_LAUNCHES = 2  # of a graph: the copy into its fixed input, and the replay
 Split = Literal["columns", "rows", "none"]
 
 
@@ -35,6 +37,21 @@ class Exchange(NamedTuple):
     overlap: float = 0.0
     repeats: int = 1
     needs_whole_backward: bool = False  # the compute beside it is the backward's other half
+    launches: float = 1
+    seconds: float | None = None  # where a library has a way of its own
+
+
+class Redone(NamedTuple):
+    """The part of a forward that the backward repeats, and the bytes that this frees."""
+
+    seconds: float = 0.0
+    launches: float = 0.0
+    awaited_launches: float = 0.0
+    exchanges: tuple[Exchange, ...] = ()
+    freed_bytes: float = 0.0
+
+    def plus(self, other: Redone) -> Redone:
+        return Redone(*(a + b for a, b in zip(self, other, strict=True)))  # type: ignore[operator]
 
 
 @dataclass
@@ -42,6 +59,7 @@ class Tally:
     """Lists of three are by phase."""
 
     setup: Setup
+    trains: bool = True  # false: its matrices are frozen, and have no weight gradient
     seconds: list[float] = field(default_factory=lambda: [0.0] * 3)
     launches: list[float] = field(default_factory=lambda: [0.0] * 3)
     flops: float = 0.0  # of the forward, on this device, without padding or masked work
@@ -57,6 +75,45 @@ class Tally:
     stored_s: float = 0.0  # the forward work whose results recomputing by operator keeps
     stored_bytes: float = 0.0
     tail_s: float = 0.0  # the forward work after the last tensor that the backward needs
+    awaited_launches: float = 0.0  # of the forward's, those that follow a wait for the device
+    routed_s: list[float] = field(default_factory=lambda: [0.0] * 3)  # between dispatch and combine
+    redone: Redone = Redone()  # by recompute_modules  # noqa: RUF009
+    offloaded_bytes: float = 0.0  # by offload_modules
+
+    @contextmanager
+    def module(self, name: str, *, keeps: float = 0, frees: float | None = None) -> Iterator[None]:
+        """What is tallied inside is the module that cuda_graphs and recompute_modules call `name`.
+
+        Recomputed, it drops all that it saved but `keeps` bytes, or else `frees` bytes of output.
+        """
+        if name not in self.setup.named_modules:
+            yield
+            return
+        before = replace(self, seconds=self.seconds[:], launches=self.launches[:])
+        first = len(self.exchanges)
+        yield
+        if name in self.setup.graphed:
+            self.launches = [count + REPLAY_LAUNCHES for count in before.launches]
+            self.launches[WEIGHT] = before.launches[WEIGHT]
+            self.exchanges[first:] = [e._replace(launches=0) for e in self.exchanges[first:]]
+            self.redone = self.redone._replace(launches=before.redone.launches)
+        if name in self.setup.work.recompute_modules:
+            if frees is None:  # which takes the place of whatever modules inside it would free
+                frees = self.saved_bytes - before.saved_bytes - keeps
+                self.redone, self.offloaded_bytes = before.redone, before.offloaded_bytes
+            again = Redone(
+                self.seconds[FORWARD] - before.seconds[FORWARD],
+                self.launches[FORWARD] - before.launches[FORWARD],
+                self.awaited_launches - before.awaited_launches,
+                tuple(e for e in self.exchanges[first:] if e.phase == FORWARD),
+                max(0.0, frees),
+            )
+            self.redone = self.redone.plus(again)
+
+    def offloadable(self, name: str, input_bytes: float) -> None:
+        """The saved input of the module that offload_modules calls `name`."""
+        if name in self.setup.work.offload_modules:
+            self.offloaded_bytes += input_bytes
 
     def spend(self, phase: int, seconds: float, launches: float = 1) -> None:
         self.seconds[phase] += seconds
@@ -65,11 +122,13 @@ class Tally:
     def need_scratch(self, phase: int, size: float) -> None:
         self.scratch_bytes[phase] = max(self.scratch_bytes[phase], size)
 
-    def elementwise(self, forward_bytes: float, backward_bytes: float, saved: float = 0) -> None:
+    def elementwise(
+        self, forward_bytes: float, backward_bytes: float, saved: float = 0, launches: float = 1
+    ) -> None:
         """An operator that memory bandwidth bounds, given the bytes of a fused kernel."""
         traffic, kernels = self.setup.framework.elementwise_traffic, self.setup.kernels
-        self.spend(FORWARD, kernels.stream_s(traffic * forward_bytes))
-        self.spend(INPUT, kernels.stream_s(traffic * backward_bytes))
+        self.spend(FORWARD, kernels.stream_s(traffic * forward_bytes), launches)
+        self.spend(INPUT, kernels.stream_s(traffic * backward_bytes), launches)
         self.saved_bytes += saved
         self.tail_s *= not saved
 
@@ -129,33 +188,48 @@ class Tally:
             self.tensor_traffic(split, payload, seconds)
 
     def products(
-        self, tokens: float, inputs: float, outputs: float, *, fp8: bool, count: float = 1
+        self, tokens: float, inputs: float, outputs: float, *, fp8: bool, experts: int = 0
     ) -> tuple[float, float, float]:
-        """The three products of `count` weight matrices with `tokens` rows each."""
-        setup, kernels = self.setup, self.setup.kernels
-        size, operand = setup.value_bytes, 1 if fp8 else setup.value_bytes
+        """The three products of a weight matrix, or of one for each expert, with `tokens` rows."""
+        setup, kernels, count = self.setup, self.setup.kernels, experts or 1
+        size, operand, widths = (
+            setup.value_bytes,
+            1 if fp8 else setup.value_bytes,
+            (inputs, outputs),
+        )
         x, y, w = count * tokens * inputs, count * tokens * outputs, count * inputs * outputs
         fused = setup.framework.fused_accumulation
         written = 2 * setup.gradient_bytes if fused else size
-        forward_s, input_s, weight_s = (
-            count * kernels.matmul_s(shape, moved / count, fp8=fp8, widths=(inputs, outputs))
-            for shape, moved in (
-                ((tokens, outputs, inputs), (x + w) * operand + y * size),
-                ((tokens, inputs, outputs), (y + w) * operand + x * size),
-                ((inputs, outputs, tokens), (x + y) * operand + w * written),
+        forward_s, input_s, weight_s = seconds = [
+            kernels.grouped_s(shape, moved, weights, count=count, fp8=fp8, widths=widths)
+            if experts
+            else kernels.matmul_s(shape, moved + weights, fp8=fp8, widths=widths)
+            for shape, moved, weights in (
+                ((tokens, outputs, inputs), x * operand + y * size, w * operand),
+                ((tokens, inputs, outputs), y * operand + x * size, w * operand),
+                ((inputs, outputs, tokens), (x + y) * operand, w * written),
             )
-        )
-        self.spend(FORWARD, forward_s)
-        self.spend(INPUT, input_s)
-        self.spend(WEIGHT, weight_s)
-        if fp8:  # read each operand once, and write it in FP8 both ways round
-            self.elementwise(x * (size + 2), y * (size + 2))
-        if not fused:
+        ]
+        for phase in (FORWARD, INPUT, WEIGHT) if self.trains else (FORWARD, INPUT):
+            self.spend(phase, seconds[phase], 1 + experts * setup.framework.expert_launches)
+        if fp8:
+            self._cast(x, y, experts)
+        if self.trains and not fused:
             self.accumulate(w)
-        self.matrices.add((inputs, outputs))
+        self.matrices.add(widths)
         self.flops += 2 * tokens * w
         self.need_scratch(INPUT, (x + y) * size)
-        return forward_s, input_s, weight_s
+        return forward_s, input_s, weight_s * self.trains
+
+    def _cast(self, inputs: float, gradients: float, experts: int) -> None:
+        """Read each operand, and write it in FP8 the other way round too for a weight gradient."""
+        setup, framework = self.setup, self.setup.framework
+        written = 1.0 + self.trains
+        moved = setup.recipe.reads * setup.value_bytes + written
+        if experts:  # the fused expert kernels cast as they write
+            moved = written if setup.fuses_experts else moved * framework.expert_cast_traffic
+        launches = setup.recipe.launches * (1 + experts * framework.expert_cast_launches)
+        self.elementwise(inputs * moved, gradients * moved, launches=launches)
 
     def accumulate(self, elements: float) -> None:
         """Add a gradient that was written on its own to the sum over micro-batches."""

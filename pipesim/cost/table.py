@@ -27,6 +27,7 @@ class PassTime(NamedTuple):
     context_s: float = 0.0
     expert_s: float = 0.0
     data_s: float = 0.0
+    host_s: float = 0.0  # the device has run out of launched kernels
 
     @property
     def total_s(self) -> float:

@@ -13,9 +13,10 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from pipesim.errors import InputError, suggest
+from pipesim.errors import InputError, shown, suggest
 from pipesim.schedule.shape import FrameworkFamily
 from pipesim.spec.section import Section, preset, preset_names
+from pipesim.spec.techniques import Dispatcher, Month
 from pipesim.spec.values import (
     Count,
     CountOrZero,
@@ -29,13 +30,15 @@ from pipesim.spec.values import (
     whole_between,
 )
 
-CALIBRATION_VERSION = 1
+CALIBRATION_VERSION = 2
+KERNELS = ("kernels", "common")  # the folder and name of the constants that frameworks share
 GENERATIONS = ("a100-80g", "h100", "b200")
 _OLDER_MEGATRONS = ("megatron-2024", "megatron-2022", "megatron-deepspeed")
 _BY_GENERATION = (
     *("matmul_efficiency", "fp8_efficiency", "matmul_ramp_depth", "matmul_idle_outputs"),
     *("attention_efficiency", "portable_attention_efficiency", "attention_ramp_keys"),
 )
+_OF_PEAK = ("matmul_efficiency", "attention_efficiency", "portable_attention_efficiency")
 _IN_USE = BeforeValidator(lambda given: given.get("value") if isinstance(given, Mapping) else given)
 
 
@@ -64,15 +67,18 @@ class Profile(Section):
         settings = super().expand(settings)
         if not isinstance(settings, Mapping):
             return settings
-        names = preset_names(cls.preset_folder)
         given = dict(settings)
         if "preset" in given:
-            name = choice(given.pop("preset"), names)
+            name = cls.known_name(given.pop("preset"))
             given = {"name": name} | preset(cls.preset_folder, name) | given
         if "based_on" in given:
-            given["based_on"] = choice(given["based_on"], names)
+            given["based_on"] = cls.known_name(given["based_on"])
             given = cls.preset_settings(given["based_on"]) | {"name": "custom"} | given
         return given
+
+    @classmethod
+    def known_name(cls, name: object) -> str:
+        return choice(name, preset_names(cls.preset_folder))
 
     @classmethod
     def preset_settings(cls, name: str) -> dict[str, Any]:
@@ -99,18 +105,22 @@ class Accelerator(Profile):
 
     bf16_tflops: Positive = Field(examples=[989], description="dense peak")
     fp8_tflops: Positive | None = Field(None, description="dense peak")
-    memory_gib: Positive = Field(examples=[80])
+    has_bf16: Flag = Field(True, description="false: the 16-bit peak is that of fp16 alone")
+    microscaling: Flag = Field(False, description="its tensor cores apply MXFP8's scales")
+    memory_gib: Positive = Field(examples=[80], description="what one process can have")
     memory_gb_per_s: Positive = Field(examples=[3350])
     link_gb_per_s: Positive = Field(examples=[450], description="inside a node, one direction")
     peer_gb_per_s: Positive | None = Field(None, description="to one peer, if links form a mesh")
     host_gb_per_s: Positive = Field(31, description="to host memory, one direction; PCIe 4")
     devices_per_node: Count = 8
     network_gbit: Positive = 400
+    dispatchers: tuple[Dispatcher, ...] = Field(("alltoall",), description="for plan, best first")
     calibrated_on_runs: CountOrZero = Field(0, description="set by a calibration")
 
     speed: Factor = Field(
         1, description="of all kernels, against the devices of the published runs"
     )
+    host_speed: Factor = Field(1, description="of the processor that launches its kernels")
     matmul_efficiency: Efficiency = Field(0.72, description="sustained on large products, of peak")
     fp8_efficiency: Efficiency = Field(0.68, description="the same, of the FP8 peak")
     matmul_ramp_depth: Amount = Field(128, description="inner steps lost in starting a tile")
@@ -128,6 +138,19 @@ class Accelerator(Profile):
     speed_spread: Part = Field(0.01, description="standard deviation of the devices' speeds")
     context_gib: Amount = Field(1, description="driver context and kernel images")
     communicator_gib: Amount = Field(0.4, description="library buffers per kind of parallelism")
+
+    @classmethod
+    def known_name(cls, name: object) -> str:
+        """Names that differ by a letter are different chips, so none is suggested."""
+        names = preset_names(cls.preset_folder)
+        try:
+            return choice(name, names)
+        except ValueError:
+            figures = "bf16_tflops: 989, memory_gib: 80, memory_gb_per_s: 3350, link_gb_per_s: 450"
+            raise ValueError(
+                f"unknown name {shown(name)}; describe the device by its datasheet, as in "
+                f"{{name: mine, {figures}}}. The presets are {', '.join(names)}"
+            ) from None
 
     @classmethod
     def expand(cls, settings: object) -> object:
@@ -160,6 +183,7 @@ class Framework(Profile):
     dropout: Flag = Field(False, description="in models without a gated MLP")
 
     native_attention: Flag = Field(True, description="attention kernels made for the chip")
+    release: Month = Field("2026-06", description="of the software that its constants describe")
     selective_recompute: Annotated[
         Literal["attention", "operators"], one_of("attention", "operators")
     ] = Field("attention", description="redo the attention core, or every second product")
@@ -172,6 +196,7 @@ class Framework(Profile):
     keeps_receive_buffers: Flag = Field(False, description="one for every micro-batch")
     fused_accumulation: Flag = Field(True, description="products add into the gradient buffer")
     fused_gate: Flag = Field(True, description="a gated activation is one kernel")
+    keeps_expert_outputs: Flag = Field(False, description="routing weights apply after the experts")
     placeholder_gradients: Flag = Field(False, description="one unused gradient per weight shape")
     separate_accumulator: Flag = Field(False, description="fp32 sums beside 16-bit gradients")
     fp16_gradients: Flag = Field(False, description="fp16 training accumulates in fp16")
@@ -183,6 +208,7 @@ class Framework(Profile):
     matmul_speed: Factor = Field(1, description="of its libraries, against the accelerator's rate")
     attention_speed: Factor = Field(1, description="the same for flash attention")
     elementwise_traffic: Factor = Field(1.3, description="bytes moved, over those of fused kernels")
+    compiled_traffic: Factor = Field(1.2, description="the same under training.compile, in torch")
     score_traffic: Factor = Field(1.2, description="the same for the scores of plain attention")
     launch_us: Amount = Field(60, description="host time per operator")
     pass_us: Amount = Field(300, description="scheduling time per forward or backward")
@@ -196,6 +222,33 @@ class Framework(Profile):
     extra_saved_bytes: Amount = Field(0.5, description="copies kept per layer, token and channel")
     workspace_gib: Amount = Field(0.1, description="allocated for libraries and input batches")
     fragmentation: Part = Field(0.05, description="reserved but unallocated, over the peak")
+
+    # Those of kernels and libraries, whose values are in data/kernels.
+    softmax_share: Part = Field(description="of attention at head size 128, which no size shortens")
+    grouped_speed: Factor = Field(description="of experts' products, against dense ones")
+    copy_traffic: Factor = Field(description="of sorting tokens, over that of a streaming kernel")
+    all_to_all_speed: Factor = Field(description="against the rates of a gather")
+    dispatch_speed: Factor = Field(description="the same for DeepEP and HybridEP")
+    pair_overlap: Part = Field(description="hidden share of expert traffic beside another pass")
+    routing_excess: Amount = Field(description="of the busiest device, under learned routing")
+    routing_launches: Amount = Field(description="operators of a router and its counting")
+    dispatch_launches: Amount = Field(description="those of a dispatch and its combine")
+    expert_launches: Amount = Field(description="what each expert adds to a grouped product")
+    expert_cast_launches: Amount = Field(description="and to each kernel of an FP8 cast")
+    sync_launches: Amount = Field(description="those that the device waits for after token counts")
+    expert_cast_traffic: Factor = Field(description="with padding, over that of a dense cast")
+    blockwise_speed: Factor = Field(description="of its products, against one scale a tensor")
+    mxfp8_speed: Factor = Field(description="the same for MXFP8")
+    scan_traffic: Factor = Field(description="of Mamba's scan and the delta rule, over the count")
+    yearly_overhead: Factor = Field(description="of host time and fusable traffic, a year earlier")
+
+    @classmethod
+    def expand(cls, settings: object) -> object:
+        given = super().expand(settings)
+        return preset(*KERNELS) | given if isinstance(given, dict) else given
+
+    def stated_settings(self) -> dict[str, Any]:
+        return preset(*KERNELS) | super().stated_settings()
 
 
 class Calibration(Section):
@@ -228,13 +281,23 @@ class Calibration(Section):
                 constants.update({constant: getattr(checked, constant) for constant in constants})
         return self
 
+    def _device_constants(self, name: str) -> dict[str, Any] | None:
+        constants = self.accelerators.get(name)
+        if constants is None or self.version > 1:
+            return constants
+        # Version 1 had all of the host's time in launch_us, and the 910B's peak at 320 TFLOP/s.
+        of_peak = 320 / 354 if name == "ascend-910b" else 1
+        rescaled = {key: constants[key] * of_peak for key in _OF_PEAK if key in constants}
+        states_host = any("launch_us" in software for software in self.frameworks.values())
+        return ({"host_speed": 1.0} if states_host else {}) | constants | rescaled
+
     def apply(
         self, accelerator: Accelerator, framework: Framework
     ) -> tuple[Accelerator, Framework]:
         """Another framework keeps its own constants; another accelerator is refused."""
         if not self.accelerators and not self.frameworks:
             return accelerator, framework
-        device = self.accelerators.get(accelerator.name.lower())
+        device = self._device_constants(accelerator.name.lower())
         if device is None and self.accelerators:
             problem = f"was made for {', '.join(self.accelerators)}, not {accelerator.name}"
             raise InputError(f"{problem}; remove it, or calibrate on such runs", key="calibration")

@@ -2,6 +2,7 @@ import pytest
 
 import pipesim
 from pipesim.accuracy.constants import stated_constants
+from pipesim.cost.evidence import evidence
 from pipesim.spec.profiles import Accelerator, Framework
 from pipesim.spec.section import preset, preset_names
 from tests.builders import only_result, small_model
@@ -22,9 +23,7 @@ def test_every_constant_lies_in_its_range_and_has_a_source():
 @pytest.mark.parametrize("name", preset_names("accelerators"))
 def test_only_accelerators_without_runs_carry_a_note(name):
     notes = only_result(small_model({"cluster.accelerator": name})).costs.notes
-    assert any(name in note for note in notes) == (
-        name in ("h200", "h800", "mi300x", "ascend-910b")
-    )
+    assert any(name in note for note in notes) == (name not in evidence()["accelerators"])
 
 
 @pytest.mark.parametrize("change", [{"training.framework": "mindspore"}, {"model.experts": 8}])
@@ -56,7 +55,7 @@ def test_presets_inherit_and_take_changes():
         ({"cluster.accelerator": "h1000"}, "cluster.accelerator: unknown name 'h1000'"),
         ({"cluster.accelerator.matmul_efficiency": 1.2}, "matmul_efficiency: expected a number"),
         ({"cluster.accelerator": {"bf16_tflops": "fast"}}, "memory_gib: missing"),
-        ({"calibration": {"version": 2, "new": 1}}, "calibration.version: 2 is newer"),
+        ({"calibration": {"version": 3, "new": 1}}, "calibration.version: 3 is newer"),
         ({"calibration": {"version": 1, "accelerators": {"b200": {}}}}, "made for b200, not h100"),
         (
             {"calibration": {"version": 1, "accelerators": {"h100": {"sped": 1}}}},

@@ -1,57 +1,106 @@
-"""A mixture of experts: the router, dispatch, the experts and combine."""
+"""A mixture of experts: the router, and the experts of the busiest device."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
 
-from pipesim.cost.operators import FORWARD, INPUT, Exchange, Tally, Tensor
+from pipesim.cost.kernels import rounded_up
+from pipesim.cost.operators import FORWARD, INPUT, Tally, Tensor
+from pipesim.cost.parts.dispatch import Load, add_dispatch
 from pipesim.cost.parts.mlp import activate, add_mlp
-from pipesim.cost.setup import FP32_BYTES
-from pipesim.model.parts import MoeSpec
+from pipesim.cost.setup import FP32_BYTES, Setup
+from pipesim.model.parts import MlpSpec, MoeSpec
 
-ROUTING_LAUNCHES = 10  # top-k, sorting, counting and the balancing loss
+SCORE_PASSES = 10  # over the router's scores: top-k, sorting, counting and the balancing loss
+COUNTING_SHARE = 0.3  # of the routing's launches, those of the dispatcher's counting
+FUSED_ROW_MULTIPLE = 256
 
 
 def add_moe(tally: Tally, part: MoeSpec) -> None:
-    """Route, send each token to its experts, run those of the busiest device, and send back."""
-    setup, work = tally.setup, tally.setup.work
+    setup, width = tally.setup, part.expert.hidden
+    with tally.module("moe", keeps=setup.own_hidden_bytes):
+        with tally.module("moe_router"):
+            _add_router(tally, part)
+            _add_shared(tally, part)
+        with tally.module("moe_preprocess"):
+            tally.elementwise(0, 0, launches=COUNTING_SHARE * setup.framework.routing_launches)
+        if not setup.work.expert_padding:  # the host reads the token counts, and loses its lead
+            tally.awaited_launches += setup.framework.sync_launches
+        if width != part.hidden:
+            tally.linear(part.hidden, [width], "none", saves_input=False)
+            tally.linear(width, [part.hidden], "none")
+        load = _load(setup, part)
+        add_dispatch(tally, part, load)
+        _add_routed(tally, part, load)
+
+
+def _add_router(tally: Tally, part: MoeSpec) -> None:
+    setup = tally.setup
     tally.linear(part.hidden, [part.experts], "none", quantised=False)
     scores = setup.own_tokens * part.experts * FP32_BYTES
+    launches = (1 - COUNTING_SHARE) * setup.framework.routing_launches
     for phase in (FORWARD, INPUT):
-        routing_s = setup.kernels.stream_s(ROUTING_LAUNCHES * scores, ROUTING_LAUNCHES)
-        tally.spend(phase, routing_s, ROUTING_LAUNCHES)
-    copies = setup.own_hidden_bytes * part.top_k
-    for saved in (scores, copies):  # sorting by expert, and the weighted sum that undoes it
-        moved = copies + setup.own_hidden_bytes
-        tally.elementwise(moved, moved + copies, saved)
-    for phase in (FORWARD, FORWARD, INPUT, INPUT) if work.ep > 1 else ():
-        payload = copies * setup.imbalance
-        tally.exchanges.append(Exchange("expert", phase, "all_to_all", payload, setup.expert_group))
-    _add_routed(tally, part, setup.tokens * part.top_k * setup.imbalance)
+        tally.spend(phase, setup.kernels.stream_s(SCORE_PASSES * scores, launches), launches)
+    tally.saved_bytes += scores
+
+
+def _add_shared(tally: Tally, part: MoeSpec) -> None:
     if part.shared:
-        add_mlp(
-            tally, replace(part.expert, width=part.shared * part.expert.width), saves_input=False
-        )
+        shared = replace(part.expert, hidden=part.hidden, width=part.shared * part.expert.width)
+        with tally.module("shared_experts"):
+            add_mlp(tally, shared, saves_input=False)
         tally.tensors += [Tensor(part.hidden, partial=True)] * part.shared_gate
 
 
-def _add_routed(tally: Tally, part: MoeSpec, tokens: float) -> None:
-    setup, expert, work = tally.setup, part.expert, tally.setup.work
-    local, width = part.experts // work.ep, math.ceil(expert.width / work.tp)
-    inputs = (1 + expert.gated) * width
-    flops_before = tally.flops
-    operand = 1 if setup.fp8 else setup.value_bytes
-    for rows, columns in ((part.hidden, inputs), (width, part.hidden)):
-        tally.products(tokens / local, rows, columns, fp8=setup.fp8, count=local)
-        tally.saved_bytes += tokens * rows * operand
-        tally.kept_bytes += tokens * (rows + columns) * operand
-    matrix = Tensor(part.hidden * width, routed=True)
-    up = [matrix] + [Tensor(width, routed=True)] * expert.bias
-    down = [matrix] + [Tensor(part.hidden, routed=True, partial=True)] * expert.bias
+def _load(setup: Setup, part: MoeSpec) -> Load:
+    work, capacity = setup.work, setup.work.expert_capacity or math.inf
+    if work.expert_padding:
+        even_rows = setup.own_tokens * part.top_k / part.experts
+        share = math.ceil(even_rows * capacity) / even_rows
+    else:
+        imbalance = work.expert_imbalance or 1 + setup.framework.routing_excess
+        share = min(imbalance, work.ep, capacity)
+    alike = 1 if setup.sequence_parallel else work.tp  # neighbours that hold the same tokens
+    senders = work.expert_tp // math.gcd(work.expert_tp, alike)
+    own = setup.own_tokens * part.expert.hidden * setup.value_bytes
+    return Load(own, share, senders, own * part.top_k * share * senders)
+
+
+def _add_routed(tally: Tally, part: MoeSpec, load: Load) -> None:
+    setup, work = tally.setup, tally.setup.work
+    expert = replace(part.expert, width=math.ceil(part.expert.width / work.expert_tp))
+    local = part.experts // work.ep
+    rows = load.routed / (expert.hidden * setup.value_bytes * local)
+    multiple = FUSED_ROW_MULTIPLE if setup.fuses_experts else setup.recipe.row_multiple * setup.fp8
+    if multiple:  # counts that vary are padded by half the multiple on average
+        rows = rounded_up(rows, multiple) if work.expert_padding else rows + multiple / 2
+    before_s, flops = tally.seconds[:], tally.flops
+    for count in [local] if work.grouped_gemm else [1] * local:
+        _add_experts(tally, expert, rows, count)
+    tally.routed_s = [now - before for now, before in zip(tally.seconds, before_s, strict=True)]
+    matrices = (2 + expert.gated) * expert.hidden * part.expert.width
+    tally.flops = flops + 2 * setup.tokens * part.top_k * matrices / work.tp
+    tally.saved_bytes += load.routed / load.senders * setup.framework.keeps_expert_outputs
+    tally.tail_s = 0.0
+    matrix = Tensor(expert.hidden * expert.width, routed=True)
+    up = [matrix] + [Tensor(expert.width, routed=True)] * expert.bias
+    down = [matrix] + [Tensor(expert.hidden, routed=True, partial=True)] * expert.bias
     tally.tensors += (up * (1 + expert.gated) + down) * local
-    tally.flops = flops_before + (tally.flops - flops_before) / setup.imbalance
-    activate(tally, tokens, width, expert.gated)
-    payload = tokens * part.hidden * setup.value_bytes if setup.sequence_parallel else None
-    tally.tensor_traffic("columns", payload or setup.hidden_bytes)
-    tally.tensor_traffic("rows", payload or setup.hidden_bytes)
+
+
+def _add_experts(tally: Tally, expert: MlpSpec, rows: float, count: int) -> None:
+    """`count` experts in one call, with `rows` tokens each."""
+    setup, tokens, widened = tally.setup, count * rows, (1 + expert.gated) * expert.width
+    operand = tally.trains * (1 if setup.fp8 else setup.value_bytes)  # kept for a weight gradient
+    for inputs, outputs in ((expert.hidden, widened), (expert.width, expert.hidden)):
+        tally.products(rows, inputs, outputs, fp8=setup.fp8, experts=count)
+        tally.saved_bytes += tokens * inputs * operand
+        tally.kept_bytes += tokens * (inputs + outputs) * operand
+    tally.offloadable("expert_fc1", tokens * expert.hidden * operand)
+    tally.offloadable("moe_act", tokens * widened * setup.value_bytes)
+    with tally.module("moe_act", frees=tokens * expert.width * operand):
+        if setup.fuses_experts:  # the products apply it as they write
+            tally.saved_bytes += tokens * widened * setup.value_bytes
+        else:
+            activate(tally, tokens, expert.width, expert.gated)
