@@ -48,7 +48,7 @@ class Replicas:
         work = setup.work
         self.setup, self.count = setup, work.dp * work.cp
         self._dense = self._sharers(self.count, work.tp)
-        self._routed = self._sharers(self.count // work.ep, work.tp * work.ep)
+        self._routed = self._sharers(work.expert_replicas, work.expert_tp * work.ep)
         self.port: Port = self._dense.everyone.port
         self.stays_gathered = setup.framework.pipeline_stays_gathered and setup.ranks > 1
         self.traffic_level = min(work.zero, 1) if self.stays_gathered else work.zero

@@ -15,8 +15,6 @@ def stage_cost(setup: Setup, runs: Runs, head: Block | None, sends: tuple[Send, 
     held = sum(count * block.held_bytes for block, count in runs)
     kept = sum(count * block.kept_bytes for block, count in runs)
     head_held, head_kept = (head.held_bytes, head.kept_bytes) if head else (0.0, 0.0)
-    # In a pair, each pass's all-to-all runs beside the other's compute.
-    overlap = setup.framework.prefetch_overlap
     return StageCost(
         times=(forward, backward, input_grad, weight_grad),
         held=Bytes(held - head_held, head_held),
@@ -28,8 +26,8 @@ def stage_cost(setup: Setup, runs: Runs, head: Block | None, sends: tuple[Send, 
             Bytes(workspace=_peak_rise(runs, Pass.WEIGHT_GRAD)),
         ),
         hidden_in_pair_s=(
-            overlap * min(forward.expert_s, backward.compute_s + backward.recompute_s),
-            overlap * min(backward.expert_s, forward.compute_s),
+            sum(count * block.hidden_in_pair_s[0] for block, count in runs),
+            sum(count * block.hidden_in_pair_s[1] for block, count in runs),
         ),
         send_activation=sends[0],
         send_gradient=sends[1],
@@ -37,7 +35,7 @@ def stage_cost(setup: Setup, runs: Runs, head: Block | None, sends: tuple[Send, 
 
 
 def _pass_time(setup: Setup, runs: Runs, kind: Pass) -> PassTime:
-    scheduling = PassTime(setup.framework.pass_us * 1e-6)
+    scheduling = PassTime(host_s=setup.framework.pass_us * 1e-6)
     scaled = ([count * part for part in block.times[kind]] for block, count in runs)
     return PassTime(*map(sum, zip(scheduling, *scaled, strict=True)))
 

@@ -98,9 +98,8 @@ def _slowed(costs: Costs, job: Job, rank: int, factor: float) -> Costs:
     """A slow device computes for longer; its links keep their rate."""
 
     def longer(time: PassTime) -> PassTime:
-        return time._replace(
-            compute_s=time.compute_s * factor, recompute_s=time.recompute_s * factor
-        )
+        own = ("compute_s", "recompute_s", "host_s")
+        return time._replace(**{part: getattr(time, part) * factor for part in own})
 
     def slow(cost: StageCost) -> StageCost:
         forward, backward, input_grad, weight_grad = map(longer, cost.times)

@@ -27,6 +27,7 @@ SERIES = (BLUE, ORANGE, GREEN, PINK, SKY, RED, INDIGO, MUTED)
 TIME_PARTS = {
     "compute": PALE,
     "recomputation": INDIGO,
+    "host": RED,
     "fill_and_drain": ORANGE,
     "imbalance": WINE,
     "pipeline_traffic": BLUE,

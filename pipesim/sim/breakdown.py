@@ -19,6 +19,7 @@ from pipesim.spec.job import Workload
 PART_TITLES = {
     "compute": "useful compute",
     "recomputation": "recomputation",
+    "host": "waiting for the host",
     "fill_and_drain": "fill and drain",
     "imbalance": "stage imbalance",
     "pipeline_traffic": "pipeline traffic",
@@ -30,12 +31,12 @@ PART_TITLES = {
 }
 _PASS_PARTS = (  # the fields of PassTime, in order
     *("compute", "recomputation"),
-    *("tensor_traffic", "context_traffic", "expert_traffic", "data_traffic"),
+    *("tensor_traffic", "context_traffic", "expert_traffic", "data_traffic", "host"),
 )
 
 
 def time_part_title(part: str, work: Workload | None) -> str:
-    shares_part = part == "recomputation" and work and work.offload
+    shares_part = part == "recomputation" and work and (work.offload or work.offload_modules)
     return "offloading and recomputation" if shares_part else PART_TITLES[part]
 
 

@@ -32,6 +32,7 @@ def test_an_all_to_all_across_nodes_waits_for_the_share_that_leaves_the_node():
     job = job_of({"cluster.network_gbit": 80})
     seconds = Network(job.work, job.framework, 4).seconds("all_to_all", 100e9, Group(32, 8))
     leaving_bytes, rate = 75e9, 10e9 * job.work.accelerator.network_efficiency
+    rate *= job.framework.all_to_all_speed
     assert seconds == pytest.approx(leaving_bytes / rate, rel=1e-4)
 
 
