@@ -39,6 +39,7 @@ def plan(
     top: int = DEFAULT_TOP,
     tokens: float = DEFAULT_TOKENS,
     any_framework: bool = False,
+    progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Plans:
     """Search what the scenario leaves out, or gives as a list of candidates or as a bound.
 
@@ -51,7 +52,10 @@ def plan(
         space = Space({"name": name_of(draft)} | draft.settings, any_framework)
         if not space.layouts:
             raise space.obstacle()
-        return _search(space, top, tokens)
+        progress(0, 1)
+        plans = _search(space, top, tokens)
+        progress(1, 1)
+        return plans
 
 
 def _search(space: Space, top: int, tokens: float) -> Plans:

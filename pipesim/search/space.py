@@ -35,6 +35,7 @@ from pipesim.spec.workload import divisors, required
 MAX_LAYOUTS = 500_000
 EVERY_CHUNK_COUNT_UP_TO = 8  # above it, only counts that give every stage the same load
 LAYOUT_KEYS = tuple(f"{section}.{key}" for section, keys in SEARCHED_SIZES.items() for key in keys)
+SEARCHED_KEYS = (*LAYOUT_KEYS, SPLIT, RECOMPUTE, SCHEDULE)
 _RANGES = {"parallel.pp": (1, MAX_RANKS), "parallel.zero": (0, 3)}
 
 
@@ -76,7 +77,7 @@ class Space:
         if "costs" in settings:
             problem = "leave no layout to search; give a model and a cluster, or use pipesim sweep"
             raise ScenarioError(problem, key="costs")
-        searched = dict.fromkeys((*LAYOUT_KEYS, SPLIT, RECOMPUTE, "schedules"))
+        searched = dict.fromkeys(SEARCHED_KEYS)
         self.settings, self.any_framework = settings, any_framework
         self.document = Document.parse(with_changes(settings, searched | {"parallel.pp": 1}))
         self.model = required(self.document.model, "model", "llama3-8b")

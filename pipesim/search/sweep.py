@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 SWEEP_VERSION = 1
 MAX_POINTS = 20_000
 FIELDS = (
-    *("label", "step_time_s", "bubble_fraction", "tokens_per_s", "mfu", "fits"),
+    *("label", "step_time_s", "bubble_fraction", "tokens_per_s", "mfu", "fits", "marginal"),
     *("device_memory_bytes", "peak_in_flight", "microbatches", "devices"),
     *("jitter_median_s", "jitter_p99_s", "warning", "error"),
 )
@@ -216,6 +216,7 @@ def _simulated(job: Job, engine: Engine) -> Row:
         "tokens_per_s": result.tokens_per_s,
         "mfu": result.mfu,
         "fits": result.fits,
+        "marginal": result.marginal,
         "device_memory_bytes": work and round(max(rank.device_bytes for rank in ranks)),
         "peak_in_flight": max(rank.peak_in_flight for rank in ranks),
         "microbatches": job.shape.microbatches,

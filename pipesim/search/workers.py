@@ -69,7 +69,7 @@ def local_cores() -> int:
 
 @contextmanager
 def _process_executor(workers: int) -> Iterator[Executor]:
-    executor = ProcessPoolExecutor(workers, initializer=_end_with_parent)
+    executor = ProcessPoolExecutor(workers, initializer=end_with_parent)
     try:
         yield executor
     except BrokenExecutor:
@@ -79,7 +79,7 @@ def _process_executor(workers: int) -> Iterator[Executor]:
         executor.shutdown(cancel_futures=True)
 
 
-def _end_with_parent() -> None:
+def end_with_parent() -> None:
     """Leave no traceback on Ctrl-C, and no orphan if the parent is killed."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 

@@ -58,7 +58,7 @@ def command(
 
     Whatever the scenario leaves out is searched: sizes, schedule, split and recomputation.
     """
-    from pipesim.report.plan.table import verdict
+    from pipesim.report.plan.words import verdict
     from pipesim.search.planner import plan
 
     refuse_to_replace(output, scenario)
@@ -86,7 +86,8 @@ def command(
 
 
 def _print_plans(plans: Plans, written: list[str]) -> None:
-    from pipesim.report.plan.table import observations, plan_table, shared_choices, verdict
+    from pipesim.report.plan.table import plan_table, shared_choices
+    from pipesim.report.plan.words import observations, verdict
 
     screen, shown = console(), [plans.closest] if plans.closest else plans.plans
     print_heading(screen, plans.name, plan_heading(shown[0].result.job))

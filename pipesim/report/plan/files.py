@@ -13,7 +13,8 @@ from pipesim.report.heading import plan_heading
 from pipesim.report.page import render
 from pipesim.report.pictures.timeline import timeline_plot
 from pipesim.report.pictures.tradeoff import Point, tradeoff_plot
-from pipesim.report.plan.table import observations, plan_table, shared_choices, verdict
+from pipesim.report.plan.table import plan_table, shared_choices
+from pipesim.report.plan.words import observations, verdict
 from pipesim.report.table import Table
 from pipesim.search.plans import Plan, Plans
 from pipesim.sim.breakdown import time_parts

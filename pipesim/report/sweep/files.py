@@ -16,18 +16,21 @@ MOST_PAGE_ROWS = 1000
 def sweep_files(sweep: Sweep) -> Files:
     pictures = list(sweep_pictures(sweep))
     stems = distinct_stems(picture.name for picture in pictures)
+    best = fastest_row(sweep)
+    listed = [n for n, row in enumerate(sweep.rows) if n < MOST_PAGE_ROWS or row is best]
     page = render(
         "sweep.html",
         title=sweep.name,
         subtitles=[f"{format_count(len(sweep.rows), 'row')} over {', '.join(sweep.keys)}"],
         verdict=verdict(sweep),
-        is_bad=fastest_row(sweep) is None,
+        is_bad=best is None,
         warnings=[],
         pictures=pictures,
         rows=[
-            column._replace(cells=column.cells[:MOST_PAGE_ROWS]) for column in sweep_table(sweep)
+            column._replace(cells=[column.cells[n] for n in listed])
+            for column in sweep_table(sweep)
         ],
-        left_out=max(0, len(sweep.rows) - MOST_PAGE_ROWS),
+        left_out=len(sweep.rows) - len(listed),
         reasons=reasons(sweep)[:MOST_PAGE_ROWS],
     )
     return {

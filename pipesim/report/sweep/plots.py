@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
+from matplotlib.transforms import Affine2D
 
 from pipesim.report import palette
 from pipesim.report.pictures import style
@@ -24,6 +25,7 @@ MOST_MARKERS = 24  # on one line
 DASHES = ("-", "--", ":", "-.")
 _BATCH_KEYS = ("training.global_batch", "training.microbatches", "training.micro_batch")
 _RING: dict[str, Any] = {"ls": "", "marker": "o", "ms": 10, "mew": 0.9, "mfc": "none"}
+_RING_SHARE = 0.04  # of the height of a plot, which a ring reaches from its centre
 Lines = dict[tuple[str, str], list[Row]]  # by schedule and by the values of the other keys
 
 
@@ -33,6 +35,13 @@ class Measure(NamedTuple):
     field: str
     unit: str
     scale: float = 1.0
+
+
+class _Mark(NamedTuple):
+    x: float
+    y: float
+    fits: bool
+    look: dict[str, Any]
 
 
 class SweepPicture(NamedTuple):
@@ -97,30 +106,52 @@ def _measures(lines: Lines) -> Iterator[Measure]:
 def _draw(
     axes: Axes, rows: Sequence[Row], lines: Lines, along: str, measure: Measure
 ) -> list[Line2D]:
-    """Returns what the legend shows."""
+    """Returns what the legend shows. A schedule has one colour in all of a sweep's pictures."""
     place_of = _place_values(axes, [row[along] for row in rows])
-    colour_by, dash_by = (list(dict.fromkeys(part)) for part in zip(*lines, strict=True))
+    colour_by = list(dict.fromkeys(row["label"] for row in rows))
+    dash_by = list(dict.fromkeys(choice for _, choice in lines))
     if swap := len(colour_by) == 1 < len(dash_by):  # one schedule leaves the colours free
         colour_by, dash_by = dash_by, colour_by
+    drawn = []
     for names, line in lines.items():
         colour_name, dash_name = names[::-1] if swap else names
         look = _look(colour_by.index(colour_name), dash_by.index(dash_name))
         line = sorted(line, key=lambda row: place_of[shown(row[along])])
-        x = np.array([place_of[shown(row[along])] for row in line])
-        y = np.array([row[measure.field] for row in line]) / measure.scale
-        axes.plot(x, y, markevery=-(-len(line) // MOST_MARKERS), **look)
-        misfits = [row["fits"] is False for row in line]
-        axes.plot(x[misfits], y[misfits], zorder=1.9, color=look["color"], **_RING)
-    handles = [_key(name, **_look(number, 0)) for number, name in enumerate(colour_by)]
+        places = [(place_of[shown(row[along])], row[measure.field] / measure.scale) for row in line]
+        axes.plot(*zip(*places, strict=True), **look | {"marker": ""})
+        every = -(-len(line) // MOST_MARKERS)
+        marked = list(zip(places, line, strict=True))[::every]
+        drawn += [_Mark(*place, row["fits"] is not False, look) for place, row in marked]
+    _draw_marks(axes, drawn)
+    used = {names[swap] for names in lines}
+    handles = [_key(name, **_look(n, 0)) for n, name in enumerate(colour_by) if name in used]
     if len(dash_by) > 1:
         dashes = zip(dash_by, DASHES, strict=False)
         handles += [_key(name, color=palette.MUTED, lw=1.2, ls=dash) for name, dash in dashes]
-    if any(row["fits"] is False for line in lines.values() for row in line):
+    if not all(mark.fits for mark in drawn):
         handles.append(_key("does not fit", color=palette.MUTED, **_RING))
     if along == "cluster.devices" and measure.name == "throughput":
         handles += _draw_ideal_scaling(axes, rows, place_of, measure)
     axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
     return handles
+
+
+def _draw_marks(axes: Axes, marks: Sequence[_Mark]) -> None:
+    """Marks that a ring would enclose together stand side by side, so that it has only its own."""
+    near = _RING_SHARE * max(mark.y for mark in marks)
+    crowds: list[list[_Mark]] = []
+    for mark in sorted(marks, key=lambda mark: mark[:2]):
+        if not crowds or mark.x != crowds[-1][-1].x or mark.y - crowds[-1][-1].y > near:
+            crowds.append([])
+        crowds[-1].append(mark)
+    for crowd in crowds:
+        gap_in = _RING["ms"] / 72 * (len({mark.fits for mark in crowd}) > 1)
+        for place, mark in enumerate(crowd):
+            aside = Affine2D().translate(style.DPI * gap_in * (place - (len(crowd) - 1) / 2), 0)
+            at: dict[str, Any] = {"transform": axes.transData + aside, "clip_on": False}
+            axes.add_artist(Line2D([mark.x], [mark.y], **mark.look, **at))
+            if not mark.fits:
+                axes.add_artist(Line2D([mark.x], [mark.y], c=mark.look["color"], **_RING, **at))
 
 
 def _look(colour: int, dash: int) -> dict[str, Any]:

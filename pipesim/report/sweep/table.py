@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from pipesim.report.run.table import fit_cell
 from pipesim.report.table import Cell, Table, column
 from pipesim.search.journal import Row
 from pipesim.search.sweep import Sweep
@@ -24,22 +25,26 @@ def sweep_table(sweep: Sweep) -> Table:
         is_numeric = all(isinstance(value, int | float) for value in values(key))
         texts = list(map(shown, values(key)))
         table += column(title if is_clear else key, texts, str, numeric=is_numeric)
+    best = fastest_row(sweep)
+    marks = [Cell("best", "best") if row is best else Cell("") for row in sweep.rows]
+    judged = [None if row["fits"] is None else row for row in sweep.rows]
     number_of = {reason: number for number, reason in enumerate(reasons(sweep), 1)}
 
     def numbered(reason: str) -> Cell:
         return Cell(f"({number_of[reason]})", "warn")
 
     return (
-        table
+        column("", marks, lambda cell: cell, numeric=False) * bool(best)
+        + table
         + column("Schedule", values("label"), str, numeric=False)
         + column("Step", values("step_time_s"), format_aligned_seconds)
         + column("Median", values("jitter_median_s"), format_aligned_seconds)
         + column("99th pct", values("jitter_p99_s"), format_aligned_seconds)
-        + column("Bubble", values("bubble_fraction"), "{:.1%}".format)
-        + column("Tokens/s", values("tokens_per_s"), "{:,.0f}".format, spare=2)
-        + column("MFU", values("mfu"), "{:.1%}".format, spare=3)
-        + column("Memory", values("device_memory_bytes"), format_bytes, spare=1)
-        + column("Fits", values("fits"), lambda fits: "yes" if fits else Cell("no", "bad"))
+        + column("Bubble", values("bubble_fraction"), "{:.1%}".format, spare=int(any(judged)))
+        + column("Tokens/s", values("tokens_per_s"), "{:,.0f}".format)
+        + column("MFU", values("mfu"), "{:.1%}".format, spare=2)
+        + column("Memory", values("device_memory_bytes"), format_bytes)
+        + column("Fits", judged, lambda row: fit_cell(row["fits"], row["marginal"]))
         + column("Warning", values("warning"), numbered)
         + column("Invalid", values("error"), numbered)
     )
@@ -51,15 +56,25 @@ def reasons(sweep: Sweep) -> list[str]:
 
 def fastest_row(sweep: Sweep) -> Row | None:
     fitting = [row for row in sweep.rows if not row["error"] and row["fits"] is not False]
-    return max(fitting, key=throughput, default=None)
+    return max(fitting, key=lambda row: (throughput(row), not row["marginal"]), default=None)
 
 
 def verdict(sweep: Sweep) -> str:
     if (best := fastest_row(sweep)) is None:
         return "Nothing in this grid fits."
-    point = ", ".join(f"{key} = {shown(best[key])}" for key in sweep.keys)
-    time = format_seconds(best["step_time_s"])
-    return f"Throughput is highest for {best['label']} with {point}: {time} a step."
+    title = "The highest throughput" + " that fits" * bool(best["fits"])
+    sentence = f"{title} is {_named(sweep, best)} a step."
+    if not best["marginal"]:
+        return sentence
+    roomy = [row for row in sweep.rows if row["fits"] and not row["marginal"]]
+    if safest := max(roomy, key=throughput, default=None):
+        return f"{sentence} It fits barely; with room to spare it is {_named(sweep, safest)}."
+    return f"{sentence} It fits barely, and no point has room to spare."
+
+
+def _named(sweep: Sweep, row: Row) -> str:
+    point = ", ".join(f"{key} = {shown(row[key])}" for key in sweep.keys)
+    return f"that of {row['label']} with {point}: {format_seconds(row['step_time_s'])}"
 
 
 def throughput(row: Row) -> float:
