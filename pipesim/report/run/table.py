@@ -39,14 +39,14 @@ def _memory_columns(results: Sequence[Result]) -> Table:
     ranks = column("Rank", [result.fullest_rank for result in results], str, spare=1)
     if all(result.workload for result in results):
         memory = column("Memory", list(map(memory_use, results)), format_bytes)
-        return memory + ranks + column("Fits", results, _fits)
+        return memory + ranks + column("Fits", results, lambda r: fit_cell(r.fits, r.marginal))
     return column("Micro-batches held", list(map(memory_use, results)), "{:.4g}".format) + ranks
 
 
-def _fits(result: Result) -> Cell:
-    if result.marginal:
-        return Cell("barely" if result.fits else "not quite", "warn" if result.fits else "bad")
-    return Cell("yes", "good") if result.fits else Cell("no", "bad")
+def fit_cell(fits: bool | None, marginal: bool | None) -> Cell:
+    if marginal:
+        return Cell("barely", "warn") if fits else Cell("not quite", "bad")
+    return Cell("yes", "good") if fits else Cell("no", "bad")
 
 
 def _gradients(passed: bool) -> Cell:
