@@ -93,7 +93,7 @@ def _backward_order(runs: Runs) -> tuple[list[Tensor], list[float]]:
     """The tensors as their gradients complete, and the share of the backward done by then."""
     tensors, done_s = [], [0.0]
     for block, count in reversed(runs):
-        per_element_s = block.times[Pass.BACKWARD].total_s / sum(block.share)
+        per_element_s = block.times[Pass.BACKWARD].total_s / (sum(block.share) or 1)
         for tensor in block.tensors[::-1] * count:
             tensors.append(tensor)
             done_s.append(done_s[-1] + tensor.elements * per_element_s)

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from pipesim.cost.blocks import Block
 from pipesim.cost.buckets import Runs
 from pipesim.cost.setup import Setup
 from pipesim.cost.table import Bytes, PassTime, Send, StageCost
 from pipesim.schedule.actions import HELD_CHANGE, KEPT_CHANGE, Pass
 
 
-def stage_cost(setup: Setup, runs: Runs, head: Block | None, sends: tuple[Send, Send]) -> StageCost:
-    """`head` is the last of `runs`, if the stage has it; what it holds counts as logits."""
+def stage_cost(setup: Setup, runs: Runs, heads: Runs, sends: tuple[Send, Send]) -> StageCost:
+    """`heads` are those of `runs` that end in a loss; what they hold counts as logits."""
     forward, backward, input_grad, weight_grad = (_pass_time(setup, runs, kind) for kind in Pass)
-    held = sum(count * block.held_bytes for block, count in runs)
-    kept = sum(count * block.kept_bytes for block, count in runs)
-    head_held, head_kept = (head.held_bytes, head.kept_bytes) if head else (0.0, 0.0)
+    (held, kept), (head_held, head_kept) = _bytes(runs), _bytes(heads)
     return StageCost(
         times=(forward, backward, input_grad, weight_grad),
         held=Bytes(held - head_held, head_held),
@@ -32,6 +29,11 @@ def stage_cost(setup: Setup, runs: Runs, head: Block | None, sends: tuple[Send, 
         send_activation=sends[0],
         send_gradient=sends[1],
     )
+
+
+def _bytes(runs: Runs) -> tuple[float, float]:
+    held = sum(count * block.held_bytes for block, count in runs)
+    return held, sum(count * block.kept_bytes for block, count in runs)
 
 
 def _pass_time(setup: Setup, runs: Runs, kind: Pass) -> PassTime:

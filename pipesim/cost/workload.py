@@ -16,6 +16,7 @@ from pipesim.cost.buckets import Runs, stage_sync
 from pipesim.cost.evidence import error_bars, notes
 from pipesim.cost.kernels import peak_flops
 from pipesim.cost.network import Group
+from pipesim.cost.operators import Tally
 from pipesim.cost.parts import tally_layer
 from pipesim.cost.parts.ends import tally_embedding, tally_head
 from pipesim.cost.replicas import Replicas
@@ -38,7 +39,15 @@ class Contents(NamedTuple):
     recomputed: int
     has_embedding: bool
     has_head: bool
-    shares_table: bool  # its head is tied to an embedding on the same rank
+    shares_table: bool  # it has the head, and the embedding is on the same rank
+
+
+class Ending(NamedTuple):
+    """What the last stage has after its layers, and which of that are heads, and which layers."""
+
+    runs: list[tuple[Block, int]]
+    heads: list[tuple[Block, int]]
+    layers: list[tuple[Block, int]]
 
 
 def price_workload(job: Job, work: Workload, layers: Sequence[LayerSpec] | None) -> Costs:
@@ -82,20 +91,20 @@ class LayoutPrices:
     def __init__(self, work: Workload, framework: Framework, ranks: int) -> None:
         self.setup = setup = Setup(work, framework, ranks)
         self.replicas = Replicas(setup)
-        self.spec = spec = work.model.spec
+        self.spec = spec = work.spec
         self._tallies = [tally_layer(setup, kind) for kind in spec.kinds]
         self.embedding = make_block(tally_embedding(setup, spec.embedding), self.replicas)
         self.error_bars, self.notes = error_bars(setup), notes(setup)
-        self.message_bytes = setup.own_hidden_bytes * work.interleave_num
+        self.message_bytes = setup.own_hidden_bytes * work.interleave_num * spec.streams
         # Per instance, so that they are dropped with it.
-        self.head, self._block = cache(self._head), cache(self._layer_block)
+        self._ending, self._block = cache(self._ending_blocks), cache(self._layer_block)
         self.stage, self.sync = cache(self._stage), cache(self._sync)
         self.rank, self.sends = cache(self._rank), cache(self._sends)
 
     def contents(
         self, work: Workload, placement: tuple[int, ...], layers: Sequence[LayerSpec] | None = None
     ) -> Iterator[Contents]:
-        shares_table = self.spec.head.tied and placement[0] == placement[-1]
+        shares_table = placement[0] == placement[-1]
         start, last = 0, len(placement) - 1
         kinds = bytes(map(self.spec.kinds.index, layers)) if layers else self.spec.kind_of_layer
         for stage, count in enumerate(work.layers_per_stage):
@@ -105,21 +114,23 @@ class LayoutPrices:
             start += count
 
     def runs(self, contents: Contents) -> Runs:
-        head = [(self.head(contents.shares_table), 1)] if contents.has_head else []
-        return [(self.embedding, 1)] * contents.has_embedding + self._layer_runs(contents) + head
+        first = [(self.embedding, 1)] * contents.has_embedding
+        last = self._ending(contents.shares_table).runs if contents.has_head else []
+        return first + self._layer_runs(contents) + last
 
     @cached_property
     def ideal_s(self) -> float:
         """One micro-batch's model FLOPs, spread over the pipeline, at the peak rate."""
         setup = self.setup
         layers = sum(self._block(kind, False).flops for kind in self.spec.kind_of_layer)
-        flops = PASSES_OF_FLOPS * (layers + self.head(False).flops)
+        ending = sum(block.flops for block, _ in self._ending(False).runs)
+        flops = PASSES_OF_FLOPS * (layers + ending)
         return flops / setup.ranks / peak_flops(setup.work.accelerator, setup.work.dtype)
 
     def tied_exchange(self, first_rank: int, last_rank: int) -> tuple[float, float]:
         """Seconds and bytes."""
         setup = self.setup
-        if not self.spec.head.tied or first_rank == last_rank:
+        if not (self.spec.head.tied or self.spec.predictions) or first_rank == last_rank:
             return 0.0, 0.0
         table = self.replicas.share(self.embedding.tensors[:1])
         scattered = setup.work.zero >= 2 or setup.framework.exchanges_tied_shards
@@ -129,16 +140,34 @@ class LayoutPrices:
         return setup.network.seconds("all_reduce", size, Group(2, 1 + same_node)), size
 
     def _layer_block(self, kind: int, recomputed: bool) -> Block:
+        return self._stored(self._tallies[kind], recomputed)
+
+    def _stored(self, tally: Tally, recomputed: bool = False) -> Block:
         work = self.setup.work
         otherwise: Redo = "selective" if work.recompute == "selective" else "none"
-        redo: Redo = "full" if recomputed else otherwise
-        return make_block(self._tallies[kind], self.replicas, redo, work.offload)
+        return make_block(tally, self.replicas, "full" if recomputed else otherwise, work.offload)
 
-    def _head(self, shares_table: bool) -> Block:
-        tally = tally_head(self.setup, self.spec.head)
-        if shares_table:
-            tally.tensors.pop()
-        return make_block(tally, self.replicas)
+    def _ending_blocks(self, shares_table: bool) -> Ending:
+        """Each depth of prediction looks up the next tokens, and runs its layer and the head."""
+        setup, spec = self.setup, self.spec
+        head = tally_head(setup, spec.head)
+        if shares_table and spec.head.tied:
+            head.tensors.pop()
+        runs = [(make_block(head, self.replicas), 1)]
+        ending = Ending(runs, runs.copy(), [])
+        for depth, layer in enumerate(spec.predictions):
+            lookup, own = tally_embedding(setup, spec.embedding), tally_layer(setup, layer)
+            again = tally_head(setup, replace(spec.head, norm=None))
+            again.tensors.clear()
+            if depth or shares_table or spec.head.tied:  # else it needs a copy of the table
+                lookup.tensors.clear()
+            if depth and spec.predictions_tied:
+                own.tensors.clear()
+            ending.layers.append((self._stored(own), 1))
+            ending.heads.append((make_block(again, self.replicas), 1))
+            runs += [(make_block(lookup, self.replicas), 1), ending.layers[-1], ending.heads[-1]]
+        runs.append(runs.pop(0))  # the main loss comes last
+        return ending
 
     def _layer_runs(self, contents: Contents) -> list[tuple[Block, int]]:
         layers, cut = contents.layers, contents.recomputed
@@ -149,8 +178,8 @@ class LayoutPrices:
         ]
 
     def _stage(self, contents: Contents, sends: tuple[Send, Send]) -> StageCost:
-        head = self.head(contents.shares_table) if contents.has_head else None
-        return stage_cost(self.setup, self.runs(contents), head, sends)
+        heads = self._ending(contents.shares_table).heads if contents.has_head else []
+        return stage_cost(self.setup, self.runs(contents), heads, sends)
 
     def _sync(self, contents: Contents) -> StageSync:
         return stage_sync(self.replicas, self.runs(contents), contents.has_embedding)
@@ -158,6 +187,7 @@ class LayoutPrices:
     def _rank(self, stages: tuple[Contents, ...], receive_buffers: int) -> RankCost:
         runs = [run for contents in stages for run in self.runs(contents)]
         layers = [run for contents in stages for run in self._layer_runs(contents)]
+        layers += [r for c in stages if c.has_head for r in self._ending(c.shares_table).layers]
         return rank_cost(self.replicas, runs, layers, receive_buffers * self.message_bytes)
 
     def _sends(self, placement: tuple[int, ...]) -> list[tuple[Send, Send]]:

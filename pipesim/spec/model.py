@@ -1,72 +1,40 @@
-"""The shape of a decoder-only transformer, as keys, and the layers that they stand for."""
+"""A model whose keys agree with each other, and the layers that they stand for."""
 
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Annotated, Literal, Self
+from typing import Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from pipesim.errors import InputError
-from pipesim.model import parts
-from pipesim.model.layers import LayerSpec, ModelSpec
-from pipesim.spec.section import Section
-from pipesim.spec.values import Count, CountOrZero, Flag, Text, one_of, whole_between
+from pipesim.model.layers import ModelSpec
+from pipesim.model.mixers import DeltaNetSpec, MambaSpec
+from pipesim.model.parts import AttentionSpec, MoeSpec, Part
+from pipesim.spec.model_keys import SYMBOLS, ModelKeys
+from pipesim.spec.model_layers import build_spec
 
-MAX_LAYERS = 4096
 MAX_PARAMETERS = 10**15
+MAX_KINDS = 64
 
-# Far above any real model, and low enough that products of them stay within 64-bit integers.
-_Width = Annotated[int, whole_between(1, 2**20)]
-_Heads = Annotated[int, whole_between(1, 2**14)]
-_Experts = Annotated[int, whole_between(0, 2**16)]
+_NEEDS = {
+    **dict.fromkeys(("shared_experts", "expert_latent", "expert_groups"), "experts"),
+    **dict.fromkeys(("router_bias", "zero_experts"), "experts"),
+    **dict.fromkeys(("full_attention_every", "chunked_window"), "sliding_window"),
+    "shared_ffn_hidden": "shared_experts",
+    "qk_norm_across_heads": "qk_norm",
+}
+_ONLY_PLAIN_ATTENTION = ("value_dim", "attention_gate", "qk_norm_across_heads")
+_EXCLUDES = {
+    "layer_pattern": ("layer_blocks", "dense_layers", "norms_per_layer"),
+    "latent_attention": ("compressed_attention", *_ONLY_PLAIN_ATTENTION),
+    "compressed_attention": _ONLY_PLAIN_ATTENTION,
+}
+_KEY_OF_SYMBOL = {"M": "mamba", "G": "delta_net", "C": "conv_taps", "E": "experts"}
 
 
-class LatentAttention(Section):
-    """DeepSeek's low-rank queries, keys and values. `head_dim` is the part without rotation."""
-
-    query_rank: Annotated[int, whole_between(0, 2**20)] = Field(
-        0, description="0 for a full-rank query projection"
-    )
-    kv_rank: _Width = Field(examples=[512])
-    rope_dim: _Width = Field(examples=[64])
-    value_dim: _Width = Field(examples=[128])
-
-
-class Model(Section):
+class Model(ModelKeys):
     preset_folder = "models"
-
-    name: Text | None = None
-    source: str | None = Field(None, description="where the figures come from")
-    layers: Annotated[int, whole_between(1, MAX_LAYERS)] = Field(examples=[32])
-    hidden: _Width = Field(examples=[4096])
-    heads: _Heads = Field(examples=[32])
-    vocab: Count = Field(examples=[128256])
-    kv_heads: _Heads = Field(0, description="default: heads")
-    head_dim: _Width = Field(0, description="default: hidden / heads")
-    ffn_hidden: _Width = Field(0, description="default: 4 × hidden")
-    gated_mlp: Flag = False
-    tied_embeddings: Flag = False
-
-    experts: _Experts = Field(0, description="routed experts per layer; 0 for a dense model")
-    top_k: Count = Field(0, description="experts per token; default 2")
-    expert_ffn_hidden: _Width = Field(0, description="default: ffn_hidden")
-    shared_experts: _Experts = 0
-    shared_expert_gate: Flag = Field(False, description="a learned weight on the shared experts")
-    dense_layers: CountOrZero = Field(0, description="leading layers without experts")
-
-    latent_attention: LatentAttention | None = None
-    sliding_window: Count | None = Field(None, description="tokens that a query attends to")
-    full_attention_every: Count | None = Field(None, description="every nth layer has no window")
-
-    norm: Annotated[Literal["rms", "layer"], one_of("rms", "layer")] = "rms"
-    norms_per_layer: Annotated[int, whole_between(1, 8)] = 2
-    qk_norm: Flag = False
-    qkv_bias: Flag = False
-    attention_output_bias: Flag = False
-    mlp_bias: Flag = False
-    learned_positions: CountOrZero = Field(0, description="rows of a position embedding")
-    embedding_norm: Flag = False
 
     @model_validator(mode="after")
     def _fill_and_check(self) -> Self:
@@ -81,18 +49,16 @@ class Model(Section):
             "expert_ffn_hidden": self.ffn_hidden or 4 * self.hidden,
         }
         self.__dict__.update({key: getattr(self, key) or value for key, value in derived.items()})
-        if self.heads % self.kv_heads:
-            problem = f"{self.kv_heads} do not divide {self.heads} heads; use {self.heads} or 1"
-            raise InputError(problem, key="kv_heads")
-        if self.top_k > max(self.experts, 1):
+        if self.top_k > max(self.experts + self.zero_experts, 1):
             problem = f"{self.top_k} is more than the {self.experts} experts; set experts: 8"
             raise InputError(f"{problem} or top_k: 1", key="top_k")
-        for key, needed in (
-            ("shared_experts", "experts"),
-            ("full_attention_every", "sliding_window"),
-        ):
-            if getattr(self, key) and not getattr(self, needed):
-                raise InputError(f"has no effect without {needed}; give that too", key=key)
+        _check_keys_take_effect(self)
+        _check_layers(self)
+        if len(self.spec.kinds) > MAX_KINDS:
+            problem = f"gives {len(self.spec.kinds)} kinds of layer, past the limit of {MAX_KINDS}"
+            raise InputError(problem, key="layer_changes")
+        for part in self.spec.parts:
+            _check_part(part)
         if self.parameters > MAX_PARAMETERS:
             raise InputError(
                 f"has {self.parameters:.1e} parameters, past the limit of {MAX_PARAMETERS:.0e}; "
@@ -110,41 +76,72 @@ class Model(Section):
 
     @property
     def divisible_heads(self) -> int:
-        """Those that tensor parallelism must divide. Latent attention has no groups."""
-        return self.heads if self.latent_attention else self.kv_heads
+        """The heads, or groups of them, that tensor parallelism must divide."""
+        return self.spec.divisible_heads or self.heads
+
+    @property
+    def left_out(self) -> tuple[str, ...]:
+        """What the published model has and these keys do not switch on."""
+        if self.mtp_layers or not (depths := self.published_mtp_layers):
+            return ()
+        return (f"the model's multi-token prediction; set model.mtp_layers: {depths} to train it",)
 
 
-@lru_cache(maxsize=64)  # not on the instance, where `model_copy` would copy a stale value
+@lru_cache(maxsize=256)  # not on the instance, where `model_copy` would copy a stale value
 def model_spec(model: Model) -> ModelSpec:
-    """The only reader of the keys that say what layer n is."""
-    hidden, norm = model.hidden, parts.NormSpec(model.hidden, bias=model.norm == "layer")
-    layers = (
-        LayerSpec((_attention(model, n), _feed_forward(model, n)), norm, model.norms_per_layer)
-        for n in range(model.layers)
-    )
-    first_norm = norm if model.embedding_norm else None
-    embedding = parts.EmbeddingSpec(hidden, model.vocab, model.learned_positions, first_norm)
-    head = parts.HeadSpec(hidden, model.vocab, norm, model.tied_embeddings)
-    return ModelSpec(embedding, tuple(layers), head)
+    return build_spec(model)
 
 
-def _attention(model: Model, layer: int) -> parts.Part:
-    is_full = model.full_attention_every and (layer + 1) % model.full_attention_every == 0
-    common = {key: getattr(model, key) for key in ("hidden", "heads", "head_dim")} | {
-        "window": None if is_full else model.sliding_window,
-        "rotary": not model.learned_positions,
-        "output_bias": model.attention_output_bias,
-    }
-    if model.latent_attention:
-        return parts.LatentAttentionSpec(**common, **dict(model.latent_attention))
-    return parts.AttentionSpec(
-        **common, kv_heads=model.kv_heads, qkv_bias=model.qkv_bias, qk_norm=model.qk_norm
-    )
+def _check_keys_take_effect(model: Model) -> None:
+    def is_set(key: str) -> bool:
+        return bool(getattr(model, key) != Model.model_fields[key].default)
+
+    for key, needed in _NEEDS.items():
+        if is_set(key) and not is_set(needed):
+            raise InputError(f"has no effect without {needed}; give that too", key=key)
+    for other, keys in _EXCLUDES.items():
+        for key in filter(is_set, keys if is_set(other) else ()):
+            raise InputError(f"cannot go with {other}; remove one of them", key=key)
+    blocks_key = "layer_blocks" if model.layer_blocks else "layer_pattern"
+    symbols = getattr(model, blocks_key) or "E" * bool(model.experts)
+    if "E" in symbols and not model.experts:
+        raise InputError("has E, but the model has no experts; set experts: 8", key=blocks_key)
+    for symbol, key in _KEY_OF_SYMBOL.items():
+        if is_set(key) and symbol not in symbols:
+            fix = f"put {symbol} ({SYMBOLS[symbol]}) into {blocks_key}"
+            raise InputError(f"no layer uses it; {fix}, or remove this key", key=key)
 
 
-def _feed_forward(model: Model, layer: int) -> parts.Part:
-    routed = model.experts > 0 and layer >= model.dense_layers
-    width = model.expert_ffn_hidden if routed else model.ffn_hidden
-    mlp = parts.MlpSpec(model.hidden, width, model.gated_mlp, model.mlp_bias)
-    shared = model.shared_experts, model.shared_expert_gate
-    return parts.MoeSpec(model.hidden, model.experts, model.top_k, mlp, *shared) if routed else mlp
+def _check_layers(model: Model) -> None:
+    if model.layer_pattern and (count := len(model.layer_pattern)) != model.layers:
+        problem = f"each symbol of layer_pattern is a layer, so it is {count}, not {model.layers}"
+        raise InputError(f"{problem}; change the pattern, or remove this key", key="layers")
+    plain = not (model.latent_attention or model.compressed_attention)
+    has = {"index": model.indexer, "stride": model.compressed_attention, "dense": model.experts}
+    for number, change in enumerate(model.layer_changes):
+        if (last := max(change.layers, default=0)) >= model.layers:
+            problem = f"names layer {last}, but the last is {model.layers - 1}"
+            raise InputError(f"{problem}; shorten or remove it", key=f"layer_changes.{number}")
+        for key, is_there in (has | {"keys": plain, "kv_heads": plain}).items():
+            if getattr(change, key) is not None and not is_there:
+                problem = "this model has no such part; remove it"
+                raise InputError(problem, key=f"layer_changes.{number}.{key}")
+
+
+def _check_part(part: Part) -> None:
+    def require_divisor(groups: int, count: int, what: str, key: str) -> None:
+        if count % groups:
+            raise InputError(f"{groups} do not divide {count} {what}; use {count} or 1", key=key)
+
+    if isinstance(part, AttentionSpec):
+        require_divisor(part.kv_heads, part.heads, "heads", "kv_heads")
+    elif isinstance(part, MambaSpec):
+        require_divisor(part.groups, part.heads, "heads", "mamba.groups")
+    elif isinstance(part, DeltaNetSpec):
+        require_divisor(part.key_heads, part.value_heads, "value heads", "delta_net.key_heads")
+    elif isinstance(part, MoeSpec):
+        require_divisor(part.groups, part.experts, "experts", "expert_groups")
+        least = -(-min(part.top_k, part.experts) * part.groups // part.experts)
+        if not least <= part.top_groups <= part.groups:
+            problem = f"must hold top_k experts and be at most expert_groups, {part.groups}"
+            raise InputError(f"{problem}; use {least} to {part.groups}", key="top_groups")

@@ -8,7 +8,7 @@ import pytest
 import pipesim
 from pipesim.errors import InputError
 from pipesim.formats.hf import model_settings
-from pipesim.formats.hf_families import FAMILIES, SAME_LAYERS
+from pipesim.formats.hf_families import FAMILIES, LATENT, SAME_LAYERS
 from pipesim.spec.model import Model
 from pipesim.spec.section import preset_names
 
@@ -155,7 +155,7 @@ def test_each_preset_counts_as_transformers_does(name):
     config = {"model_type": family}
     for field, key in FAMILIES[family].rules.items():
         if isinstance(key, str):
-            value = getattr(model if hasattr(model, field) else model.latent_attention, field)
+            value = getattr(model.latent_attention if field in LATENT else model, field)
             spellings = key.split("|")[:2] if field == "experts" else key.split("|")[:1]
             config |= dict.fromkeys(
                 spellings, None if field == "query_rank" and not value else value

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pipesim.cost.operators import FORWARD, INPUT, WEIGHT, Exchange, Tally, Tensor
+from pipesim.cost.parts.mlp import add_projections
 from pipesim.cost.setup import FP32_BYTES, Setup
 from pipesim.model.parts import EmbeddingSpec, HeadSpec
 
@@ -23,6 +24,7 @@ def tally_embedding(setup: Setup, part: EmbeddingSpec) -> Tally:
     tally.tensor_traffic("rows", setup.hidden_bytes)
     if part.norm:
         tally.norm(part.norm)
+    tally.tensors += [Tensor(part.vectors, partial=True)] * bool(part.vectors)
     cleared = sum(tables) * setup.value_bytes
     tally.spend(WEIGHT, setup.kernels.stream_s(cleared + 2 * setup.hidden_bytes))
     tally.accumulate(sum(tables))
@@ -33,7 +35,10 @@ def tally_embedding(setup: Setup, part: EmbeddingSpec) -> Tally:
 def tally_head(setup: Setup, part: HeadSpec) -> Tally:
     """The last of its tensors is the output matrix. It stays in 16 bits under FP8."""
     tally = Tally(setup)
-    tally.norm(part.norm)
+    if part.merge:
+        add_projections(tally, part.merge)
+    if part.norm:
+        tally.norm(part.norm)
     tally.linear(part.hidden, [setup.vocab], "columns", quantised=False)
     logits, size = setup.tokens * setup.vocab, setup.value_bytes
     traffic = FUSED_LOSS_TRAFFIC if setup.fused_loss else UNFUSED_LOSS_TRAFFIC

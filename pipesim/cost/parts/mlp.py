@@ -1,11 +1,11 @@
-"""The dense MLP."""
+"""The dense MLP, and small projections beside the main path."""
 
 from __future__ import annotations
 
 import math
 
-from pipesim.cost.operators import INPUT, Tally
-from pipesim.model.parts import MlpSpec
+from pipesim.cost.operators import INPUT, Tally, Tensor
+from pipesim.model.parts import MlpSpec, ProjectionsSpec
 
 
 def add_mlp(tally: Tally, part: MlpSpec, saves_input: bool = True) -> None:
@@ -14,6 +14,7 @@ def add_mlp(tally: Tally, part: MlpSpec, saves_input: bool = True) -> None:
     tally.linear(part.hidden, parts, "columns", bias=bias, saves_input=saves_input, redone=redone)
     activate(tally, tally.setup.tokens, width, part.gated)
     tally.linear(width, [part.hidden], "rows", bias=bias)
+    tally.tensors += [Tensor(1, partial=True)] * part.activation_parameters
 
 
 def activate(tally: Tally, tokens: float, width: int, gated: bool) -> None:
@@ -23,3 +24,17 @@ def activate(tally: Tally, tokens: float, width: int, gated: bool) -> None:
     gate = output * (gated and not tally.setup.framework.fused_gate)
     tally.elementwise(inputs + output, 2 * inputs + output, saved=inputs + gate)
     tally.need_scratch(INPUT, inputs)
+
+
+def add_projections(tally: Tally, part: ProjectionsSpec) -> None:
+    """Products of one width read the same input, which is saved once."""
+    setup, read = tally.setup, set[int]()
+    for inputs, outputs in part.matrices:
+        tally.linear(inputs, [outputs], "none", saves_input=inputs not in read, quantised=False)
+        read.add(inputs)
+    if size := setup.own_tokens * part.streamed * setup.value_bytes:
+        tally.elementwise(4 * size, 8 * size, saved=size)
+    tally.tensors += [Tensor(part.vectors, partial=True)] * bool(part.vectors)
+    if part.table:
+        tally.tensors.append(Tensor(part.table / setup.work.tp))
+        tally.accumulate(part.table / setup.work.tp)
