@@ -74,7 +74,7 @@ def rates_of(job: Job) -> Rates:
     """Kept and recomputed layers are told apart only if the job can have both."""
     work = job.work
     assert isinstance(work, Workload)
-    spec, stages = work.model.spec, len(job.placement)
+    spec, stages = work.spec, len(job.placement)
     counted = work.recompute == "auto" or isinstance(work.recompute, tuple)
     modes: list[Recompute] = ["none", "full"] if counted else [work.recompute]
 

@@ -17,7 +17,8 @@ from pipesim.formats.scenario_yaml import Changes, Draft, dump_scenario, read_dr
 from pipesim.spec import values
 from pipesim.spec.document import MAX_RANKS
 from pipesim.spec.job import even_split
-from pipesim.spec.model import MAX_LAYERS, Model
+from pipesim.spec.model import Model
+from pipesim.spec.model_keys import MAX_LAYERS
 from pipesim.spec.scenario import Scenario
 from pipesim.spec.settings import Settings, with_changes
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from itertools import accumulate
 
+from pipesim.model.layers import ModelSpec, with_frozen
 from pipesim.schedule.actions import Schedule
 from pipesim.schedule.shape import Shape
 from pipesim.spec import techniques
@@ -70,6 +71,14 @@ class Workload:
     layers_per_stage: tuple[int, ...]
     balance: bool  # the split is even for now, and a search is to replace it
     recompute: Recompute  # that search also replaces "auto" with a count per stage
+
+    documents: tuple[int, ...] = ()  # the lengths of those packed into each whole sequence
+    earlier_tokens: int = 0  # of the sequence, if `seq_len` is only a piece of it
+
+    @property
+    def spec(self) -> ModelSpec:
+        """The model's layers, among which a frozen one is of another kind."""
+        return with_frozen(self.model.spec, self.frozen_layers)
 
     @property
     def rank_devices(self) -> int:

@@ -18,7 +18,8 @@ from pipesim.schedule.actions import MICROBATCH, PAIRED, STAGE, Ints, Schedule
 from pipesim.sim.result import Result
 from pipesim.sim.timeline import Timeline
 from pipesim.spec.job import Workload
-from pipesim.spec.model import LatentAttention, Model
+from pipesim.spec.model import Model
+from pipesim.spec.model_keys import LatentAttention
 from pipesim.spec.scenario import build_scenario
 from pipesim.verification.coverage import not_executed
 from pipesim.verification.halves import move_mlps_on, shared_stages

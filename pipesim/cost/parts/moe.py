@@ -37,8 +37,8 @@ def add_moe(tally: Tally, part: MoeSpec) -> None:
 
 def _add_router(tally: Tally, part: MoeSpec) -> None:
     setup = tally.setup
-    tally.linear(part.hidden, [part.experts], "none", quantised=False)
-    scores = setup.own_tokens * part.experts * FP32_BYTES
+    tally.linear(part.hidden, [part.outputs], "none", bias=part.router_bias, quantised=False)
+    scores = setup.own_tokens * part.outputs * FP32_BYTES
     launches = (1 - COUNTING_SHARE) * setup.framework.routing_launches
     for phase in (FORWARD, INPUT):
         tally.spend(phase, setup.kernels.stream_s(SCORE_PASSES * scores, launches), launches)
@@ -46,8 +46,7 @@ def _add_router(tally: Tally, part: MoeSpec) -> None:
 
 
 def _add_shared(tally: Tally, part: MoeSpec) -> None:
-    if part.shared:
-        shared = replace(part.expert, hidden=part.hidden, width=part.shared * part.expert.width)
+    if shared := part.shared_mlp:
         with tally.module("shared_experts"):
             add_mlp(tally, shared, saves_input=False)
         tally.tensors += [Tensor(part.hidden, partial=True)] * part.shared_gate
@@ -56,7 +55,7 @@ def _add_shared(tally: Tally, part: MoeSpec) -> None:
 def _load(setup: Setup, part: MoeSpec) -> Load:
     work, capacity = setup.work, setup.work.expert_capacity or math.inf
     if work.expert_padding:
-        even_rows = setup.own_tokens * part.top_k / part.experts
+        even_rows = setup.own_tokens * part.copies / part.experts
         share = math.ceil(even_rows * capacity) / even_rows
     else:
         imbalance = work.expert_imbalance or 1 + setup.framework.routing_excess
@@ -64,7 +63,7 @@ def _load(setup: Setup, part: MoeSpec) -> Load:
     alike = 1 if setup.sequence_parallel else work.tp  # neighbours that hold the same tokens
     senders = work.expert_tp // math.gcd(work.expert_tp, alike)
     own = setup.own_tokens * part.expert.hidden * setup.value_bytes
-    return Load(own, share, senders, own * part.top_k * share * senders)
+    return Load(own, share, senders, own * part.copies * share * senders)
 
 
 def _add_routed(tally: Tally, part: MoeSpec, load: Load) -> None:
@@ -80,7 +79,7 @@ def _add_routed(tally: Tally, part: MoeSpec, load: Load) -> None:
         _add_experts(tally, expert, rows, count)
     tally.routed_s = [now - before for now, before in zip(tally.seconds, before_s, strict=True)]
     matrices = (2 + expert.gated) * expert.hidden * part.expert.width
-    tally.flops = flops + 2 * setup.tokens * part.top_k * matrices / work.tp
+    tally.flops = flops + 2 * setup.tokens * part.copies * matrices / work.tp
     tally.saved_bytes += load.routed / load.senders * setup.framework.keeps_expert_outputs
     tally.tail_s = 0.0
     matrix = Tensor(expert.hidden * expert.width, routed=True)

@@ -13,7 +13,8 @@ from pipesim.formats.megatron.arguments import Arguments
 from pipesim.formats.megatron.layout import noop_layers
 from pipesim.formats.rows import Row, read_rows, switch, written
 from pipesim.spec import values
-from pipesim.spec.model import MAX_LAYERS, Model
+from pipesim.spec.model import Model
+from pipesim.spec.model_keys import MAX_LAYERS
 
 _OTHER_ARCHITECTURES = ("decoder_num_layers", "hybrid_layer_pattern", "hybrid_override_pattern")
 _PATTERN_PART = re.compile(r"\[([01](?:,[01])*+)\](?:\*([0-9]{1,4}))?")

@@ -12,7 +12,7 @@ from typing import Any
 
 from pipesim.errors import shown
 from pipesim.spec import values
-from pipesim.spec.model import MAX_LAYERS
+from pipesim.spec.model_keys import MAX_LAYERS
 
 Table = list[list[int]]
 
