@@ -11,13 +11,14 @@ from pipesim.graph.tasks import NOTHING, Kind, Lane, StepOptions, TaskGraph
 from pipesim.schedule.actions import Ints, Schedule
 
 # A task's `place` orders its lane; equal places keep the order in which they were added.
-# Each position in a schedule's row has three: blocking exchanges, waits, then the pass itself.
-AT_EXCHANGE, BEFORE_PASS, AT_PASS = range(3)
+# Each action has four: blocking exchanges, vocabulary passes, waits, then the pass itself.
+AT_EXCHANGE, AT_VOCAB, BEFORE_PASS, AT_PASS = range(4)
 STEP_END = 2**31
 
 
-def place(position: Ints | int, moment: int) -> Ints | int:
-    return 3 * position + moment
+def place(action: Ints | int, moment: int) -> Ints | int:
+    """By the number of the action; what follows a whole row goes by the next row's first."""
+    return 4 * action + moment
 
 
 @dataclass
@@ -45,10 +46,11 @@ class GraphBuilder:
         *,
         stage: ArrayLike = 0,
         index: ArrayLike = 0,
+        piece: ArrayLike = 0,
         needs: ArrayLike = NOTHING,
     ) -> Ints:
         """Add one task, or as many as the arguments broadcast to."""
-        columns = (kind, lane, place, stage, index, needs)
+        columns = (kind, lane, place, stage, index, piece, needs)
         block = np.empty((len(columns), np.broadcast(*columns).size), dtype=np.int64)
         for row, values in zip(block, columns, strict=True):
             row[:] = values
@@ -61,7 +63,7 @@ class GraphBuilder:
         self._new_needs.append((tasks, needs))
 
     def finish(self, options: StepOptions, paired: Ints, final_backwards: Ints) -> TaskGraph:
-        kind, lane, places, stage, index, needs = np.concatenate(self._blocks, axis=1)
+        kind, lane, places, stage, index, piece, needs = np.concatenate(self._blocks, axis=1)
         for tasks, needed in self._new_needs:
             needs[tasks] = needed
         by_lane = np.argsort(lane * (2 * STEP_END) + places, kind="stable")
@@ -79,6 +81,7 @@ class GraphBuilder:
             kind=kind[by_lane],
             stage=stage[by_lane],
             index=index[by_lane],
+            piece=piece[by_lane],
             paired=is_paired,
             needs=renumbered[needs[by_lane]],
             final_backwards=renumbered[final_backwards],

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from pipesim.errors import ScenarioError
-from pipesim.graph.tasks import IS_SEND, Kind, TaskGraph
+from pipesim.graph.tasks import IS_SEND, IS_WORK, Kind, TaskGraph
+from pipesim.schedule.actions import cell
 
 
 class DeadlockError(ScenarioError):
@@ -33,11 +34,12 @@ def _wait(graph: TaskGraph, head: int) -> str:
     is_send = IS_SEND[needed.kind]
     if stuck.kind == Kind.WAIT and graph.schedule.exchanges is not None and is_send:
         step, letter = (1, "F") if needed.kind == Kind.SEND_ACTIVATION else (-1, "B")
-        receive = f"{needed.stage + step}RECV_{letter}{needed.index}"
+        receive = cell(
+            needed.stage + step, f"RECV_{letter}", needed.index, needed.piece, needed.pieces
+        )
         own, other = (needed, receive) if needed.rank == stuck.rank else (receive, needed)
         return f"blocks in {own} until {other} is posted"
-    passes = graph.passes_of(stuck.rank)
-    action = graph.task(passes[np.searchsorted(passes, head)])
+    action = graph.task(head + int(IS_WORK[graph.kind[head:]].argmax()))
     if is_send and graph.schedule.exchanges is None:
         needed = graph.task(graph.needs[graph.needs[head]])
     return f"cannot start {action} before {needed}"

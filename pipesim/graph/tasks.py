@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pipesim.schedule.actions import Ints, Pass, Schedule
+from pipesim.schedule.actions import Ints, Pass, Schedule, cell
 
 NOTHING = -1
 
@@ -36,6 +36,10 @@ class Kind(IntEnum):
     UPDATE = 9  # the optimizer step of a rank; `stage` is the rank's first
     GATHER = 10  # a stage's sharded weights: `index` 0 is what a forward waits for, 1 the rest
     WAIT = 11
+    SUM_COPIES = 12  # one rank's part in adding up the gradients of a stage that is held twice
+    VOCAB = 13  # a rank's share of the head: the softmax of `index`, the weight gradient before
+    BROADCAST_OUTPUT = 14  # the last stage's output, to the VOCAB of every rank
+    SUM_VOCAB = 15  # the softmax's sums and the head's input gradient, over all ranks
 
 
 def kind_set(*kinds: Kind) -> NDArray[np.bool_]:
@@ -45,9 +49,10 @@ def kind_set(*kinds: Kind) -> NDArray[np.bool_]:
 
 IS_PASS = kind_set(*map(Kind, Pass))
 IS_SEND = kind_set(Kind.SEND_ACTIVATION, Kind.SEND_GRADIENT)
-IS_WORK = IS_PASS | kind_set(Kind.UPDATE)
+IS_WORK = IS_PASS | kind_set(Kind.UPDATE, Kind.VOCAB)
 IS_DATA_TRAFFIC = kind_set(Kind.REDUCE, Kind.GATHER)
-HAS_MICROBATCH = IS_PASS | IS_SEND
+IS_VOCAB = kind_set(Kind.VOCAB, Kind.BROADCAST_OUTPUT, Kind.SUM_VOCAB)
+HAS_MICROBATCH = IS_PASS | IS_SEND | IS_VOCAB
 FEEDS_NEIGHBOUR = kind_set(Kind.FORWARD, Kind.BACKWARD, Kind.INPUT_GRAD)
 DIRECTION = 1 - kind_set(Kind.FORWARD, Kind.SEND_ACTIVATION)  # 0 forward, 1 backward
 
@@ -55,7 +60,7 @@ DIRECTION = 1 - kind_set(Kind.FORWARD, Kind.SEND_ACTIVATION)  # 0 forward, 1 bac
 class Lane(NamedTuple):
     """A serial queue of tasks. A rank has a link lane per neighbour and kind of message."""
 
-    role: Literal["compute", "link", "collective", "bucket", "barrier"]
+    role: Literal["compute", "link", "collective", "bucket", "barrier", "vocabulary"]
     rank: int
 
 
@@ -66,14 +71,19 @@ class Task(NamedTuple):
     stage: int
     index: int  # type: ignore[assignment]  # hides tuple.index, which nothing needs
     rank: int
+    piece: int = 0
+    pieces: int = 1
 
     def __str__(self) -> str:
         """PyTorch's cell for a pass or a send, such as 2F0 or 2SEND_B0."""
-        if IS_PASS[self.kind]:
-            return f"{self.stage}{Pass(self.kind).letter}{self.index}"
-        if IS_SEND[self.kind]:
-            return f"{self.stage}SEND_{'FB'[DIRECTION[self.kind]]}{self.index}"
-        return f"{self.stage}{self.kind.name}{self.index or ''}"
+        if word := _WORDS.get(self.kind):
+            return cell(self.stage, word, self.index, self.piece, self.pieces)
+        index = self.index if HAS_MICROBATCH[self.kind] else self.index or ""
+        return f"{self.stage}{self.kind.name}{index}"
+
+
+_WORDS = {Kind(kind): kind.letter for kind in Pass}
+_WORDS |= {Kind.SEND_ACTIVATION: "SEND_F", Kind.SEND_GRADIENT: "SEND_B", Kind.VOCAB: "S"}
 
 
 @dataclass(frozen=True)
@@ -102,9 +112,10 @@ class TaskGraph:
     kind: Ints
     stage: Ints
     index: Ints
+    piece: Ints
     paired: NDArray[np.bool_]  # true for both passes of a pair
     needs: Ints  # a task, or NOTHING
-    final_backwards: Ints  # per stage, the pass that completes its gradients
+    final_backwards: Ints  # per stage, the pass that completes its gradients, on one rank
 
     def __len__(self) -> int:
         return len(self.kind)
@@ -164,7 +175,7 @@ class TaskGraph:
         return next(self.tasks([number]))
 
     def tasks(self, numbers: list[int] | Ints) -> Iterator[Task]:
-        kinds = list(Kind)
-        columns = (self.kind, self.stage, self.index, self.rank)
-        for kind, stage, index, rank in zip(*(c[numbers].tolist() for c in columns), strict=True):
-            yield Task(kinds[kind], stage, index, rank)
+        kinds, pieces = list(Kind), self.schedule.splits
+        columns = (self.kind, self.stage, self.index, self.rank, self.piece)
+        for kind, *fields in zip(*(column[numbers].tolist() for column in columns), strict=True):
+            yield Task._make((kinds[kind], *fields, pieces))

@@ -16,7 +16,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Ints = NDArray[np.int64]
-KIND, STAGE, MICROBATCH, PAIRED = range(4)  # the columns of a row
+KIND, STAGE, MICROBATCH, PAIRED, PIECE, COLUMNS = range(6)  # the columns of a row, and their count
+Route = tuple[int, ...]  # the rank on which a micro-batch meets each stage
 
 
 class Pass(IntEnum):
@@ -39,7 +40,7 @@ IN_FLIGHT_CHANGE = HELD_CHANGE + KEPT_CHANGE
 
 
 class Action(NamedTuple):
-    """One pass of one micro-batch through one stage.
+    """One pass of one micro-batch, or of one piece of its sequences, through one stage.
 
     A `paired` action is issued together with the next in its row, as in DualPipeV: the two start
     when both have their inputs, and release their outputs when both are done.
@@ -49,9 +50,18 @@ class Action(NamedTuple):
     stage: int
     microbatch: int
     paired: bool = False
+    piece: int = 0
 
     def __str__(self) -> str:
-        return f"{self.stage}{self.kind.letter}{self.microbatch}"
+        return self.cell()
+
+    def cell(self, splits: int = 1) -> str:
+        return cell(self.stage, self.kind.letter, self.microbatch, self.piece, splits)
+
+
+def cell(stage: int, word: str, microbatch: int, piece: int = 0, splits: int = 1) -> str:
+    """PyTorch's notation, such as 2F3. Where sequences are split, 2F3.1 is the second piece."""
+    return f"{stage}{word}{microbatch}" + (f".{piece}" if splits > 1 or piece else "")
 
 
 class Message(NamedTuple):
@@ -60,6 +70,7 @@ class Message(NamedTuple):
     direction: Pass
     stage: int
     microbatch: int
+    piece: int = 0
 
     @property
     def consumer(self) -> int:
@@ -79,53 +90,109 @@ Exchanges = tuple[tuple[Exchange, ...], ...]
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """`rows[rank]` has the columns of `Action`. With `exchanges`, transfers block in that order."""
+    """`rows[rank]` has the columns of `Action`. With `exchanges`, transfers block in that order.
+
+    With `vocab_slots`, all ranks share the output head. Its pass i, which takes the softmax of
+    micro-batch i and the weight gradient of i - 1, comes after `vocab_slots[rank, i]` actions.
+    """
 
     rows: tuple[Ints, ...]
     exchanges: Exchanges | None = None
+    vocab_slots: Ints | None = None
 
     @classmethod
     def of(cls, rows: Iterable[Sequence[Action] | Ints]) -> Schedule:
-        return cls(tuple(np.asarray(row, dtype=np.int64).reshape(-1, 4) for row in rows))
+        return cls(tuple(np.asarray(row, dtype=np.int64).reshape(-1, COLUMNS) for row in rows))
 
     @property
     def ranks(self) -> int:
         return len(self.rows)
 
     @cached_property
+    def columns(self) -> Ints:
+        """The rows laid end to end, by column."""
+        columns = np.empty((COLUMNS, sum(map(len, self.rows))), np.int64)
+        return np.concatenate([row.T for row in self.rows], axis=1, out=columns)
+
+    @cached_property
+    def rank_of_action(self) -> Ints:
+        return np.repeat(np.arange(self.ranks), list(map(len, self.rows)))
+
+    @cached_property
     def stages(self) -> int:
-        return 1 + max(int(row[:, STAGE].max(initial=-1)) for row in self.rows)
+        return 1 + int(self.columns[STAGE].max(initial=-1))
 
     @cached_property
     def microbatches(self) -> int:
-        return 1 + max(int(row[:, MICROBATCH].max(initial=-1)) for row in self.rows)
+        return 1 + int(self.columns[MICROBATCH].max(initial=-1))
 
     @cached_property
-    def placement(self) -> tuple[int, ...]:
-        """The rank of each stage, read from the rows."""
-        rank_of = np.zeros(self.stages, dtype=np.int64)
-        for rank, row in enumerate(self.rows):
-            rank_of[row[:, STAGE]] = rank
-        return tuple(rank_of.tolist())
+    def splits(self) -> int:
+        """The pieces of a sequence."""
+        return 1 + int(self.columns[PIECE].max(initial=0))
+
+    @cached_property
+    def homes(self) -> Ints:
+        """By stage and micro-batch, the rank on which they meet."""
+        stage, rank_of = self.columns[STAGE], np.zeros(self.stages, np.int64)
+        rank_of[stage] = self.rank_of_action
+        homes = np.repeat(rank_of[:, None], self.microbatches, axis=1)
+        homes[stage, self.columns[MICROBATCH]] = self.rank_of_action
+        return homes
+
+    @cached_property
+    def routes(self) -> tuple[Route, ...]:
+        """The distinct ways that micro-batches take through the ranks."""
+        turns = np.flatnonzero((self.homes[:, 1:] != self.homes[:, :-1]).any(axis=0)) + 1
+        return tuple(dict.fromkeys(map(tuple, self.homes.T[[0, *turns]].tolist())))
+
+    @property
+    def placement(self) -> Route:
+        """The rank of each stage; if a stage is held twice, that which micro-batch 0 meets."""
+        return self.routes[0]
+
+    @cached_property
+    def holders(self) -> tuple[tuple[int, ...], ...]:
+        """By stage, the ranks that have a copy of it."""
+        return tuple(tuple(dict.fromkeys(ranks)) for ranks in zip(*self.routes, strict=True))
 
     def between_ranks(self, message: Message) -> tuple[Message, ...]:
         """The message, if it has a rank at each end and the two differ."""
-        rank_of, ends = self.placement, (message.stage, message.consumer)
-        exists = min(ends) >= 0 and max(ends) < len(rank_of)
-        return (message,) if exists and rank_of[ends[0]] != rank_of[ends[1]] else ()
+        stage, consumer, microbatch = message.stage, message.consumer, message.microbatch
+        if not (0 <= stage < self.stages and 0 <= consumer < self.stages):
+            return ()
+        home = self.homes.item
+        return (message,) if home(stage, microbatch) != home(consumer, microbatch) else ()
 
     def actions(self, rank: int) -> list[Action]:
+        kinds = list(Pass)
         return [
-            Action(Pass(kind), stage, microbatch, bool(paired))
-            for kind, stage, microbatch, paired in self.rows[rank].tolist()
+            Action(kinds[kind], stage, microbatch, bool(paired), piece)
+            for kind, stage, microbatch, paired, piece in self.rows[rank].tolist()
         ]
 
+    def first(self, microbatches: int) -> Schedule:
+        """The same order for only so many micro-batches, with transfers that do not block."""
+        rows, slots = [], []
+        for rank, row in enumerate(self.rows):
+            row, stays = row.copy(), row[:, MICROBATCH] < microbatches
+            row[:-1, PAIRED] &= stays[1:]
+            rows.append(row[stays])
+            if self.vocab_slots is not None:
+                slots.append(
+                    np.append(0, stays.cumsum())[self.vocab_slots[rank, : microbatches + 1]]
+                )
+        return Schedule(tuple(rows), None, np.array(slots) if slots else None)
 
-def passes(kind: Pass | Ints, stages: ArrayLike, microbatches: ArrayLike) -> Ints:
-    """A run of actions; `stages` and `microbatches` broadcast against each other."""
-    stage, microbatch = np.broadcast_arrays(stages, microbatches)
-    run = np.zeros((stage.size, 4), dtype=np.int64)
-    run[:, KIND], run[:, STAGE], run[:, MICROBATCH] = kind, stage.ravel(), microbatch.ravel()
+
+def passes(
+    kind: Pass | Ints, stages: ArrayLike, microbatches: ArrayLike, pieces: ArrayLike = 0
+) -> Ints:
+    """A run of actions, whose stages, micro-batches and pieces broadcast against each other."""
+    run = np.zeros((*np.broadcast(stages, microbatches, pieces).shape, COLUMNS), np.int64)
+    run[..., STAGE], run[..., MICROBATCH], run[..., PIECE] = stages, microbatches, pieces
+    run = run.reshape(-1, COLUMNS)
+    run[:, KIND] = kind
     return run
 
 

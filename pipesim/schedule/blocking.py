@@ -22,6 +22,8 @@ def one_at_a_time(schedule: Schedule, shape: Shape) -> Exchanges:
 
 def megatron_one_f_one_b(schedule: Schedule, shape: Shape) -> Exchanges:
     """As `one_at_a_time`, but in the steady phase a send and the next receive form one batch."""
+    if shape.paired:
+        return _per_rank(schedule, lambda rank: _in_rounds(schedule, shape, rank))
 
     def exchanges(rank: int) -> Iterator[Exchange]:
         warmup = one_f_one_b_warmup(shape, rank)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pipesim.schedule.actions import Ints, Pass, Schedule, passes
+from pipesim.schedule.actions import COLUMNS, PAIRED, STAGE, Pass, Schedule, passes
 from pipesim.schedule.shape import Shape
 
 
@@ -19,44 +19,50 @@ def gpipe(shape: Shape) -> Schedule:
 
 
 def one_f_one_b(shape: Shape) -> Schedule:
-    return warm_up_then_alternate(shape, one_f_one_b_warmup)
+    return warm_up_then_alternate(shape, one_f_one_b_warmup, shape.paired)
 
 
 def interleaved(shape: Shape) -> Schedule:
     if shape.chunks == 1:  # as in Megatron; torch would warm up twice as long
         return one_f_one_b(shape)
-    return warm_up_then_alternate(shape, interleaved_warmup)
+    return warm_up_then_alternate(shape, interleaved_warmup, shape.paired)
 
 
 def one_f_one_b_warmup(shape: Shape, rank: int) -> int:
+    if shape.paired:  # a pair sends only at its end, so neighbours must be two forwards apart
+        return interleaved_warmup(shape, rank)
     return min(shape.ranks - 1 - rank, shape.microbatches)
 
 
 def interleaved_warmup(shape: Shape, rank: int) -> int:
-    forwards = (shape.chunks - 1) * shape.groups[0] + 2 * (shape.ranks - 1 - rank)
+    """With pairs there is one more, so that no backward is paired with its own forward."""
+    forwards = (shape.chunks - 1) * shape.groups[0] + 2 * (shape.ranks - 1 - rank) + shape.paired
     return min(forwards, shape.chunks * shape.microbatches)
 
 
-def warm_up_then_alternate(shape: Shape, warmup_of: Callable[[Shape, int], int]) -> Schedule:
-    """Looped placement, with `warmup_of` forwards before the first forward-backward pair."""
-    chunk, microbatch = grouped_visits(shape)
-    rows = []
-    for rank in range(shape.ranks):
-        forwards = passes(Pass.FORWARD, chunk * shape.ranks + rank, microbatch)
-        backwards = passes(
-            Pass.BACKWARD, (shape.chunks - 1 - chunk) * shape.ranks + rank, microbatch
-        )
+def warm_up_then_alternate(
+    shape: Shape,
+    warmup_of: Callable[[Shape, int], int],
+    paired: bool = False,
+    groups: list[int] | None = None,
+) -> Schedule:
+    """Looped placement, with `warmup_of` forwards before the first forward-backward pair.
+
+    Forwards go by group, chunk, micro-batch and piece. So do backwards, from the last chunk and
+    the last piece.
+    """
+    sizes, visits = groups or shape.groups, np.arange(shape.chunks * shape.microbatches)
+    group = np.repeat(np.arange(len(sizes)), sizes)[visits % shape.microbatches]
+    chunk, microbatch = np.divmod(np.argsort(group, kind="stable")[:, None], shape.microbatches)
+    piece, last_chunk = np.arange(shape.splits), shape.chunks - 1
+    forwards = passes(Pass.FORWARD, chunk * shape.ranks, microbatch, piece)
+    backwards = passes(Pass.BACKWARD, (last_chunk - chunk) * shape.ranks, microbatch, piece[::-1])
+    rows = np.empty((shape.ranks, 2 * len(forwards), COLUMNS), np.int64)
+    for rank, row in enumerate(rows):
         warmup = min(warmup_of(shape, rank), len(forwards))
-        pairs = len(forwards) - warmup
-        steady = np.stack([forwards[warmup:], backwards[:pairs]], axis=1).reshape(-1, 4)
-        rows.append(np.concatenate([forwards[:warmup], steady, backwards[pairs:]]))
+        pairs, drain = len(forwards) - warmup, len(row) - warmup
+        row[:warmup], row[warmup:drain:2] = forwards[:warmup], forwards[warmup:]
+        row[warmup + 1 : drain : 2], row[drain:] = backwards[:pairs], backwards[pairs:]
+        row[warmup:drain:2, PAIRED] = paired
+        row[:, STAGE] += rank
     return Schedule.of(rows)
-
-
-def grouped_visits(shape: Shape) -> tuple[Ints, Ints]:
-    """The chunk and micro-batch of each forward: by group, then by chunk, then by micro-batch."""
-    sizes = shape.groups
-    chunk, microbatch = np.divmod(np.arange(shape.chunks * shape.microbatches), shape.microbatches)
-    group = np.repeat(np.arange(len(sizes)), sizes)[microbatch]
-    order = np.argsort(group, kind="stable")
-    return chunk[order], microbatch[order]

@@ -15,6 +15,9 @@ class Shape:
     microbatches: int
     group: int | None = None
     framework: FrameworkFamily = "megatron"
+    splits: int = 1  # the pieces of a sequence
+    paired: bool = False  # 1F1B issues a forward with each backward, to hide expert traffic
+    vocab_parallel: bool = False
 
     @property
     def stages(self) -> int:

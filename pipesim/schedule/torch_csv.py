@@ -50,10 +50,15 @@ def parse_schedule(text: str) -> Schedule:
 
 def format_schedule(schedule: Schedule) -> str:
     """The `compute_only` format, without the blank last line that torch cannot read."""
-    lines = []
+    lines, splits = [], schedule.splits
     for rank in range(schedule.ranks):
         actions = iter(schedule.actions(rank))
-        cells = [f"({a};{next(actions)})OVERLAP_F_B" if a.paired else str(a) for a in actions]
+        cells = [
+            f"({a.cell(splits)};{next(actions).cell(splits)})OVERLAP_F_B"
+            if a.paired
+            else a.cell(splits)
+            for a in actions
+        ]
         lines.append(",".join(cells) + "\n")
     return "".join(lines)
 

@@ -1,4 +1,4 @@
-"""ZB-V and DualPipeV, in torch's order. Rank r holds stage r (`a`) and stage 2p-1-r (`b`).
+"""ZB-V, DualPipeV and DualPipe. A rank holds a stage `a` and its mirror image in the model, `b`.
 
 A row is a list of phases: a few passes and how often they repeat. `Fa+` is issued together with
 the next pass, and a bare `W` is the oldest pending weight gradient of either stage.
@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pipesim.schedule.actions import KIND, MICROBATCH, PAIRED, STAGE, Ints, Pass, Schedule
+from pipesim.schedule.actions import KIND, MICROBATCH, STAGE, Ints, Pass, Schedule
 from pipesim.schedule.shape import Shape
 
 _Phases = list[tuple[str, int]]
@@ -23,6 +23,27 @@ def zb_v(shape: Shape) -> Schedule:
 
 def dualpipe_v(shape: Shape) -> Schedule:
     return _lay_out(shape, _dualpipe_v_phases, fewest_microbatches=2 * shape.ranks)
+
+
+def dualpipe(shape: Shape) -> Schedule:
+    """Two DualPipeV's of half the size, which turn round by crossing to each other's ranks."""
+    half, count = shape.ranks // 2, shape.microbatches // 2
+    v = dualpipe_v(Shape(half, 2, count))
+    rows = [row.copy() for row in (*v.rows, *v.rows[::-1])]
+    for rank, row in enumerate(rows):  # the second half of the batch enters at the last rank
+        row[:, MICROBATCH] += count * (row[:, STAGE] != rank)
+    return Schedule.of(rows)
+
+
+def dualpipe_obstacle(shape: Shape) -> str | None:
+    if shape.ranks % 2:
+        return f"dualpipe needs an even pp, not {shape.ranks}; change it, or use dualpipe-v"
+    if shape.microbatches % 2:
+        return (
+            f"dualpipe feeds half of the micro-batches to each end, and {shape.microbatches} is "
+            "odd; change the batch, or use dualpipe-v"
+        )
+    return None
 
 
 def _zb_v_phases(rank: int, later_ranks: int, spare_microbatches: int) -> _Phases:
@@ -65,25 +86,25 @@ def _lay_out(
     for rank in range(shape.ranks):
         stage_of = {"a": rank, "b": shape.stages - 1 - rank, "": _EITHER_STAGE}
         row = _expand(phases_of(rank, shape.ranks - 1 - rank, spare), stage_of)
-        _number(row, stage_of["a"], stage_of["b"])
-        exists = row[:, MICROBATCH] < shape.microbatches
-        row[:-1, PAIRED] &= exists[1:]
-        rows.append(row[exists])
-    return Schedule.of(rows)
+        rows.append(numbered(row, stage_of["a"], stage_of["b"]))
+    schedule = Schedule.of(rows)
+    return (
+        schedule.first(shape.microbatches) if shape.microbatches < fewest_microbatches else schedule
+    )
 
 
 def _expand(phases: _Phases, stage_of: dict[str, int]) -> Ints:
     kind_of = {kind.letter: kind for kind in Pass}
 
     def action(word: str) -> tuple[int, ...]:
-        return kind_of[word[0]], stage_of[word[1:2]], 0, word.endswith("+")
+        return kind_of[word[0]], stage_of[word[1:2]], 0, word.endswith("+"), 0
 
     return np.concatenate(
         [np.tile([action(word) for word in words.split()], (times, 1)) for words, times in phases]
     )
 
 
-def _number(row: Ints, *stages: int) -> None:
+def numbered(row: Ints, *stages: int) -> Ints:
     """Give each pass its micro-batch: a stage takes them in order."""
     kind = row[:, KIND]
     for stage in stages:
@@ -94,3 +115,4 @@ def _number(row: Ints, *stages: int) -> None:
     if oldest_pending.any():
         for column in (STAGE, MICROBATCH):
             row[oldest_pending, column] = row[kind == Pass.INPUT_GRAD, column]
+    return row

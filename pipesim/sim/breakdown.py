@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from pipesim.graph.tasks import IS_DATA_TRAFFIC, IS_PASS, IS_SEND, Kind
-from pipesim.sim.durations import Floats, hidden_seconds, variants_of
+from pipesim.sim.durations import Floats, hidden_seconds, variants_of, vocab_times
 from pipesim.sim.fast import run_fast
 from pipesim.sim.timeline import Timeline
 from pipesim.spec.job import Workload
@@ -51,8 +51,12 @@ def _busy_parts(timeline: Timeline) -> dict[str, float]:
     table = costs.table(lambda cost: cost.times)
     passes = np.flatnonzero(IS_PASS[graph.kind])
     totals = table[variants_of(graph, costs, passes), graph.stage[passes], graph.kind[passes]]
-    parts = dict(zip(_PASS_PARTS, totals.sum(axis=0), strict=True))
-    parts["expert_traffic"] = max(0.0, parts["expert_traffic"] - hidden_seconds(graph, costs).sum())
+    totals = totals.sum(axis=0) + vocab_times(graph, costs).sum(axis=0)
+    parts = dict(zip(_PASS_PARTS, totals, strict=True))
+    hidden_s = hidden_seconds(graph, costs).sum()
+    of_traffic_s = np.clip(hidden_s, 0.0, parts["expert_traffic"])
+    parts["expert_traffic"] -= of_traffic_s
+    parts["compute"] -= hidden_s - of_traffic_s  # `costs.paired` does not say what a pair saves
     parts["optimizer"] = timeline.seconds[graph.kind == Kind.UPDATE].sum()
     return {part: float(seconds) / graph.schedule.ranks for part, seconds in parts.items()}
 

@@ -6,17 +6,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipesim.cost.table import Costs, Port
-from pipesim.graph.tasks import DIRECTION, HAS_MICROBATCH, NOTHING, Kind, TaskGraph
+from pipesim.graph.tasks import (
+    DIRECTION,
+    HAS_MICROBATCH,
+    IS_DATA_TRAFFIC,
+    IS_PASS,
+    IS_SEND,
+    NOTHING,
+    Kind,
+    TaskGraph,
+)
 from pipesim.schedule.actions import Ints
 
 Floats = NDArray[np.float64]
-_PORTS: dict[Port, int] = {"node": 0, "network": 1}
-_PORT_USERS = (Kind.SEND_ACTIVATION, Kind.SEND_GRADIENT, Kind.REDUCE, Kind.GATHER)
+_PORTS: dict[Port | None, int] = {None: NOTHING, "node": 0, "network": 1}
 
 
 def variants_of(graph: TaskGraph, costs: Costs, tasks: Ints) -> Ints:
     """The variant of the costs for each of these passes or sends."""
-    return costs.variants_of(graph.schedule.microbatches)[graph.index[tasks]]
+    firsts = costs.variants_of(graph.schedule.microbatches)
+    return firsts.take(graph.index[tasks], mode="clip") + graph.piece[tasks]  # VOCAB has one more
 
 
 def seconds_table(costs: Costs) -> Floats:
@@ -33,14 +42,16 @@ def seconds_table(costs: Costs) -> Floats:
 def task_seconds(graph: TaskGraph, costs: Costs) -> Floats:
     """How long each task takes when it has its port to itself."""
     table, seconds = seconds_table(costs), np.zeros(len(graph))
-    tasks = np.flatnonzero(HAS_MICROBATCH[graph.kind])
+    tasks = np.flatnonzero((IS_PASS | IS_SEND)[graph.kind])
     seconds[tasks] = table[variants_of(graph, costs, tasks), graph.stage[tasks], graph.kind[tasks]]
     seconds -= hidden_seconds(graph, costs)
+    if graph.schedule.vocab_slots is not None:
+        _time_vocabulary(graph, costs, seconds)
     others = np.flatnonzero(~HAS_MICROBATCH[graph.kind] & (graph.kind != Kind.WAIT))
     final_backward_s = seconds[graph.final_backwards].tolist()
     seconds[others] = [
         _closing_seconds(costs, kind, stage, index, rank, final_backward_s[stage])
-        for kind, stage, index, rank in graph.tasks(others)
+        for kind, stage, index, rank, _, _ in graph.tasks(others)
     ]
     return seconds
 
@@ -49,9 +60,26 @@ def hidden_seconds(graph: TaskGraph, costs: Costs) -> Floats:
     """The expert traffic of each task that the other pass of its pair hides."""
     hidden = np.zeros(len(graph))
     if len(tasks := np.flatnonzero(graph.paired)):
-        at = variants_of(graph, costs, tasks), graph.stage[tasks], DIRECTION[graph.kind[tasks]]
-        hidden[tasks] = costs.table(lambda cost: cost.hidden_in_pair_s)[at]
+        at, kind = (variants_of(graph, costs, tasks), graph.stage[tasks]), graph.kind[tasks]
+        most_s = costs.table(lambda cost: cost.hidden_in_pair_s)[*at, DIRECTION[kind]]
+        hidden[tasks] = np.minimum(most_s, seconds_table(costs)[*at, kind])
     return hidden
+
+
+def vocab_times(graph: TaskGraph, costs: Costs) -> Floats:
+    """For each VOCAB task, the fields of its `PassTime`."""
+    tasks = np.flatnonzero(graph.kind == Kind.VOCAB)
+    turn = np.sign(graph.index[tasks]) + (graph.index[tasks] == graph.schedule.microbatches)
+    table = costs.table(lambda cost: cost.shared_head.times)
+    return np.asarray(table[variants_of(graph, costs, tasks), graph.stage[tasks], turn])
+
+
+def _time_vocabulary(graph: TaskGraph, costs: Costs, seconds: Floats) -> None:
+    seconds[graph.kind == Kind.VOCAB] = vocab_times(graph, costs).sum(axis=1)
+    table = costs.table(lambda c: (c.shared_head.broadcast.seconds, c.shared_head.total.seconds))
+    for column, kind in enumerate((Kind.BROADCAST_OUTPUT, Kind.SUM_VOCAB)):
+        tasks = np.flatnonzero(graph.kind == kind)
+        seconds[tasks] = table[variants_of(graph, costs, tasks), -1, column]
 
 
 def _closing_seconds(
@@ -68,16 +96,19 @@ def _closing_seconds(
             return sync.gather_s - sync.gather_lead_s if index else sync.gather_lead_s
         case Kind.EXCHANGE_TIED:
             return costs.tied_exchange_s
+        case Kind.SUM_COPIES:
+            return sync.copies.seconds
         case _:
             return costs.ranks[rank].update_s
 
 
 def task_ports(graph: TaskGraph, costs: Costs) -> Ints:
     """A number for the port that each task sends through, or NOTHING."""
-    table = np.full((len(costs.stages), len(Kind)), NOTHING)
-    for stage, (cost, sync) in enumerate(zip(costs.stages, costs.syncs, strict=True)):
-        ports = (cost.send_activation.port, cost.send_gradient.port, sync.port, sync.port)
-        for kind, port in zip(_PORT_USERS, ports, strict=True):
-            if port:
-                table[stage, kind] = len(_PORTS) * graph.schedule.placement[stage] + _PORTS[port]
-    return np.asarray(table[graph.stage, graph.kind])
+    table = np.full((len(costs.variants), len(costs.stages), len(Kind)), NOTHING)
+    sends = costs.table(lambda c: (_PORTS[c.send_activation.port], _PORTS[c.send_gradient.port]))
+    table[..., IS_SEND] = sends
+    table[..., IS_DATA_TRAFFIC] = [[_PORTS[sync.port]] for sync in costs.syncs]
+    if (table == NOTHING).all():
+        return np.full(len(graph), NOTHING)
+    port = table[variants_of(graph, costs, np.arange(len(graph))), graph.stage, graph.kind]
+    return np.where(port == NOTHING, NOTHING, len(_PORTS) * graph.rank + port)

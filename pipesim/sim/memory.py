@@ -14,6 +14,7 @@ from pipesim.schedule.actions import (
     KEPT_CHANGE,
     KIND,
     MICROBATCH,
+    PIECE,
     STAGE,
     Ints,
     Pass,
@@ -66,7 +67,7 @@ def rank_memories(schedule: Schedule, costs: Costs) -> tuple[RankMemory, ...]:
     variant_of = costs.variants_of(schedule.microbatches)
     memories = []
     for row, cost in zip(schedule.rows, costs.ranks, strict=True):
-        variant = variant_of[row[:, MICROBATCH]]
+        variant = variant_of[row[:, MICROBATCH]] + row[:, PIECE]
         slot = (variant * len(costs.stages) + row[:, STAGE]) * len(Pass) + row[:, KIND]
         after = change_total[slot].cumsum()
         during = np.concatenate([[0.0], after[:-1]]) + rise_total[slot]

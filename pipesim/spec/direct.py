@@ -16,12 +16,13 @@ def refuse_unused_keys(document: Document) -> None:
     if batch := document.training.global_batch:
         problem = f"with costs, the batch is a count of micro-batches; write microbatches: {batch}"
         raise ScenarioError(problem, key="training.global_batch")
-    _refuse(document.parallel, "parallel.", _all_but(document.parallel, "pp", "transfers"))
+    shaping = ("pp", "transfers", "ep_overlap", "vocab_parallel")
+    _refuse(document.parallel, "parallel.", _all_but(document.parallel, *shaping))
     used = ("framework", "microbatches", "sync_optimizer")
     _refuse(document.training, "training.", _all_but(document.training, *used))
     document.what_if.check_direct_costs()
     for number, entry in enumerate(document.schedules or ()):
-        _refuse(entry, f"schedules.{number}.", ("layers_per_stage", "recompute"))
+        _refuse(entry, f"schedules.{number}.", ("layers_per_stage", "recompute", "pieces"))
 
 
 def _all_but(section: Section, *used: str) -> tuple[str, ...]:

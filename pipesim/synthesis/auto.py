@@ -56,7 +56,8 @@ def _named(job: Job) -> Iterator[Schedule]:
     shape, seen = job.shape, set()
     for name, family in FAMILIES.items():
         takes_chunks = family.any_chunks or family.chunks == shape.chunks
-        if takes_chunks and family.placement(shape.ranks, shape.chunks) == job.placement:
+        same_places = family.placement(shape.ranks, shape.chunks) == job.placement
+        if takes_chunks and same_places and family.fits_csv:
             schedule = generate(name, shape)
             if (order := np.concatenate(schedule.rows).tobytes()) not in seen:
                 seen.add(order)

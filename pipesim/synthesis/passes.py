@@ -85,7 +85,7 @@ class Passes:
 
     def _numbers(self, actions: Iterable[list[int]]) -> list[int]:
         stages, seen, row = self.problem.stages, [0] * len(self.rank_of_level), []
-        for kind, stage, _, _ in actions:
+        for kind, stage, *_ in actions:
             up = 2 * stages - 1 - stage
             for level in ((stage,), (up, up + stages), (up,), (up + stages,))[kind]:
                 row.append(level * self.stride + seen[level])

@@ -19,7 +19,7 @@ WITH_TRANSFERS = [
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_written_schedule_reads_back(name):
-    schedule = generate(name, Shape(3, FAMILIES[name].chunks, 7))
+    schedule = generate(name, Shape(4, FAMILIES[name].chunks, 10))
     again = parse_schedule(format_schedule(schedule))
     assert [row.tolist() for row in again.rows] == [row.tolist() for row in schedule.rows]
 

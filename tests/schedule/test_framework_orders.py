@@ -61,7 +61,7 @@ def test_orders_match_action_for_action(schedule):
         result = replay(record)
         for rank, cells in enumerate(record["order"]):
             row = result.schedule.rows[rank].tolist()
-            ours = [(f"{stage}{'FBIW'[kind]}{j}", paired) for kind, stage, j, paired in row]
+            ours = [(f"{stage}{'FBIW'[kind]}{j}", paired) for kind, stage, j, paired, _ in row]
             assert ours == passes_in(cells), sizes(record)
         assert result.step_time_s == record["makespan"], sizes(record)
         assert [rank.peak_in_flight for rank in result.memory] == record["peak_in_flight"]

@@ -50,12 +50,13 @@ def test_low_memory_interleaving_keeps_the_bubble_and_holds_less(ranks, chunks, 
     assert result.memory[0].peak_in_flight == first_group * (chunks - 1) + ranks
 
 
-@pytest.mark.parametrize(("ranks", "microbatches"), [(3, 2), (2, 5)])
+@pytest.mark.parametrize(("ranks", "microbatches"), [(3, 2), (2, 6)])
 def test_every_named_schedule_gives_the_right_gradients_and_memory(ranks, microbatches):
     scenario = direct(ranks, microbatches, "1f1b")
     autos = [{"name": "auto", "chunks": chunks} for chunks in (1, 2)]
-    verdicts = list(pipesim.verify(scenario | {"schedules": [*FAMILIES, *autos]}))
-    assert len(verdicts) == len(FAMILIES) + 2
+    names = [name for name, family in FAMILIES.items() if family.fits_csv]
+    verdicts = list(pipesim.verify(scenario | {"schedules": [*names, *autos]}))
+    assert len(verdicts) == len(names) + 2
     assert [verdict.label for verdict in verdicts if not verdict.passed] == []
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -18,8 +19,8 @@ if TYPE_CHECKING:
 LISTING_VERSION = 1
 _AUTO_SUMMARY = "built for your costs and memory; shown with the activations of 1F1B"
 _LEGEND = """\
-{pp} ranks, {microbatches} micro-batches. A character is the forward of half a rank's layers.
-F forward, B backward, I and W its input and weight gradients, . idle. Lower case is a second chunk.
+{pp} ranks, {microbatches} micro-batches. A character is half a rank's forward, or a piece if less.
+F forward, B backward, I and W its input and weight gradients, . idle. Lower case is a second stage.
 Memory is the peak of activations, in micro-batches of a rank's whole share."""
 
 
@@ -39,7 +40,14 @@ def command(
         chosen = [values.choice(name, known) for name in names or known]
     except ValueError as error:
         raise InputError(str(error)) from None
-    listing = [_describe(name, pp, microbatches) for name in chosen]
+    listing = []
+    for name in chosen:
+        try:
+            listing.append(_describe(name, pp, microbatches))
+        except InputError as error:
+            if names:
+                raise InputError(error.problem) from None
+            print(f"{name} is left out: {error.problem}", file=sys.stderr)
     if as_json:
         print_json({"version": LISTING_VERSION, "schedules": listing})
         return
@@ -60,21 +68,24 @@ def _describe(name: str, ranks: int, microbatches: int) -> dict[str, Any]:
     from pipesim.api import simulate
 
     built_into = list({each.family: 0 for each in FRAMEWORKS.values() if name in each.built_in})
+    family = FAMILIES.get(name)
+    unit = max(2, family.chunks * family.splits) if family else 2
     scenario = {
         "parallel": {"pp": ranks},
         "training": {"microbatches": microbatches, "framework": (built_into or ["torch"])[0]},
-        "costs": {"forward": 2, "backward_input": 2, "backward_weight": 2},
+        "costs": dict.fromkeys(("forward", "backward_input", "backward_weight"), unit),
         "schedules": [{"name": name, "max_in_flight": ranks if name == AUTO else None}],
     }
     (result,) = simulate(scenario, engine="fast").results
-    chunks = result.job.shape.chunks
+    chunks, splits = result.job.shape.chunks, result.job.shape.splits
+    peak = max(rank.peak_in_flight for rank in result.memory)
     return {
         "name": name,
         "summary": FAMILIES[name].summary if name in FAMILIES else _AUTO_SUMMARY,
         "chunks": chunks,
         "built_into": built_into,
         "bubble_fraction": result.bubble_fraction,
-        "peak_activations": max(rank.peak_in_flight for rank in result.memory) / chunks,
+        "peak_activations": peak / chunks / splits,
         "timeline": [_draw(result.timeline, rank) for rank in range(ranks)],
         "warnings": list(result.warnings),
     }
@@ -85,7 +96,8 @@ def _draw(timeline: Timeline, rank: int) -> str:
     graph = timeline.graph
     line = ["."] * round(timeline.step_time_s)
     for task, action in zip(graph.passes_of(rank), graph.schedule.actions(rank), strict=True):
-        letter = action.kind.letter
+        letter, first_way = action.kind.letter, graph.schedule.placement[action.stage] == rank
+        is_first = first_way and action.stage < graph.schedule.ranks
         for second in range(round(timeline.start[task]), round(timeline.end[task])):
-            line[second] = letter if action.stage < graph.schedule.ranks else letter.lower()
+            line[second] = letter if is_first else letter.lower()
     return "".join(line)
