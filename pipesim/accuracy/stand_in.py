@@ -49,6 +49,7 @@ def _path_by_kind(timeline: Timeline) -> tuple[TaskGraph, Ints]:
     path = path[timeline.end[path] > opens]
     index = graph.index[path] * (~HAS_MICROBATCH[graph.kind[path]] | (variants is not None))
     prices = np.stack([graph.kind[path], graph.stage[path], graph.paired[path], index])
+    prices = np.vstack([prices, graph.piece[path]])
     _, first, counts = np.unique(prices, axis=1, return_index=True, return_counts=True)
     # The final backwards come along, uncounted, since filling a bucket is a share of one.
     tasks = np.concatenate([graph.final_backwards, path[first]])
@@ -59,7 +60,7 @@ def _path_by_kind(timeline: Timeline) -> tuple[TaskGraph, Ints]:
         final_backwards=np.arange(len(graph.final_backwards)),
         **{
             name: getattr(graph, name)[tasks]
-            for name in ("kind", "stage", "index", "paired", "needs")
+            for name in ("kind", "stage", "index", "piece", "paired", "needs")
         },
     )
     return samples, np.concatenate([np.zeros_like(graph.final_backwards), counts])

@@ -56,6 +56,14 @@ class Bucket(NamedTuple):
     message_bytes: float = 0.0
 
 
+class SharedHead(NamedTuple):
+    """Under `vocab_parallel`: a rank's part in the head, and the collectives before and after."""
+
+    times: tuple[PassTime, ...] = (PassTime(),) * 3  # of its first pass, a middle one, its last
+    broadcast: Send = Send()
+    total: Send = Send()
+
+
 @dataclass(frozen=True)
 class StageCost:
     """One micro-batch through one stage. Tuples of four are indexed by `Pass`: F, B, I, W."""
@@ -67,6 +75,7 @@ class StageCost:
     hidden_in_pair_s: tuple[float, float] = (0.0, 0.0)  # of the forward's and backward's expert_s
     send_activation: Send = Send()  # noqa: RUF009
     send_gradient: Send = Send()  # noqa: RUF009
+    shared_head: SharedHead = SharedHead()  # noqa: RUF009
 
 
 @dataclass(frozen=True)
@@ -78,6 +87,7 @@ class StageSync:
     gather_lead_s: float = 0.0  # the part that the first forward waits for, if it is overlapped
     gather_bytes: float = 0.0
     port: Port | None = None
+    copies: Send = Send()  # noqa: RUF009  # the sum of its gradients, if several ranks hold it
 
 
 @dataclass(frozen=True)
@@ -111,7 +121,10 @@ class ErrorBars(NamedTuple):
 
 @dataclass(frozen=True)
 class Costs:
-    """`variants[v][stage]`: micro-batches of different lengths each have their own variant."""
+    """`variants[v][stage]`: micro-batches of different lengths each have their own variant.
+
+    So do those of different routes. The variants of a sequence's pieces follow that of its first.
+    """
 
     variants: tuple[tuple[StageCost, ...], ...]
     syncs: tuple[StageSync, ...]

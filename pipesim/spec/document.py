@@ -35,6 +35,7 @@ from pipesim.spec.what_if import WhatIf
 FORMAT_VERSION = 1
 MAX_RANKS = 1024
 MAX_CHUNKS = 256
+MAX_SPLITS = 256
 MAX_SCHEDULES = 64
 SEARCHED_SIZES = {"parallel": ("pp", "tp", "cp", "ep", "zero"), "training": ("micro_batch",)}
 _MOST_STRAY_KEYS = 4  # a file with more is another program's
@@ -233,6 +234,10 @@ class DirectCosts(Section):
     backward_weight: _Seconds = Field(examples=[1])
     transfer: _Seconds = Field(0.0, description="one message; a list is per boundary of stages")
     kept_for_weight: Share = Field(1.0, description="activations held until the weight gradient")
+    paired: Positive | None = Field(None, description="a forward and a backward issued together")
+    vocabulary: NonNegative | None = Field(
+        None, description="a rank's pass under vocab_parallel; default: as long as a forward"
+    )
 
 
 class ScheduleEntry(Section):
@@ -247,6 +252,13 @@ class ScheduleEntry(Section):
     label: Text | None = None
     chunks: Annotated[int, whole_between(1, MAX_CHUNKS)] | None = None
     group: Count | None = Field(None, description="micro-batches per interleaving group")
+    splits: Annotated[int, whole_between(1, MAX_SPLITS)] | None = Field(
+        None, description="pieces of a sequence"
+    )
+    pieces: Annotated[Literal["equal", "balanced"], one_of("equal", "balanced")] | None = Field(
+        None, description="of equal length, or of equal cost"
+    )
+    vocab_parallel: Flag | None = None
     max_in_flight: Positive | None = Field(None, description="activation budget of auto")
     layers_per_stage: _Split | None = None
     recompute: _Recompute | None = None

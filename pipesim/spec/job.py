@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from pipesim.model.layers import ModelSpec, with_frozen
-from pipesim.schedule.actions import Schedule
+from pipesim.schedule.actions import Route, Schedule
+from pipesim.schedule.catalog import FAMILIES
 from pipesim.schedule.shape import Shape
 from pipesim.spec import techniques
 from pipesim.spec.document import DirectCosts, Dtype, Recompute
@@ -123,7 +124,7 @@ class Job:
     key: str  # where the schedule stands in the scenario, for messages
     schedule: str | Schedule  # a name, or the user's own
     shape: Shape
-    placement: tuple[int, ...]  # the rank of each stage
+    placement: Route  # the rank of each stage; if it is held twice, that of one of the `routes`
     max_in_flight: float | None
     blocking: bool
     sync_optimizer: bool
@@ -131,6 +132,27 @@ class Job:
     work: Workload | DirectCosts
     what_if: WhatIf
     warnings: tuple[str, ...] = ()
+    balanced_pieces: bool = False  # a sequence's pieces have equal cost, and not equal length
+
+    @property
+    def routes(self) -> tuple[Route, ...]:
+        """The ways that micro-batches take through the ranks, from that of the first."""
+        if isinstance(self.schedule, Schedule):
+            return self.schedule.routes
+        if (family := FAMILIES.get(self.schedule)) and family.two_way:
+            return tuple(sorted((self.placement, self.placement[::-1])))
+        return (self.placement,)
+
+    @property
+    def route_of_microbatch(self) -> list[int]:
+        if isinstance(self.schedule, Schedule):
+            return [self.routes.index(tuple(route)) for route in self.schedule.homes.T.tolist()]
+        count, routes = self.shape.microbatches, len(self.routes)
+        return [microbatch * routes // count for microbatch in range(count)]
+
+    def held_by(self, rank: int) -> list[int]:
+        """The stages whose weights the rank has, on any route."""
+        return sorted({s for route in self.routes for s, home in enumerate(route) if home == rank})
 
     def stages_of(self, rank: int) -> list[int]:
         return [stage for stage, home in enumerate(self.placement) if home == rank]

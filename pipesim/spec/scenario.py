@@ -70,6 +70,8 @@ def build_scenario(settings: Mapping[str, Any], file: Path | None = None) -> Sce
 
 def _default_entries(document: Document) -> tuple[ScheduleEntry, ...]:
     """GPipe, 1F1B and interleaved, as far as they suit the scenario's per-stage lists."""
+    if document.parallel.vocab_parallel:
+        return (ScheduleEntry.parse("1f1b"),)
     ranks = document.parallel.pp
     costs = document.costs
     per_stage: list[object] = [document.parallel.layers_per_stage, document.training.recompute]
@@ -86,20 +88,20 @@ def build_job(document: Document, entry: ScheduleEntry, key: str) -> Job:
     framework = document.training.framework
     microbatches = (direct if document.costs else workload).microbatches(document)
     shape = Shape(document.parallel.pp, 1, microbatches, entry.group, framework.family)
-    _check_options(entry, key)
+    _check_options(document, entry, key)
     transfers = entry.transfers or document.parallel.transfers
     transfers_key = f"{key if entry.transfers else 'parallel'}.transfers"
+    family = FAMILIES.get(entry.name or "")
     schedule: str | Schedule
     if entry.name:
-        schedule, shape = entry.name, replace(shape, chunks=_chunks(entry, key))
+        schedule, shape = entry.name, _named_shape(document, entry, key, shape)
         _check_size(document, shape, MAX_AUTO_VISITS if schedule == AUTO else MAX_STAGE_VISITS)
-        family = FAMILIES.get(entry.name)
         placement = (family.placement if family else v_placement)(shape.ranks, shape.chunks)
         obstacle = blocking_obstacle(entry.name, shape)
     else:
         schedule = _own_schedule(entry, key, shape)
         placement = schedule.placement
-        shape = replace(shape, chunks=max(Counter(placement).values()))
+        shape = replace(shape, chunks=max(Counter(placement).values()), splits=schedule.splits)
         if entry.chunks not in (None, shape.chunks):
             problem = f"the schedule has {shape.chunks}; write {shape.chunks} or remove this key"
             raise ScenarioError(problem, key=f"{key}.chunks")
@@ -107,6 +109,8 @@ def build_job(document: Document, entry: ScheduleEntry, key: str) -> Job:
     if transfers == "blocking" and obstacle:
         raise ScenarioError(f"{obstacle}; use async", key=transfers_key)
     blocks_by_default = entry.name == "1f1b" and framework.blocking_1f1b and not document.costs
+    blocks_by_default &= not (obstacle or shape.paired)
+    pieces = entry.pieces or ("balanced" if family and family.balances_pieces else "equal")
 
     document.what_if.check_layout(shape.ranks, len(placement), microbatches)
     if document.costs:
@@ -129,18 +133,49 @@ def build_job(document: Document, entry: ScheduleEntry, key: str) -> Job:
         framework=framework,
         work=work,
         what_if=document.what_if,
+        balanced_pieces=pieces == "balanced" and shape.splits > 1 and not document.costs,
     )
 
 
-def _check_options(entry: ScheduleEntry, key: str) -> None:
+def _check_options(document: Document, entry: ScheduleEntry, key: str) -> None:
     if sum(source is not None for source in (entry.name, entry.csv, entry.rows)) != 1:
         raise ScenarioError("give one of name, csv and rows, such as name: 1f1b", key=key)
     grouped = [name for name, family in FAMILIES.items() if family.grouped]
-    takers = {"group": grouped, "max_in_flight": [AUTO]}
+    splitting = [name for name, family in FAMILIES.items() if family.splits]
+    takers = {"group": grouped, "max_in_flight": [AUTO], "splits": splitting}
+    takers |= {"pieces": splitting} if entry.name else {}
     for option, names in takers.items():
         if getattr(entry, option) is not None and entry.name not in names:
             problem = f"applies only to {', '.join(names)}; remove it"
             raise ScenarioError(problem, key=f"{key}.{option}")
+    sharing = [name for name, family in FAMILIES.items() if family.shares_vocabulary]
+    if _shares_vocabulary(document, entry) and entry.name not in sharing:
+        raise ScenarioError(
+            f"vocab_parallel has an order only for {', '.join(sharing)}; "
+            "use that, or give this schedule vocab_parallel: false",
+            key=key,
+        )
+
+
+def _shares_vocabulary(document: Document, entry: ScheduleEntry) -> bool:
+    own = entry.vocab_parallel
+    return document.parallel.vocab_parallel if own is None else own
+
+
+def _named_shape(document: Document, entry: ScheduleEntry, key: str, shape: Shape) -> Shape:
+    shape = replace(shape, chunks=_chunks(entry, key))
+    if not (family := FAMILIES.get(entry.name or "")):
+        return shape
+    shares = _shares_vocabulary(document, entry) and shape.ranks > 1
+    shape = replace(
+        shape,
+        splits=entry.splits or family.splits or 1,
+        paired=document.parallel.ep_overlap and family.pairs and not shares,
+        vocab_parallel=shares,
+    )
+    if obstacle := family.obstacle(shape):
+        raise ScenarioError(obstacle, key=key)
+    return shape
 
 
 def _chunks(entry: ScheduleEntry, key: str) -> int:
@@ -155,12 +190,13 @@ def _chunks(entry: ScheduleEntry, key: str) -> int:
 
 
 def _check_size(document: Document, shape: Shape, most_visits: int) -> None:
-    most = most_visits // shape.stages
+    most = most_visits // (shape.stages * shape.splits)
+    pieces = " × splits" * (shape.splits > 1)
     if shape.microbatches > most:
         batch = document.training.global_batch
         raise ScenarioError(
             f"{shape.microbatches:,} micro-batches on {shape.stages} stages exceed the limit of "
-            f"{most_visits:,} stages × micro-batches; "
+            f"{most_visits:,} stages × micro-batches{pieces}; "
             f"use at most {most * (batch // shape.microbatches if batch else 1)}",
             key="training.global_batch" if batch else "training.microbatches",
         )

@@ -87,6 +87,7 @@ def build_workload(
         "tp_overlap": _first_given(parallel.tp_overlap, framework.tp_overlap),
         "dp_overlap": _first_given(parallel.dp_overlap, framework.dp_overlap),
         "flash_attention": _first_given(training.flash_attention, framework.flash_attention),
+        "vocab_parallel": _first_given(entry.vocab_parallel, parallel.vocab_parallel),
         "layers_per_stage": counts,
         "balance": split == "balanced",
         "recompute": recompute,
