@@ -76,3 +76,8 @@ def placed_in(file: Path) -> Iterator[None]:
     except InputError as error:
         error.file = error.file or file
         raise
+
+
+def reason_of(error: Exception) -> str:
+    """The system's words for a failure, such as `permission denied`."""
+    return (getattr(error, "strerror", None) or str(error)).lower()

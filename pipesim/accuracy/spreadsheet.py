@@ -5,17 +5,22 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from pipesim.errors import InputError, shown
+from pipesim.errors import InputError, placed_in, shown
 from pipesim.files import read_text
 
 MAX_TABLE_BYTES = 4 * 2**20
 MAX_ROWS = 5000
 MAX_TITLE_LINES = 50
 _DELIMITERS = ",;\t|"
+_END = "\0end"  # a last line, which only a quote that is still open takes into a cell
+_UNNAMED = "#"
+_TOTAL = re.compile(r"(?i)((grand |sub)?totals?|sum|summe|gesamt|mean|average|avg|合计|总计)\W*")
+_SUMMARY = re.compile(r"(?i)(.*total|sum|mean|average|avg|median|min|max|std|count|overall|all)")
 _EMPTY = {"", "-", "–", "—", "n/a", "na", "#n/a", "nan", "null"}
 _SPACES = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")  # noqa: RUF001
 _NUMBER = {  # by decimal mark
@@ -31,22 +36,50 @@ class Row(NamedTuple):
     cells: dict[str, str]  # by column name in lower case, without the empty ones
 
 
-def read_rows(path: Path, marker: str, is_text: Callable[[str], bool]) -> list[Row]:
+class Sheet(NamedTuple):
+    rows: list[Row]
+    units: Row | None  # a row under the header that gives them
+    skipped: list[int]  # the lines of totals, and of rows that are commented out
+
+
+def read_sheet(path: Path, marker: str, is_text: Callable[[str], bool]) -> Sheet:
     """The header is the first line with a column that starts with `marker`.
 
     Numbers come back with a decimal point, except in the columns that `is_text` names.
     """
-    try:
+    with placed_in(path):
         lines = read_text(path, MAX_TABLE_BYTES).split("\n")
         start, delimiter = _find_header(lines, marker)
-        rows = _split(lines, start, delimiter)
-        numbers = [(r, name) for r in rows for name in r.cells if not is_text(name)]
+        sheet = _sorted_out(list(_split(lines, start, delimiter)), is_text)
+        numbers = [(r, name) for r in sheet.rows for name in r.cells if not is_text(name)]
         mark = _decimal_mark((row.cells[name] for row, name in numbers), delimiter)
         for row, name in numbers:
             row.cells[name] = _with_point(row.cells[name], mark, name, row.line)
-    except InputError as error:
-        raise InputError.of(error, file=path) from None
-    return rows
+    return sheet
+
+
+def _sorted_out(rows: list[Row], is_text: Callable[[str], bool]) -> Sheet:
+    units = None
+    if rows and not any(re.search(r"(?<![\w/])\d(?!/)", cell) for cell in rows[0].cells.values()):
+        units, rows = (rows[0], rows[1:]) if rows[1:] else (None, rows)
+    fullest = max((len(row.cells) for row in rows), default=0)
+    sheet = Sheet([], units, [])
+    for row in rows:
+        name, first = next(iter(row.cells.items()))
+        is_number = is_text(name) and re.match(r"#(?:\S|\s*\d)", first)  # as in the id #1
+        labels = list(row.cells.values())[:2]
+        is_short = len(row.cells) < fullest
+        if len(row.cells) == 1 < fullest - 1 and re.search(r"^#|\w:? \w", first):
+            continue  # a title between rows, or a footnote
+        if (
+            (first.startswith("#") and not is_number)
+            or any(map(_TOTAL.fullmatch, labels))
+            or (is_short and any(map(_SUMMARY.match, labels)))
+        ):
+            sheet.skipped.append(row.line)
+        else:
+            sheet.rows.append(row)
+    return sheet
 
 
 def _find_header(lines: list[str], marker: str) -> tuple[int, str]:
@@ -61,34 +94,49 @@ def _name(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower())
 
 
-def _split(lines: list[str], start: int, delimiter: str) -> list[Row]:
-    text = io.StringIO("\n".join(lines[start:]))
-    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=False)
-    rows: list[Row] = []
+def _split(lines: list[str], start: int, delimiter: str) -> Iterator[Row]:
+    text = io.StringIO("\n".join([*lines[start:], _END]))
+    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
+    names: list[str] = []
+    line, count = start + 1, 0
     try:
-        names = [_name(cell) for cell in next(reader)]
-        for name in names:
-            if name and names.count(name) > 1:
-                raise InputError("is a column twice; keep one", key=name, line=start + 1)
-        while line := start + reader.line_num + 1:
-            cells = [cell.strip() for cell in next(reader)]
-            if not any(cells) or cells[0].startswith("#") or list(map(_name, cells)) == names:
-                continue
-            if any(cells[len(names) :]):
+        for written in reader:
+            cells = [cell.strip() for cell in written]
+            _refuse_open_quote(written, delimiter, len(names), line)
+            if not names:
+                names = _column_names(cells, line)
+            elif any(cells[len(names) :]) and not cells[0].startswith("# "):
                 problem = f"has {len(cells)} cells under {len(names)} columns"
                 raise InputError(
                     f"{problem}; put quotes around cells with {delimiter!r}", line=line
                 )
-            if len(rows) == MAX_ROWS:
-                raise InputError(f"is past the limit of {MAX_ROWS:,} rows; split it", line=line)
-            filled = zip(names, cells, strict=False)
-            rows.append(Row(line, {n: c for n, c in filled if n and c.lower() not in _EMPTY}))
-    except StopIteration:
-        pass
+            elif cells != [_END] and list(map(_name, cells)) != names:
+                pairs = zip(names, cells, strict=False)
+                if filled := {n or _UNNAMED: c for n, c in pairs if c.lower() not in _EMPTY}:
+                    if (count := count + 1) > MAX_ROWS:
+                        problem = f"is past the limit of {MAX_ROWS:,} rows; split it"
+                        raise InputError(problem, line=line)
+                    yield Row(line, filled)
+            line = start + reader.line_num + 1
     except csv.Error as error:
-        problem = f"not valid CSV ({error}); check the quotes"
-        raise InputError(problem, line=start + reader.line_num) from None
-    return rows
+        raise InputError(f"not valid CSV ({error}); check the quotes", line=line) from None
+
+
+def _column_names(cells: list[str], line: int) -> list[str]:
+    names = list(map(_name, cells))
+    for name, count in Counter(filter(None, names)).items():
+        if count > 1:
+            raise InputError("is a column twice; keep one", key=name, line=line)
+    return names
+
+
+def _refuse_open_quote(cells: list[str], delimiter: str, columns: int, line: int) -> None:
+    """A note may run over several lines, but not into the next row or to the end of the file."""
+    for _, *later in (cell.split("\n") for cell in cells):
+        for parts in (text.split(delimiter) for text in later):
+            is_row = 2 * len(parts) > columns and any(map(_readings, map(str.strip, parts[1:])))
+            if is_row or parts == [_END]:
+                raise InputError("has a quote that is not closed; close or remove it", line=line)
 
 
 def _readings(cell: str) -> dict[str, str]:

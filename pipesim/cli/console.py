@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +9,6 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from pipesim.errors import InputError
 from pipesim.files import write_text
 from pipesim.report.folder import json_text
 
@@ -48,12 +46,6 @@ def print_json(document: Any) -> None:
 
 def warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr)
-
-
-def refuse_to_replace(output: Path | None, *inputs: Path | None) -> None:
-    for file in filter(None, inputs):
-        if output and all(map(os.path.isfile, (output, file))) and os.path.samefile(output, file):
-            raise InputError("is this command's input; choose another name for -o", file=output)
 
 
 def deliver(text: str, output: Path | None, document: Any = None) -> None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 
 from pipesim.errors import InputError
+from pipesim.files import is_file
 
 _PACKAGE = Path(__file__).parent.parent
 
@@ -22,7 +22,7 @@ def example_files() -> dict[str, Path]:
 
 def find_example(file: Path) -> Path:
     """The example that a bare name such as `llama8` stands for, unless a file has that name."""
-    if os.path.isfile(file) or file.stem not in (examples := example_files()):
+    if is_file(file) or file.stem not in (examples := example_files()):
         return file
     if str(file) == file.stem:
         return examples[file.stem]

@@ -13,7 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from pipesim.errors import InputError, ScenarioError, placed_in
-from pipesim.formats.scenario_yaml import Changes, Draft, dump_scenario, read_draft
+from pipesim.formats.scenario_yaml import (
+    Changes,
+    Draft,
+    dump_scenario,
+    read_draft,
+    with_not_modelled,
+)
 from pipesim.spec import values
 from pipesim.spec.document import MAX_RANKS
 from pipesim.spec.job import even_split
@@ -21,6 +27,7 @@ from pipesim.spec.model import Model
 from pipesim.spec.model_keys import MAX_LAYERS
 from pipesim.spec.scenario import Scenario
 from pipesim.spec.settings import Settings, with_changes
+from pipesim.units import GIB
 
 IMPORT_VERSION = 1
 _LIMITS = {"model.layers": MAX_LAYERS, "parallel.pp": MAX_RANKS}
@@ -47,10 +54,24 @@ class Undecided(Exception):
 class Measured:
     step_time_s: float | None = None
     peak_memory_by_rank: Mapping[int, int] = field(default_factory=dict)  # allocated bytes
+    peak_bytes: int | None = None  # where the log names no rank
+    memory_kind: str = "allocated"
+    crash: Mapping[str, float] | None = None  # an out-of-memory error, by the keys of `Crash`
 
     @property
     def peak_memory_bytes(self) -> int | None:
-        return max(self.peak_memory_by_rank.values(), default=None)
+        return max(self.peak_memory_by_rank.values(), default=self.peak_bytes)
+
+    def to_settings(self) -> Settings:
+        peak = self.peak_memory_bytes
+        stated = {
+            "step_time_s": self.step_time_s and float(f"{self.step_time_s:.6g}"),
+            "peak_memory_gib": peak and round(peak / GIB, 3),
+            "memory_kind": peak and self.memory_kind,
+            "out_of_memory": self.crash is not None,
+            "crash": self.crash and dict(self.crash),
+        }
+        return {key: value for key, value in stated.items() if value}
 
 
 class Imported:
@@ -64,13 +85,17 @@ class Imported:
         self.unmodelled: list[str] = []
         self.assumed: list[str] = []
         self.measured = Measured()
+        self.arguments: object = None  # Megatron's, if the file came down to them
         self.is_model_only = False  # so that nobody expects a whole scenario
         self._found: dict[str, Any] = {}
         self._waiting: set[str] = set()
         self._switches: set[str] = set()
+        self._settled: set[str] = set()
 
     def decide(self, key: str, read: Callable[[], object], *, switch: bool = False) -> None:
         """Set the key to what `read` returns, unless that is None or the user has set it."""
+        if not self._settled.isdisjoint((key, key.partition(".")[0])):
+            return
         if self._is_given(key):
             self._found[key] = None  # keeps its place in the order
             return
@@ -82,6 +107,11 @@ class Imported:
                 self.missing[key] = undecided.reason
             if switch:
                 self._switches.add(key)
+
+    def settle(self, key: str, read: Callable[[], object]) -> None:
+        """Decide a key, or a whole section, so that a later reader leaves it alone."""
+        self.decide(key, read)
+        self._settled.add(key)
 
     def put(self, key: str, value: object) -> None:
         self.decide(key, lambda: value)
@@ -149,7 +179,11 @@ class Imported:
     def settings(self) -> Settings:
         found = {key: self.changes.get(key, value) for key, value in self._found.items()}
         stated = {key: value for key, value in found.items() if value is not None}
-        return read_draft(with_changes({}, stated), self.changes).settings
+        settings = with_changes({}, stated)
+        if measured := self.measured.to_settings():
+            settings["measured"] = measured
+        settings = with_not_modelled(settings, map(_one_line, self.unmodelled))
+        return read_draft(with_changes(settings, self.changes)).settings
 
     def scenario(self) -> Scenario:
         """Raises ScenarioError, naming each missing key with the `--set` that supplies it."""
@@ -176,12 +210,11 @@ class Imported:
 
     def to_yaml(self) -> str:
         comments = [_one_line(f"Imported from {self.file.name}, {self.kind}.")]
-        if seconds := self.measured.step_time_s:
-            comments.append(f"measured: {seconds:.5g} s a step")
         if peaks := self.measured.peak_memory_by_rank:
             listed = ", ".join(f"{rank}: {size / 2**20:.0f}" for rank, size in peaks.items())
             comments.append(f"measured: peak allocated MiB by rank, {listed}")
-        comments += [*self.notes(), *(f"missing: {line}" for line in self.missing_lines())]
+        comments += [_one_line(f"assumed: {note}") for note in self.assumed]
+        comments += [f"missing: {line}" for line in self.missing_lines()]
         return "".join(f"# {comment}\n" for comment in comments) + dump_scenario(self.settings)
 
     def to_dict(self) -> dict[str, Any]:
@@ -198,6 +231,7 @@ class Imported:
             "measured": {
                 "step_time_s": self.measured.step_time_s,
                 "peak_memory_bytes": self.measured.peak_memory_bytes,
+                "out_of_memory": self.measured.crash is not None,
                 "peak_memory_bytes_by_rank": dict(self.measured.peak_memory_by_rank),
             },
         }

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pipesim.errors import InputError, placed_in
-from pipesim.files import MAX_TEXT_BYTES, read_text
+from pipesim.files import MAX_TEXT_BYTES, as_read, is_folder, read_text, sealed
 from pipesim.formats.hf import read_config
 from pipesim.formats.imported import Imported
 from pipesim.formats.megatron.log import COLOUR_CODE, MAX_LOG_BYTES, import_log, is_log
@@ -18,6 +18,7 @@ from pipesim.formats.profiler.traces import import_traces, is_trace
 from pipesim.formats.scenario_yaml import Changes
 from pipesim.formats.torchtitan.config import import_torchtitan
 
+PASTED = Path("pasted")
 _KINDS = (
     "a Hugging Face config.json, Megatron's flags, launch script or log, a MindFormers YAML, "
     "a torchtitan TOML, or PyTorch profiler traces"
@@ -45,16 +46,27 @@ def import_files(
         if len(paths) > 1 or is_trace(path):
             imported = import_traces(paths, changes)
         else:
-            file = path / "config.json" if os.path.isdir(path) else path
-            imported = _import_file(file, changes, variables or {})
+            file = path / "config.json" if is_folder(path) else path
+            imported = _import(file, read_text(file, MAX_LOG_BYTES), changes, variables or {})
         if variables and "script" not in imported.kind:
             raise InputError(f"is {imported.kind}, and --var is only for scripts; use --set")
         return imported
 
 
-def _import_file(path: Path, changes: Changes, variables: Mapping[str, str]) -> Imported:
-    is_small = os.path.isfile(path) and os.path.getsize(path) <= MAX_TEXT_BYTES
-    text = read_text(path, MAX_TEXT_BYTES if is_small else MAX_LOG_BYTES)
+def import_text(
+    text: str, changes: Changes | None = None, variables: Mapping[str, str] | None = None
+) -> Imported:
+    """Pasted text, which lies in no folder: a file that it names is not looked for."""
+    with sealed(), placed_in(PASTED):
+        return _import(PASTED, as_read(text), changes or {}, variables or {})
+
+
+def import_log_file(path: Path, changes: Changes) -> Imported:
+    with placed_in(path):
+        return import_log(path, read_text(path, MAX_LOG_BYTES), changes)
+
+
+def _import(path: Path, text: str, changes: Changes, variables: Mapping[str, str]) -> Imported:
     text = COLOUR_CODE.sub("", text)
     if not text.strip():
         raise InputError(f"is empty; give {_KINDS}")
@@ -78,7 +90,7 @@ def _import_file(path: Path, changes: Changes, variables: Mapping[str, str]) -> 
     if _MEGATRON.search(text):
         return import_script(path, text, changes, variables)
     if _SCHEDULE.match(text):
-        return _import_schedule(path, changes)
+        return _import_schedule(path, text, changes)
     raise InputError(f"is not a file that pipesim imports; give {_KINDS}")
 
 
@@ -93,15 +105,16 @@ def _import_config(path: Path, text: str, changes: Changes) -> Imported:
     return imported
 
 
-def _import_schedule(path: Path, changes: Changes) -> Imported:
-    from pipesim.schedule.torch_csv import read_schedule
+def _import_schedule(path: Path, text: str, changes: Changes) -> Imported:
+    from pipesim.schedule.torch_csv import parse_schedule
 
-    imported, schedule = Imported(path, "a PyTorch schedule", changes), read_schedule(path)
+    imported, schedule = Imported(path, "a PyTorch schedule", changes), parse_schedule(text)
     imported.put("parallel.pp", schedule.ranks)
     imported.put("training.framework", "torch")
     imported.put("training.microbatches", schedule.microbatches)
     for name in ("forward", "backward_input", "backward_weight"):
         imported.put(f"costs.{name}", [1] * schedule.stages)
-    imported.put("schedules", [{"csv": os.path.abspath(path)}])
+    entry = {"rows": text.strip()} if path is PASTED else {"csv": os.path.abspath(path)}
+    imported.put("schedules", [entry])
     imported.assumed.append("one second for each pass of each stage, since a schedule has no times")
     return imported

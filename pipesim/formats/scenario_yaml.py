@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from pipesim.errors import InputError, ScenarioError, shown
+from pipesim.files import exists, is_file, locate, note_input
 from pipesim.formats.examples import find_example
 from pipesim.formats.yaml_text import YamlDocument, dump_yaml, parse_yaml, read_yaml
 from pipesim.spec.document import FORMAT_VERSION, NOT_A_SCENARIO, Document
 from pipesim.spec.scenario import Scenario, build_scenario
 from pipesim.spec.settings import Settings, tidy_settings, with_changes
 
-Source = str | os.PathLike[str] | Mapping[str, Any] | Scenario
 Changes = Mapping[str, Any]
 _IMPORTED_SUFFIXES = (".sh", ".slurm", ".sbatch", ".log", ".out", ".toml", ".csv")
+_NOT_THE_JOB = ("name", "not_modelled", "calibration", "what_if", "cluster.price", "cluster.mtbf")
+_MAY_BE_SUPPLIED = ("model", "cluster", "parallel.pp", "training.seq_len", "training.global_batch")
 
 
 @dataclass(frozen=True)
@@ -36,14 +38,14 @@ class Draft:
         draft = replace(self, changed_keys=keys)
         with draft.placing_errors():
             settings = _with_files(with_changes(self.settings, changes), draft._folder_for)
-        return replace(draft, settings=settings)
+        return replace(draft, settings=_with_departures(settings, self.settings, changes))
 
     def _is_changed(self, key: str | None) -> bool:
         return any(f"{key}.".startswith(f"{changed}.") for changed in self.changed_keys)
 
     def _folder_for(self, key: str, path: str | os.PathLike[str]) -> Path:
         """Paths are relative to the file, but one from --set also to where it is typed."""
-        is_typed_here = self._is_changed(key) and os.path.exists(path)
+        is_typed_here = self._is_changed(key) and exists(path)
         return self.file.parent if self.file and not is_typed_here else Path()
 
     def build(self) -> Scenario:
@@ -62,6 +64,9 @@ class Draft:
             raise error from None
 
 
+Source = str | os.PathLike[str] | Mapping[str, Any] | Scenario | Draft
+
+
 def load_scenario(source: Source, changes: Changes | None = None) -> Scenario:
     if isinstance(source, Scenario) and not changes:
         return source
@@ -69,6 +74,8 @@ def load_scenario(source: Source, changes: Changes | None = None) -> Scenario:
 
 
 def read_draft(source: Source, changes: Changes | None = None) -> Draft:
+    if isinstance(source, Draft):
+        return source.changed(changes or {})
     if isinstance(source, Scenario):
         return Draft(source.settings, source.file).changed(changes or {})
     if not isinstance(source, str | os.PathLike):
@@ -76,7 +83,7 @@ def read_draft(source: Source, changes: Changes | None = None) -> Draft:
     file = Path(source)
     with Draft({}, file).placing_errors():
         file = find_example(file)
-        if file.suffix.lower() in _IMPORTED_SUFFIXES and os.path.isfile(file):
+        if file.suffix.lower() in _IMPORTED_SUFFIXES and is_file(file):
             raise InputError(NOT_A_SCENARIO)
         text = read_yaml(file)
         if text.value is None:
@@ -120,22 +127,59 @@ def _with_files(settings: Settings, folder_for: Callable[[str, Any], Path]) -> S
             from pipesim.formats.hf import model_settings
 
             with _naming("model"):
-                settings["model"] = model_settings(reference, folder) | changed
+                stated, left_out = model_settings(reference, folder)
+            settings["model"] = stated | changed
+            settings = with_not_modelled(settings, left_out)
     if isinstance(path := settings.get("calibration"), str | os.PathLike):
         with _naming("calibration"):
-            file = folder_for("calibration", path) / os.path.expanduser(path)
+            file = locate(path, folder_for("calibration", path))
             settings["calibration"] = read_yaml(file).value or {}
     entries = settings.get("schedules")
     for number, entry in enumerate(entries if isinstance(entries, list) else [entries]):
         if isinstance(entry, dict) and isinstance(path := entry.get("csv"), str | os.PathLike):
             folder = folder_for(f"schedules.{number}.csv", path)
-            entry["csv"] = os.path.abspath(folder / os.path.expanduser(path))
+            with _naming(f"schedules.{number}.csv"):
+                note_input(file := locate(path, folder))  # now, since a search reads it late
+            entry["csv"] = os.path.abspath(file)
     return settings
+
+
+def with_not_modelled(settings: Settings, sentences: Iterable[str]) -> Settings:
+    known = settings.get("not_modelled", [])
+    known = known if isinstance(known, list) else [known]
+    listed = known + [sentence for sentence in dict.fromkeys(sentences) if sentence not in known]
+    return settings | {"not_modelled": listed} if listed else settings
+
+
+def _with_departures(settings: Settings, before: Settings, changes: Changes) -> Settings:
+    """Record the changes that make this another job than the one that was measured."""
+    keys = [key.strip().lower() for key in changes]
+    measured = settings.get("measured")
+    if not isinstance(measured, dict) or any(key.startswith("measured") for key in keys):
+        return settings
+
+    def departs(key: str) -> bool:
+        old, new = _value_at(before, key), _value_at(settings, key)
+        is_supplied = old is None and key.startswith(_MAY_BE_SUPPLIED)
+        return old != new and not is_supplied and not key.startswith(_NOT_THE_JOB)
+
+    if not (departures := list(filter(departs, keys))):
+        return settings
+    earlier = measured.get("changed_since", [])
+    since = [*earlier, *departures] if isinstance(earlier, list) else earlier
+    return settings | {"measured": measured | {"changed_since": since}}
+
+
+def _value_at(node: Any, key: str) -> Any:
+    """Of a key inside a preset or a list, that whole value."""
+    for part in key.split("."):
+        node = node.get(part) if isinstance(node, dict) else node
+    return node
 
 
 def _names_a_config(model: str, folder: Path) -> bool:
     """Whether it is a path or a hub id, as against the name of a preset."""
-    is_folder = os.path.exists(folder / model / "config.json")
+    is_folder = exists(folder / model / "config.json")
     return is_folder or "/" in model or "\\" in model or model.lower().endswith(".json")
 
 

@@ -16,7 +16,8 @@ _IMPLIED = re.compile(r"[0-9]{1,9}(UNSHARD|RESHARD|REDUCE_GRAD)")  # pipesim pla
 _PAIR = re.compile(r"\(([^()&]*)&([^()&]*)\)OVERLAP_F_B")
 _PAIR_SEPARATOR = re.compile(r"(\([^();,]{0,40});(?=[^();,]{0,40}\))")
 _RANK_LABEL = re.compile(r"(?:RANK ?)?([0-9]{1,9}):?")
-_STARTS_LIKE_ACTION = re.compile(r"(?<![0-9A-Z])[0-9]+(?:[FBIW]|BW|SEND_.|RECV_.)[0-9]")
+_ACTION = re.compile(r"(?<![\w.-])[0-9]+(?:[FBIW]|BW|SEND_.|RECV_.)[0-9]+(?![\w-])")
+_PROSE = re.compile(r"(?<!\w)(?!RANK\b)[^\W\d_]{2,}(?!\w)")
 _DELIMITERS = ",;\t|"
 _WORD = re.compile(rf"(?:\([^()]{{0,90}}\)|[^\s{_DELIMITERS}])+")  # a pair may hold spaces
 
@@ -48,7 +49,7 @@ def read_rows(text: str) -> list[Row]:
     """Blank lines, comments and a heading above the first action belong to no rank."""
     rows: list[Row] = []
     for number, line in enumerate(text.split("\n"), start=1):
-        is_heading = not rows and not _STARTS_LIKE_ACTION.search(line.upper())
+        is_heading = not rows and _is_heading(line.upper())
         content = line.strip(f"{_DELIMITERS}\"' \r\xa0")
         if content and not content.startswith("#") and not is_heading:
             row = Row(number, len(rows), [])
@@ -57,6 +58,11 @@ def read_rows(text: str) -> list[Row]:
     if not rows:
         raise InputError("holds no actions; write one row per rank, with cells such as 0F0,0B0")
     return rows
+
+
+def _is_heading(line: str) -> bool:
+    """Such as `1F1B schedule`, or `starts with 0F0`."""
+    return len(_PROSE.findall(line)) >= len(_ACTION.findall(line))
 
 
 def _cells(row: Row, line: str) -> Iterator[Cell]:

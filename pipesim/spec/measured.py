@@ -7,11 +7,20 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from pipesim.spec.section import Section
-from pipesim.spec.values import Flag, number_between, one_of
+from pipesim.spec.values import CountOrZero, Flag, NonNegative, Text, number_between, one_of
 
 _MemoryKind = Annotated[
     Literal["allocated", "device", "unstated"], one_of("allocated", "device", "unstated")
 ]
+
+
+class Crash(Section):
+    """What an out-of-memory error says."""
+
+    rank: CountOrZero | None = Field(None, description="of the pipeline")
+    requested_gib: NonNegative | None = Field(None, description="the allocation that failed")
+    allocated_gib: NonNegative | None = Field(None, description="held by tensors before it")
+    capacity_gib: NonNegative | None = None
 
 
 class Measured(Section):
@@ -19,3 +28,5 @@ class Measured(Section):
     peak_memory_gib: Annotated[float, number_between(1e-3, 1e5)] | None = None
     memory_kind: _MemoryKind = Field("unstated", description="which counter was read")
     out_of_memory: Flag = False
+    crash: Crash | None = None
+    changed_since: tuple[Text, ...] = Field((), description="keys that the run had otherwise")

@@ -16,6 +16,9 @@ T = TypeVar("T")
 MAX_COUNT = 10**9
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WITH_UNIT = re.compile(r"\s*(\d{1,15}(?:\.\d{1,15})?) ?([a-zµ%/]{0,8})\s*")
+_NOT_IN_A_LINE = re.compile(
+    r"[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
 _SCALES = {"k": 1024, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "%": 0.01}
 
 
@@ -65,14 +68,19 @@ def flag(value: object) -> bool:
 def text(value: object) -> str:
     if not isinstance(value, str | numbers.Real) or not str(value).strip():
         raise ValueError(f"expected a name such as my-run, not {shown(value)}")
-    if len(str(value)) > 200 or not str(value).isprintable():
+    if len(str(value)) > 200 or not is_one_line(str(value)):
         raise ValueError(f"{shown(value)} is not one line of at most 200 characters; shorten it")
     return str(value).strip()
 
 
+def is_one_line(words: str) -> bool:
+    """Any space or joiner may be in it, but nothing that steers a terminal or reorders text."""
+    return not _NOT_IN_A_LINE.search(words)
+
+
 def choice(value: object, names: Iterable[str], aliases: dict[str, str] | None = None) -> str:
     """The name that `value` spells, in any letter case and with or without its hyphens."""
-    word = str(value).strip().lower().replace("_", "-").replace(" ", "-")
+    word = re.sub(r"[\s_\u2010-\u2015]", "-", str(value).strip().lower())
     word = (aliases or {}).get(word, word)
     known = {name.replace("-", ""): name for name in names}
     if (name := known.get(word.replace("-", ""))) is None:

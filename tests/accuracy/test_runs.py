@@ -63,3 +63,50 @@ def test_a_bad_table_names_its_line_and_column(tmp_path, text, message):
     with pytest.raises(InputError, match=message) as error:
         read(tmp_path, text)
     assert "runs.csv" in str(error.value)
+
+
+ROW = CLEAN.splitlines()[1]
+
+
+@pytest.mark.parametrize(
+    ("column", "key"),
+    [
+        ("micro_batch_size", "training.micro_batch"),
+        ("parallel_tp", "parallel.tp"),
+        ("chunks", "schedule.chunks"),
+        ("Tensor parallel size", "parallel.tp"),
+        ("VPP", "schedule.chunks"),
+    ],
+)
+def test_a_setting_under_another_name_is_not_ignored(tmp_path, column, key):
+    with pytest.raises(InputError, match=f"rename the column to {key}"):
+        read(tmp_path, f"{HEADER},{column}\n{ROW},2\n")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"id,{HEADER}\n#1,{ROW}\n#2,{ROW}\n# an older run,{ROW}\n",
+        f"No.,{HEADER}\n1,{ROW}\n2,{ROW}\n",
+        f"{HEADER}\n,,,,tokens,sequences,s,GiB\n{ROW}\n{ROW}\n",
+        f"{HEADER}\n{ROW}\n{ROW}\nTotal,,32,,,,7.824,123\n",
+        f'{HEADER},note\n{ROW},"two\nlines"\n{ROW},5" disk\n',
+    ],
+    ids=range(5),
+)
+def test_every_run_is_read_and_no_other_row(tmp_path, text):
+    assert [run.measured.step_time_s for run in read(tmp_path, text)] == [3.912, 3.912]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (f'{HEADER},note\n{ROW},"open\n{ROW},b\n', "line 2: has a quote that is not closed"),
+        (f'{HEADER},note\n{ROW},"open\n{ROW},"b"\n', "line 2: has a quote that is not closed"),
+        (f"{HEADER}\n,,,,,,ms,GiB\n{ROW}\n", "step_time_s: is not read in 'ms'"),
+    ],
+    ids=range(3),
+)
+def test_what_would_be_misread_is_refused(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, text)

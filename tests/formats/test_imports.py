@@ -74,7 +74,9 @@ def test_a_file_reads_the_same_however_it_is_saved(tmp_path, name):
 )
 def test_a_file_reads_the_same_however_it_is_typed(tmp_path, name, old, new):
     clean = read(tmp_path, name, SAMPLES[name])
-    assert read(tmp_path, name, re.sub(old, new, SAMPLES[name])).settings == clean.settings
+    found = read(tmp_path, name, re.sub(old, new, SAMPLES[name]))
+    assert found.settings | {"not_modelled": []} == clean.settings | {"not_modelled": []}
+    assert len(found.unmodelled) == len(clean.unmodelled)
 
 
 ODD = [

@@ -11,10 +11,10 @@ from pipesim.cli.console import (
     OutputOption,
     SetOption,
     deliver,
-    refuse_to_replace,
     warn,
 )
 from pipesim.errors import InputError, placed_in, shown
+from pipesim.files import claim
 from pipesim.formats.scenario_yaml import parse_changes
 
 
@@ -48,7 +48,7 @@ def command(
     """
     from pipesim.formats.imports import import_files
 
-    refuse_to_replace(output, *files)
+    claim(output)
     imported = import_files(files, parse_changes(changes or []), _parse_variables(variables or []))
     if not imported.missing or not (partial or imported.is_model_only):
         imported.scenario()

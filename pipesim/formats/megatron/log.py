@@ -7,8 +7,7 @@ import statistics
 from contextlib import suppress
 from pathlib import Path
 
-from pipesim.errors import InputError, placed_in
-from pipesim.files import read_text
+from pipesim.errors import InputError
 from pipesim.formats.imported import Imported, Measured, Undecided
 from pipesim.formats.megatron.arguments import Arguments
 from pipesim.formats.megatron.job import final_batch, read_job
@@ -35,11 +34,6 @@ COLOUR_CODE = re.compile(r"\x1b\[[0-9;]{0,20}m")
 
 def is_log(text: str) -> bool:
     return bool(_START.search(text)) or "elapsed time per iteration (" in text
-
-
-def read_log(path: Path, changes: Changes | None = None) -> Imported:
-    with placed_in(path):
-        return import_log(path, read_text(path, MAX_LOG_BYTES), changes)
 
 
 def import_log(path: Path, text: str, changes: Changes | None = None) -> Imported:

@@ -17,8 +17,9 @@ from pipesim.formats.megatron.arguments import Arguments
 from pipesim.formats.megatron.job import read_job
 from pipesim.formats.scenario_yaml import Changes
 from pipesim.formats.shell import unknown
-from pipesim.formats.shell.launcher import Launcher, slurm_environment
-from pipesim.formats.shell.script import MAX_SCRIPT_BYTES, Script
+from pipesim.formats.shell.launcher import Launcher
+from pipesim.formats.shell.script import Script
+from pipesim.formats.shell.syntax import MAX_SCRIPT_BYTES
 from pipesim.spec.profiles import Accelerator
 
 _SIGNATURE = {"num_layers", "hidden_size", "seq_length", "micro_batch_size"} | {
@@ -40,13 +41,14 @@ def import_script(
         _read_launch(imported, listed, {})
         return imported
     imported = Imported(path, "a Megatron launch script", changes)
-    environment = slurm_environment(text)
-    script = Script(path, variables or {}, _is_launch).follow(text, environment)
+    script = Script(path, variables or {}, _is_launch).follow(text)
     words = _launch_words(script)
-    arguments = _read_launch(imported, words, environment)
+    arguments = _read_launch(
+        imported, words, (script.commands or [script.command(words)])[0].environment
+    )
     _note_gaps(imported, script, arguments)
     with suppress(InputError):  # again, to learn which of the script's defaults mattered
-        wary = Script(path, variables or {}, _is_launch, wary=True).follow(text, environment)
+        wary = Script(path, variables or {}, _is_launch, wary=True).follow(text)
         _note_defaults(imported, arguments, Arguments.of_words(_launch_words(wary)))
     return imported
 

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import gzip
 import json
-import os
 import re
 import statistics
-import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipesim.errors import InputError, placed_in
-from pipesim.files import read_text
+from pipesim.files import exists, is_file, is_folder, read_start, read_text
 from pipesim.formats.imported import Imported, Measured
 from pipesim.formats.keys import Keys
 from pipesim.formats.profiler.passes import DeviceTrace, Timed
@@ -48,14 +45,10 @@ class _Device:
 
 
 def is_trace(path: Path) -> bool:
-    if os.path.isdir(path):
-        return not os.path.exists(path / "config.json")
-    with suppress(OSError, ValueError):
-        if path.is_file():
-            with path.open("rb") as file:
-                start = file.read(_SNIFFED_BYTES).replace(b"\0", b"")
-            return _is_packed(path) or b'"traceEvents"' in start or b'"distributedInfo"' in start
-    return False
+    if is_folder(path):
+        return not exists(path / "config.json")
+    start = read_start(path, _SNIFFED_BYTES) if is_file(path) else ""
+    return '"traceEvents"' in start or '"distributedInfo"' in start
 
 
 def import_traces(paths: Sequence[Path], changes: Changes | None = None) -> Imported:
@@ -90,7 +83,7 @@ def import_traces(paths: Sequence[Path], changes: Changes | None = None) -> Impo
 
 
 def _files(paths: Sequence[Path]) -> list[Path]:
-    if len(paths) == 1 and os.path.isfile(paths[0]):
+    if len(paths) == 1 and is_file(paths[0]):
         before, *after = re.split(r"(?i)(?<=rank)[-_]?\d+", paths[0].name, maxsplit=1)
         if after:
             sibling = re.compile(re.escape(before) + r"[-_]?\d+" + re.escape(after[0]))
@@ -98,7 +91,7 @@ def _files(paths: Sequence[Path]) -> list[Path]:
     found = [
         file
         for path in paths
-        for file in (sorted(path.glob("*.json*")) if os.path.isdir(path) else [path])
+        for file in (sorted(path.glob("*.json*")) if is_folder(path) else [path])
     ]
     if not found:
         raise InputError("is a folder with no config.json and no traces; name a file in it")
@@ -120,20 +113,11 @@ def _read_device(path: Path) -> _Device:
         )
 
 
-def _is_packed(path: Path) -> bool:
-    return path.name.lower().endswith(".json.gz")
-
-
 def _load(path: Path) -> Any:
-    text = "" if _is_packed(path) else read_text(path, MAX_TRACE_BYTES)
+    text = read_text(path, MAX_TRACE_BYTES)
     try:
-        if _is_packed(path):
-            with gzip.open(path, "rt", encoding="utf-8", errors="replace") as file:
-                text = file.read(MAX_TRACE_BYTES + 1)
-        if len(text) > MAX_TRACE_BYTES:
-            raise ValueError(f"past the limit of {MAX_TRACE_BYTES:,} bytes")
         return json.loads(text, strict=False)
-    except (ValueError, RecursionError, OSError, EOFError, zlib.error) as error:
+    except (ValueError, RecursionError) as error:
         problem = f"is not a whole trace ({str(error)[:100]}); export it again, of one step"
         raise InputError(problem) from None
 

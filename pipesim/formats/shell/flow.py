@@ -1,4 +1,4 @@
-"""Follows a script's branches, loops and assignments.
+"""Follows a script's branches, loops and subshells.
 
 Where a condition is unknown both branches are followed, and what they disagree on is unknown.
 """
@@ -16,7 +16,7 @@ from tree_sitter import Node
 from pipesim.errors import InputError
 from pipesim.formats.shell import unknown
 from pipesim.formats.shell.conditions import Condition, Truth, any_of, matches, negated
-from pipesim.formats.shell.unknown import Value
+from pipesim.formats.shell.variables import Variables
 from pipesim.formats.shell.words import MAX_ITEMS, STEP_WORK, Words, source_of
 
 # Set after a `return` or `break` under an unknown condition, which puts what follows in doubt.
@@ -38,13 +38,13 @@ class Flow:
     def __init__(self, words: Words, run_command: Callable[[Node], Truth]) -> None:
         self.words = words
         self.functions: dict[str, Node] = {}
-        self.shadowed: list[dict[str, Value]] = []  # by `local`, in each running function
+        self.variables = Variables(words)
         self.doubts = 0  # unknown conditions around the current statement
         self._handlers: dict[str, Callable[[Node], Truth]] = {
             "command": run_command,
-            "variable_assignment": self._assign,
-            "declaration_command": self._declare,
-            "unset_command": self._unset,
+            "variable_assignment": self.variables.assign,
+            "declaration_command": self.variables.declare,
+            "unset_command": self.variables.unset,
             "function_definition": self._define,
             "test_command": self._test,
             "negated_command": lambda node: negated(self.run_all(node.children)),
@@ -55,6 +55,7 @@ class Flow:
             "c_style_for_statement": self._counting_for,
             "while_statement": self._while,
             "subshell": lambda node: self.isolated(lambda: self.run_all(node.children)),
+            "pipeline": self._pipeline,
             "ERROR": self._unparsed,
         }
 
@@ -76,7 +77,8 @@ class Flow:
                 self.words.variables[MAY_HAVE_LEFT] = doubt
                 return unknown.derived(*doubt)
             if node.is_named and node.type != "comment" and not node.type.endswith("_redirect"):
-                truth = self.run(node)
+                in_background = node.next_sibling and node.next_sibling.type == "&"
+                truth = self.isolated(partial(self.run, node)) if in_background else self.run(node)
         return truth
 
     def branch(
@@ -106,62 +108,6 @@ class Flow:
                 self.words.assign(name, unknown.either(one, other, truth))
         return truths.pop() if len(truths) == 1 else truth
 
-    def _assign(self, node: Node) -> Truth:
-        target, given = node.child_by_field_name("name"), node.child_by_field_name("value")
-        if target is None:
-            return True
-        name = source_of(target).partition("[")[0]
-        if name in self.words.tables:
-            return self._assign_keyed(name, target.child_by_field_name("index"), given)
-        before = self.words.pinned.get(name, self.words.variables.get(name))
-        items = (before,) if isinstance(before, str) else before or ()
-        appends = any(child.type == "+=" for child in node.children)
-        if given is not None and given.type == "array":
-            self.words.assign(name, items * appends + tuple(self.words.split(given.named_children)))
-            return True
-        text, position = self.words.text(given), "0"
-        if index := target.child_by_field_name("index"):
-            position = self.words.calculate(self.words.text(index))
-        if not position.isdecimal() or int(position) > len(items):
-            self.words.assign(name, unknown.derived(position))
-            return True
-        at = int(position)
-        changed = (*items[:at], "".join(items[at : at + 1]) * appends + text, *items[at + 1 :])
-        self.words.assign(name, changed if index or isinstance(before, tuple) else changed[0])
-        return True
-
-    def _declare(self, node: Node) -> Truth:
-        options = [source_of(child) for child in node.children if child.type == "word"]
-        is_local = node.children[0].type in ("local", "declare") and "-g" not in options
-        for child in node.named_children:
-            if child.type not in ("variable_name", "variable_assignment"):
-                continue
-            name = source_of(child.child_by_field_name("name") or child)
-            if is_local and self.shadowed:
-                self.shadowed[-1].setdefault(name, self.words.get(name))
-                if child.type == "variable_name":
-                    self.words.assign(name, "")
-            if "-A" in options:
-                self.words.tables.add(name)
-            self.run(child)
-        return True
-
-    def _assign_keyed(self, name: str, index: Node | None, given: Node | None) -> Truth:
-        """An associative array is one variable for each of its keys."""
-        if index:
-            entries = [f"[{self.words.text(index)}]={self.words.text(given)}"]
-        else:
-            entries = [self.words.text(item) for item in given.named_children] if given else []
-        for key, _, value in (entry.partition("=") for entry in entries):
-            self.words.assign(name + key, value)
-        return True
-
-    def _unset(self, node: Node) -> Truth:
-        for name in self.words.split(node.named_children):
-            if name.isidentifier():
-                self.words.assign(name, "")
-        return True
-
     def _define(self, node: Node) -> Truth:
         name, body = node.child_by_field_name("name"), node.child_by_field_name("body")
         if name and body:
@@ -183,11 +129,11 @@ class Flow:
         value = self.words.calculate(expression)
         return value != "0" if unknown.is_known(value) else value
 
-    def _list(self, node: Node) -> Truth:
-        left, right = node.children[0], node.children[-1]
+    def _list(self, node: Node, run_last: Callable[[Node], Truth] | None = None) -> Truth:
+        left, right = self.run(node.children[0]), partial(run_last or self.run, node.children[-1])
         if any(child.type == "&&" for child in node.children):
-            return self.branch(self.run(left), lambda: self.run(right), lambda: False)
-        return self.branch(self.run(left), lambda: True, lambda: self.run(right))
+            return self.branch(left, right, lambda: False)
+        return self.branch(left, lambda: True, right)
 
     def _if(self, parts: Sequence[Node]) -> Truth:
         """`parts` are a condition, `then`, a body, and the clauses that follow."""
@@ -270,15 +216,28 @@ class Flow:
         self.words.variables.pop(MAY_HAVE_LEFT, None)
         return True
 
+    def _pipeline(self, node: Node) -> Truth:
+        """Each step runs in a subshell."""
+        first, *others = node.named_children
+        body = first.child_by_field_name("body") if first.type == "redirected_statement" else None
+
+        def piped(step: Node) -> Truth:
+            return [self.isolated(partial(self.run, each)) for each in (step, *others)][-1]
+
+        # The parser takes `a && b 2>&1 | c` for `(a && b) | c`.
+        return self._list(body, piped) if body and body.type == "list" else piped(first)
+
     def isolated(self, run: Callable[[], Truth]) -> Truth:
-        """As in a subshell, whose assignments and exits stay inside it."""
-        before = self.words.variables
-        self.words.spend(len(before))
-        self.words.variables = dict(before)
-        with suppress(Jump):
-            run()
-        self.words.variables = before
-        return unknown.derived()
+        """As in a subshell, whose assignments, functions and exits stay inside it."""
+        before = (self.words.variables, self.functions)
+        self.words.spend(sum(map(len, before)))
+        self.words.variables, self.functions = dict(before[0]), dict(before[1])
+        try:
+            with suppress(Jump):
+                return run()
+            return unknown.derived()
+        finally:
+            self.words.variables, self.functions = before
 
     def _unparsed(self, node: Node) -> Truth:
         if re.search(r"\w=|--\w", source_of(node)):

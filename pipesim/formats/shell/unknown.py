@@ -53,6 +53,16 @@ def plain(text: str) -> str:
     return _RESERVED.sub("", _MARK.sub("", text))
 
 
+def after_last(text: str) -> str:
+    """The known end of the text."""
+    return _RESERVED.split(text)[-1]
+
+
+def filled(text: str, stand_in: str) -> str:
+    """The text with `stand_in` for each run of unknown parts."""
+    return re.sub(f"(?:{_MARK.pattern}|{_DERIVED})+", stand_in, text)
+
+
 def if_unset_is_empty(text: str) -> str:
     return text if _DERIVED in text else _MARK.sub("", text)
 

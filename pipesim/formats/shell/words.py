@@ -27,6 +27,11 @@ def source_of(node: Node) -> str:
     return (node.text or b"").decode(errors="replace")
 
 
+def redirects_of(command: Node) -> list[Node]:
+    found = command.parent.children_by_field_name("redirect") if command.parent else []
+    return found + [inner for outer in found for inner in outer.children_by_field_name("redirect")]
+
+
 class Words:
     """The variables of a script, and what its words expand to.
 
@@ -35,7 +40,7 @@ class Words:
     """
 
     def __init__(
-        self, pinned: Mapping[str, str], wary: bool, output_of: Callable[[Node], str]
+        self, pinned: Mapping[str, str], wary: bool, output_of: Callable[[Node, Words], str]
     ) -> None:
         given = {int(name): value for name, value in pinned.items() if name.isdecimal()}
         numbers = range(1, max(given, default=0) + 1)
@@ -106,6 +111,13 @@ class Words:
                 words += parts if is_quoted else filter(None, parts)
         return words
 
+    def of_command(self, node: Node) -> list[str]:
+        parts = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]
+        parts += [child for child in node.children if child.type == "ERROR"]
+        for redirect in redirects_of(node):  # the parser takes words after `2>&1` for its own
+            parts += redirect.children_by_field_name("destination")[1:]
+        return self.split(parts)
+
     def text(self, node: Node | None) -> str:
         """The word in one piece, as on the right of an assignment."""
         return "" if node is None else self._expand(node, split=False).replace(_BREAK, " ")
@@ -152,7 +164,10 @@ class Words:
 
     def _substitute(self, node: Node) -> str:
         if node.type == "command_substitution":
-            return self._output_of(node)
+            outer, self.variables = self.variables, dict(self.variables)  # it runs in a subshell
+            self.spend(len(outer))
+            printed, self.variables = self._output_of(node, self), outer
+            return printed
         if node.type == "arithmetic_expansion":
             opening = (node.children[0].end_byte - node.start_byte) if node.children else 0
             brackets = 1 if source_of(node).endswith("]") else 2

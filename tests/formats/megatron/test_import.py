@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from pipesim.errors import InputError
-from pipesim.formats.megatron.log import import_log, read_log
+from pipesim.formats.imports import import_files
+from pipesim.formats.megatron.log import import_log
 from pipesim.formats.megatron.script import import_script
 
 DATA = Path(__file__).parents[2] / "data" / "imports"
@@ -170,7 +171,7 @@ def test_settings_that_are_not_modelled_are_listed():
 
 
 def test_a_log_gives_its_job_and_its_measurements():
-    found = read_log(DATA / "run.log", H100)
+    found = import_files([DATA / "run.log"], H100)
     job = found.scenario().jobs[0]
     assert (job.schedule, job.shape.chunks, job.shape.microbatches) == ("interleaved", 2, 16)
     assert (job.work.model.vocab, job.work.model.kv_heads, job.work.dp) == (32256, 16, 2)
@@ -187,7 +188,7 @@ def test_a_log_with_prefixes_colours_and_a_restart():
     marked = "".join(
         f"[default0]: \x1b[32m{line}\x1b[0m\n" for line in (earlier + text).splitlines()
     )
-    found, clean = import_log(Path("log"), marked, H100), read_log(DATA / "run.log", H100)
+    found, clean = import_log(Path("log"), marked, H100), import_files([DATA / "run.log"], H100)
     assert (found.settings, found.measured) == (clean.settings, clean.measured)
 
 

@@ -17,7 +17,7 @@ needs_bash = pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 
 
 def words_of(text, path=Path("job.sh"), **pinned):
-    script = Script(path, pinned, lambda words: words[0] == "show").follow(text, {})
+    script = Script(path, pinned, lambda words: words[0] == "show").follow(text)
     return [word for command in script.commands for word in command.words[1:]]
 
 
@@ -58,6 +58,9 @@ SCRIPTS = [
     "export C='show a'; N=2; eval \"$C \\$N\"; bash -c '$C b' 2>&1 | cat; show c 2>&1 d",
     'while [ $# -gt 0 ]; do A=$1; shift; done; show ${A:-none} ${1:-first} "$@"',
     "show a; exit 0; show b",
+    "PP=2; echo | PP=4; PP=8 | cat; PP=16 & wait; echo | { PP=32; }; show $PP",
+    "declare -i N=2; N+=3; M=2; M+=3; show $N $M; N=N*2; show $N; declare +i N; N+=1; show $N",
+    "f() { local -i N=1; N+=1; show $N; }; N=1; f; N+=1; show $N; declare -u U=a; show $U",
     "N=A; A=5; show ${!N}; cat <<EOF >/dev/null\nshow no\nEOF\nshow yes",
     'declare -A T=([small]=12 [large]=32); T[huge]=80; S=large; show ${T[$S]} "${T[huge]}"',
 ]
