@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import sys
 from collections.abc import Callable, Sequence
 from typing import Annotated
@@ -26,7 +25,9 @@ from pipesim.cli.commands import (
     verify,
 )
 from pipesim.cli.console import BAD_INPUT
+from pipesim.cli.streams import checked_streams
 from pipesim.errors import InputError
+from pipesim.files import guarding_inputs
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.command,
@@ -79,11 +80,9 @@ def _options(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # a console that lacks × still gets the rest
-            stream.reconfigure(errors="replace")
-    try:
-        build_app()(arguments, prog_name="pipesim")
-    except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(BAD_INPUT)
+    with checked_streams(), guarding_inputs():
+        try:
+            build_app()(arguments, prog_name="pipesim")
+        except InputError as error:
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(BAD_INPUT)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pipesim.errors import InputError, placed_in, shown
-from pipesim.files import read_text
+from pipesim.files import exists, is_folder, locate, read_text, require_unsealed
 from pipesim.formats.hf_families import FAMILIES, LATENT, SAME_LAYERS, SIZES, Family
 from pipesim.formats.json_text import parse_json
 from pipesim.formats.keys import ABSENT, Keys
@@ -20,24 +19,25 @@ _MAY_BE_ZERO = ("experts", "shared_experts", "dense_layers", "query_rank", "slid
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}")
 
 
-def model_settings(reference: str, folder: Path) -> dict[str, Any]:
-    """The model mapping for a scenario's `model:`. Its `source` says what the count leaves out."""
+def model_settings(reference: str, folder: Path) -> tuple[dict[str, Any], list[str]]:
+    """The model mapping for a scenario's `model:`, and what it leaves out."""
     path = _find_config(reference, folder)
     with placed_in(path):
         model, left_out = read_config(read_text(path))
     source = "; without ".join([f"Hugging Face config {reference}", *left_out])
-    return {"name": _name(reference), "source": source} | model
+    return {"name": _name(reference), "source": source} | model, left_out
 
 
 def _find_config(reference: str, folder: Path) -> Path:
-    path = folder / os.path.expanduser(reference)
-    if os.path.isdir(path):
+    path = locate(reference, folder)
+    if is_folder(path):
         return path / "config.json"
-    is_local = os.path.exists(path) or reference.lower().endswith(".json")
+    is_local = exists(path) or reference.lower().endswith(".json")
     return path if is_local or not _HUB_ID.fullmatch(reference) else _download(reference)
 
 
 def _download(hub_id: str) -> Path:
+    require_unsealed(hub_id)
     try:
         from huggingface_hub import hf_hub_download
     except ImportError:

@@ -22,7 +22,7 @@ SIZES = {"num_hidden_layers": 4, "hidden_size": 96, "num_attention_heads": 8, "v
 def read(tmp_path):
     def model(config):
         (tmp_path / "config.json").write_text(json.dumps(config))
-        return Model.parse(model_settings("config.json", tmp_path))
+        return Model.parse(model_settings("config.json", tmp_path)[0])
 
     return model
 

@@ -45,7 +45,11 @@ def test_only_pictures_of_an_earlier_report_are_removed(tmp_path, png):
     (tmp_path / "timeline-kept.png").write_bytes((tmp_path / "timeline-old.png").read_bytes())
     (tmp_path / "timeline-mine.png").write_bytes(png)
     write_folder(tmp_path, {"bubble.png": png})
-    assert set(contents(tmp_path)) == {"bubble.png", "timeline-kept.png", "timeline-mine.png"}
+    assert set(contents(tmp_path)) - {".pipesim-report.json"} == {
+        "bubble.png",
+        "timeline-kept.png",
+        "timeline-mine.png",
+    }
     assert (imread(tmp_path / "bubble.png") == imread(io.BytesIO(png))).all()
 
 

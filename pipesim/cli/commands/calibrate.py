@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pipesim.cli.console import JsonOption, SetOption, console, print_json, refuse_to_replace, warn
+from pipesim.cli.console import JsonOption, SetOption, console, print_json, warn
 from pipesim.cli.tables import print_item, print_table
-from pipesim.files import write_text
+from pipesim.files import claim, write_text
 from pipesim.formats.scenario_yaml import parse_changes
 from pipesim.formats.yaml_text import dump_yaml
 from pipesim.report.table import column
@@ -38,7 +38,7 @@ def command(
 
     settings = parse_changes(changes or [])
     measured = [run for path in runs for run in read_runs(path, settings)]
-    refuse_to_replace(output, *runs)
+    claim(output)
     calibrated = calibrate(measured)
     for warning in [warning for run in measured for warning in run.warnings] + _doubts(calibrated):
         warn(warning)

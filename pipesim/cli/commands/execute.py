@@ -16,6 +16,7 @@ from pipesim.cli.console import (
     warn,
 )
 from pipesim.formats.scenario_yaml import load_scenario, parse_changes
+from pipesim.report.folder import claim_report, default_folder, json_text, write_folder
 from pipesim.units import format_count, format_seconds
 
 if TYPE_CHECKING:
@@ -49,6 +50,8 @@ def command(
 
     loaded = load_scenario(scenario, parse_changes(changes or []))
     timed = _should_time(timed, loaded.jobs[0].shape.ranks)
+    folder = out or default_folder(f"{loaded.name}-execute")
+    claim_report(folder if timed or out else None, "execute")
     try:
         run = execute_scenario(
             loaded, timed=timed, source=source, repeats=repeats, timeout_s=timeout
@@ -65,7 +68,7 @@ def command(
     if not as_json:
         _show(run)
     if run.timing or out:
-        print(f"Wrote {_write(run, out)}", file=sys.stderr)
+        print(f"Wrote {_write(run, folder)}", file=sys.stderr)
     if as_json:
         print_json(run.to_dict())
     if not run.passed:
@@ -83,11 +86,9 @@ def _should_time(wanted: bool | None, ranks: int) -> bool:
     return wanted is not False
 
 
-def _write(run: RealRun, out: Path | None) -> Path:
+def _write(run: RealRun, folder: Path) -> Path:
     from pipesim.report.accuracy.clocked import measured_plot
-    from pipesim.report.folder import default_folder, json_text, write_folder
 
-    folder = out or default_folder(f"{run.name}-execute")
     pictures = {"measured.png": measured_plot(run.timing)} if run.timing else {}
     write_folder(folder, {"execute.json": json_text(run.to_dict()), **pictures})
     return folder

@@ -13,10 +13,9 @@ from pipesim.cli.console import (
     ScenarioArgument,
     SetOption,
     deliver,
-    refuse_to_replace,
     warn,
 )
-from pipesim.files import write_text
+from pipesim.files import claim, write_companion
 from pipesim.formats.exports import FORMATS, export
 from pipesim.formats.scenario_yaml import load_scenario, parse_changes
 
@@ -40,13 +39,14 @@ def command(
     if output and to_file:
         csv_file = output.parent / f"{output.stem}.schedule.csv"
     loaded = load_scenario(scenario, parse_changes(changes or []))
-    refuse_to_replace(output, loaded.file)
+    claim(output)
     exported = export(loaded, to, schedule, str(csv_file))
     for warning in exported.warnings:
         warn(warning)
-    if exported.schedule_csv and to_file:
-        write_text(csv_file, exported.schedule_csv)
+    text = exported.text
+    if exported.schedule_csv and output and to_file:
+        text += write_companion(csv_file, exported.schedule_csv, named_in=output)
         print(f"wrote the schedule to {csv_file}", file=sys.stderr)
     elif exported.schedule_csv:
         warn(f"these settings load {csv_file}; -o FILE writes both files, as does --to torch-csv")
-    deliver(exported.text, output, exported.to_dict() if as_json else None)
+    deliver(text, output, exported.to_dict() if as_json else None)

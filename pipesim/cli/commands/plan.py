@@ -13,14 +13,13 @@ from pipesim.cli.console import (
     SetOption,
     console,
     print_json,
-    refuse_to_replace,
     warn,
 )
 from pipesim.cli.tables import print_heading, print_item, print_table
-from pipesim.files import write_text
-from pipesim.formats.scenario_yaml import dump_scenario, parse_changes
+from pipesim.files import claim, write_text
+from pipesim.formats.scenario_yaml import dump_scenario, parse_changes, read_draft
 from pipesim.report import words
-from pipesim.report.folder import default_folder, write_folder
+from pipesim.report.folder import claim_report, default_folder, write_folder
 from pipesim.report.heading import plan_heading
 
 if TYPE_CHECKING:
@@ -60,20 +59,25 @@ def command(
     """
     from pipesim.report.plan.words import verdict
     from pipesim.search.planner import plan
+    from pipesim.search.sweep import name_of
 
-    refuse_to_replace(output, scenario)
     fixed, budget = parse_changes(changes or []), cast(float, tokens)  # `plan` reads such text
-    plans = plan(scenario, fixed, top=top, tokens=budget, any_framework=any_framework)
+    draft, folder = read_draft(scenario, fixed), None
+    if not no_report and (out or not as_json):  # scripts that want figures do not wait for plots
+        folder = out or default_folder(f"{name_of(draft)}-plan")
+    claim(output)
+    claim_report(folder, "plan")
+    plans = plan(draft, top=top, tokens=budget, any_framework=any_framework)
     for warning in dict.fromkeys(words.warnings([each.result for each in plans.plans])):
         warn(warning)
     written = []
     if output and plans.plans:
         write_text(output, dump_scenario(plans[0].scenario))
         written.append(f"Best plan: {output}")
-    if not no_report and (out or not as_json):  # scripts that want figures do not wait for plots
+    if folder:
         from pipesim.report.plan.files import plan_files
 
-        write_folder(folder := out or default_folder(f"{plans.name}-plan"), plan_files(plans))
+        write_folder(folder, plan_files(plans))
         written.append(f"Report: {folder / 'report.html'}")
     if as_json:
         print_json(plans.to_dict())

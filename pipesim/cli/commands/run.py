@@ -22,7 +22,7 @@ from pipesim.cli.tables import print_heading, print_item, print_table
 from pipesim.formats.scenario_yaml import parse_changes
 from pipesim.report import words
 from pipesim.report.findings import Findings
-from pipesim.report.folder import default_folder, write_folder
+from pipesim.report.folder import claim_report, default_folder, write_folder
 from pipesim.report.heading import run_heading
 from pipesim.report.run.table import run_table
 
@@ -50,11 +50,12 @@ def command(
 ) -> None:
     """Simulate, verify and compare schedules, and write the report."""
     loaded = load(scenario, parse_changes(changes or []))
+    folder = None if no_report else out or default_folder(loaded.name)
+    claim_report(folder, "run", (job.label for job in loaded.jobs))
     results = simulate(loaded).results
     for warning in words.warnings(results):
         warn(warning)
     findings = Findings(loaded, results)
-    folder = None if no_report else out or default_folder(loaded.name)
     if folder:
         from pipesim.report.run.files import run_files, run_pictures
         from pipesim.search.workers import meanwhile

@@ -19,7 +19,7 @@ from pipesim.cli.console import (
 )
 from pipesim.cli.tables import print_item, print_table
 from pipesim.formats.scenario_yaml import parse_changes, read_draft
-from pipesim.report.folder import default_folder, write_folder
+from pipesim.report.folder import claim_report, default_folder, write_folder
 from pipesim.sim.timeline import Engine
 
 INTERRUPTED = 130
@@ -66,6 +66,7 @@ def command(
     grid, fixed = parse_vary(vary or []), parse_changes(changes or [])
     name = name_of(read_draft(scenario, fixed))
     folder = None if no_report else out or default_folder(f"{name}-sweep")
+    claim_report(folder, "sweep", grid)
     with _progress(is_saved=folder is not None) as progress:
         found = sweep(
             scenario,

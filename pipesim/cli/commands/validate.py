@@ -58,12 +58,14 @@ def command(
     from pipesim.accuracy.runs import PUBLISHED_RUNS, read_runs
     from pipesim.report.accuracy.published import accuracy_plot
     from pipesim.report.csv_text import csv_text
-    from pipesim.report.folder import json_text, write_folder
+    from pipesim.report.folder import claim_report, json_text, write_folder
 
     settings = parse_changes(changes or [])
     if calibration:
         settings["calibration"] = str(calibration.absolute())
-    predictions = _predict(read_runs(runs or PUBLISHED_RUNS, settings), quick, workers)
+    measured = read_runs(runs or PUBLISHED_RUNS, settings)
+    claim_report(None if no_report else out, "validate")
+    predictions = _predict(measured, quick, workers)
     document = _document(predictions)
     if not no_report:
         tables = {

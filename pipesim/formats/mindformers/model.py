@@ -6,12 +6,11 @@ differently, so both are read through the Hugging Face families.
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Any
 
 from pipesim.errors import placed_in, shown
-from pipesim.files import read_text
+from pipesim.files import is_file, read_text
 from pipesim.formats.hf import read_family
 from pipesim.formats.hf_families import FAMILIES, SIZES, Family, Rule
 from pipesim.formats.imported import Undecided
@@ -91,7 +90,7 @@ def _pretrained_config(file: Keys, folder: Path, own: Keys) -> dict[str, Any]:
     """The Hugging Face config that `model_config` changes, if the file names one."""
     if not (name := str(file.get("pretrained_model_dir", ""))):
         return {}
-    if os.path.isfile(path := folder / name / "config.json"):
+    if is_file(path := folder / name / "config.json"):
         with placed_in(path):
             return Keys(parse_json(read_text(path))).entries
     if "model_type" in own and all(_SPELLINGS[size] in own for size in SIZES):

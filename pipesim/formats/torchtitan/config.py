@@ -9,6 +9,7 @@ import tomllib
 from pathlib import Path
 
 from pipesim.errors import InputError, shown, suggest
+from pipesim.files import is_file
 from pipesim.formats.imported import Imported, Undecided
 from pipesim.formats.keys import Keys
 from pipesim.formats.rows import Row, read_rows, switch
@@ -207,7 +208,7 @@ class Config:
             return self._name if is_fixed else {"name": self._name, "chunks": self._chunks()}
         folder = self._imported.file.parent
         for place in (Path(csv), folder / csv, folder / os.path.basename(csv)):
-            if os.path.isfile(place):
+            if is_file(place):
                 return {"csv": os.path.abspath(place)}
         raise Undecided(f"its schedule file {shown(csv)} is not here; give it as {{csv: PATH}}")
 
