@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from pipesim.report.findings import memory_use
 from pipesim.report.heading import setting
@@ -16,7 +16,7 @@ def settings(job: Job) -> dict[str, str]:
     work = job.work
     common = {"Optimizer": "all ranks step together" if job.sync_optimizer else "ranks step alone"}
     if not isinstance(work, Workload):
-        given = {key.replace("_", " "): _numbers(value) for key, value in work}
+        given = {key.replace("_", " "): _numbers(v) for key, v in work if v is not None}
         return {"Costs, as given": "; ".join(f"{k} {v}" for k, v in given.items()), **common}
     model, device = work.model, work.accelerator
     switches = {
@@ -27,6 +27,22 @@ def settings(job: Job) -> dict[str, str]:
         f"{work.gradient_dtype} gradients": work.gradient_dtype is not None,
         f"{work.moment_dtype} moments": work.moment_dtype != "fp32",
         f"{work.offload:.0%} of activations offloaded": work.offload > 0,
+        f"{work.fp8_recipe} FP8": work.dtype == "fp8",
+        f"{work.cp_kind} context parallelism": work.cp > 1,
+        f"CUDA graphs for {'+'.join(work.cuda_graphs)}": work.cuda_graphs,
+        f"{'+'.join(work.recompute_modules)} recomputed": work.recompute_modules,
+        f"{'+'.join(work.offload_modules)} offloaded": work.offload_modules,
+        f"{work.optimizer} on the host": work.offload_optimizer,
+        "Muon": work.optimizer == "muon",
+        "torch.compile": work.compile,
+    }
+    experts = {
+        f"{model.top_k} of {model.experts} a token, etp {work.expert_tp}": True,
+        f"{work.dispatcher} dispatcher": True,
+        "traffic overlapped": work.ep_overlap,
+        "one product an expert": not work.grouped_gemm,
+        f"capacity {work.expert_capacity}": work.expert_capacity,
+        "padded": work.expert_padding,
     }
     return {
         "Job": setting(job),
@@ -35,15 +51,14 @@ def settings(job: Job) -> dict[str, str]:
         f"{device.memory_gb_per_s:,g} GB/s",
         "Links": f"{device.link_gb_per_s:,g} GB/s within a node of {work.devices_per_node}, "
         f"{work.network_gbit:,g} Gbit/s a device between nodes",
-        "Framework": ", ".join(
-            [
-                job.framework.name,
-                f"ZeRO-{work.zero}",
-                *(name for name, on in switches.items() if on),
-            ]
-        ),
+        "Framework": _those_on({job.framework.name: True, f"ZeRO-{work.zero}": True} | switches),
+        **({"Experts": _those_on(experts)} if model.experts else {}),
         **common,
     }
+
+
+def _those_on(switches: Mapping[str, object]) -> str:
+    return ", ".join(name for name, is_on in switches.items() if is_on)
 
 
 def schedule_assumptions(labels: Sequence[str], results: Sequence[Result]) -> Table:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipesim.graph.tasks import Kind
+from pipesim.graph.tasks import IS_WORK, Kind
 from pipesim.report import palette
 from pipesim.report.blocks import LOOKS
 from pipesim.report.findings import memory_unit
@@ -65,7 +65,7 @@ def work_bars(result: Result) -> list[Bar]:
         segments = (
             Segment(look.title, look.colour, seconds[kind], format_seconds(seconds[kind]))
             for kind, look in LOOKS.items()
-            if look.track == 0 and kind != Kind.EXCHANGE_TIED
+            if IS_WORK[kind]
         )
         note = f"{result.timeline.busy_s[rank] / step_s:.0%} busy"
         note = ", ".join(filter(None, [note, contents(result, rank)]))
@@ -77,9 +77,10 @@ def contents(result: Result, rank: int) -> str:
     """What of the model a rank holds."""
     if not (work := result.workload):
         return ""
-    stages, last = result.job.stages_of(rank), len(result.job.placement) - 1
+    stages, last = result.job.held_by(rank), len(result.job.placement) - 1
     layers = format_count(sum(work.layers_per_stage[stage] for stage in stages), "layer")
-    return layers + " + embedding" * (0 in stages) + " + head" * (last in stages)
+    head = " + head" * (last in stages and not result.job.shape.vocab_parallel)
+    return layers + " + embedding" * (0 in stages) + head
 
 
 def memory_bars(result: Result) -> list[Bar]:

@@ -15,7 +15,7 @@ import numpy as np
 from pipesim.graph.tasks import HAS_MICROBATCH, IS_PASS, Kind
 from pipesim.report import palette
 from pipesim.report.bars import memory_bars, work_bars
-from pipesim.report.blocks import LOOKS, TRACKS, Blocks, block_legend, blocks_of, stage_colours
+from pipesim.report.blocks import LOOKS, TRACKS, Blocks, block_legend, blocks_of, shade_colours
 from pipesim.report.findings import memory_unit
 from pipesim.sim.result import Result
 
@@ -26,6 +26,8 @@ _TASK_TITLES = {kind: look.title for kind, look in LOOKS.items()} | {
     Kind.SEND_GRADIENT: "send of gradients",
     Kind.REDUCE: "gradient reduction",
     Kind.GATHER: "gather of weights",
+    Kind.BROADCAST_OUTPUT: "broadcast of the last stage's output",
+    Kind.SUM_VOCAB: "sum over the vocabulary",
 }
 
 
@@ -50,13 +52,15 @@ def _data(result: Result, blocks: Blocks) -> dict[str, Any]:
         "kind": blocks.kind,
         "stage": blocks.stage,
         "microbatch": blocks.microbatch,
+        "piece": blocks.piece,
+        "shade": blocks.shade,
         "critical": blocks.critical,
         "start": start,
         "length": end - start,
         "during": np.rint(during / level),
         "after": np.rint(after / level),
     }
-    colours = stage_colours(result.job.placement)
+    colours = shade_colours(blocks.shade.max() + 1)
     return {
         "columns": list(columns),
         "packed": _packed(np.array(list(columns.values()), dtype=np.int64)),
@@ -66,6 +70,7 @@ def _data(result: Result, blocks: Blocks) -> dict[str, Any]:
         "idleMemory": idle,
         "limits": [memory.cost.capacity_bytes for memory in result.memory],
         "fullestRank": result.fullest_rank,
+        "pieces": result.job.shape.splits,
         "tracks": TRACKS,
         "titles": [_TASK_TITLES.get(kind) for kind in Kind],
         "isPass": IS_PASS.tolist(),
@@ -85,9 +90,9 @@ def _memory(result: Result, blocks: Blocks) -> tuple[np.ndarray, np.ndarray, lis
         growth = (1 + memory.cost.fragmentation) / unit
         computing = (blocks.rank == rank) & (blocks.track == 0)
         passes = computing & IS_PASS[blocks.kind]
-        during[computing] = after[computing] = base
-        during[passes] += growth * memory.during
-        after[passes] += growth * memory.after
+        left = np.append(0, memory.after)[passes[computing].cumsum()]  # by the latest pass
+        during[computing] = after[computing] = base + growth * left
+        during[passes] = base + growth * memory.during
         update = computing & (blocks.kind == Kind.UPDATE)
         during[update] += growth * memory.cost.update_scratch_bytes
         idle.append(base)

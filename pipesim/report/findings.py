@@ -96,8 +96,8 @@ def memory_use(result: Result) -> float:
 
 
 def memory_unit(result: Result, rank: int) -> int:
-    """Direct costs count a stage's activations as 1, and schedules differ in a rank's stages."""
-    return 1 if result.workload else len(result.job.stages_of(rank))
+    """Direct costs count what a pass holds as 1, and schedules differ in stages and pieces."""
+    return 1 if result.workload else len(result.job.stages_of(rank)) * result.job.shape.splits
 
 
 def _row(result: Result, entry: dict[str, Any]) -> dict[str, Any]:

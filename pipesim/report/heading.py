@@ -49,7 +49,9 @@ def _layout(job: Job) -> str:
 def _tokens(job: Job, work: Workload) -> str:
     lengths = job.what_if.seq_lens or (work.seq_len,)
     span = " to ".join(f"{length:,}" for length in sorted({min(lengths), max(lengths)}))
-    return f"{span} tokens; {work.dtype}, {job.framework.name}"
+    tuning = f", LoRA of rank {work.lora.rank}" if work.lora else ""
+    tuning += f", {format_count(work.frozen_layers, 'frozen layer')}" * bool(work.frozen_layers)
+    return f"{span} tokens; {work.dtype}, {job.framework.name}{tuning}"
 
 
 def _what_if(job: Job) -> list[str]:

@@ -107,6 +107,8 @@ def _has_only_the_head_extra(result: Result, rank: int) -> bool:
     job, work = result.job, result.workload
     if not work or rank != job.placement[-1] or job.what_if.ranks or job.what_if.stages:
         return False
+    if job.shape.vocab_parallel or len(job.routes) > 1:
+        return False
     layers = np.bincount(job.placement, work.layers_per_stage)
     recomputed = np.bincount(job.placement, work.recomputed_counts)
     return all(

@@ -9,7 +9,7 @@ from pipesim.execute.clock import TimedStep
 from pipesim.execute.timing import ScheduleTiming, Timing
 from pipesim.graph.tasks import IS_WORK
 from pipesim.report import palette
-from pipesim.report.blocks import LOOKS, stage_colours
+from pipesim.report.blocks import LOOKS, shade_colours
 from pipesim.report.pictures import style
 from pipesim.units import format_seconds
 
@@ -56,7 +56,9 @@ def _frame(axes: Axes, one: ScheduleTiming, span_s: float) -> None:
 
 
 def _draw(axes: Axes, one: ScheduleTiming, step: TimedStep, band: tuple[float, float]) -> None:
-    colours = stage_colours(one.twin.schedule.placement)
+    placement = one.twin.schedule.placement
+    shades = shade_colours(max(map(placement.count, placement)))
+    colours = [shades[placement[:stage].count(rank)] for stage, rank in enumerate(placement)]
     tasks = [timed for timed in step.tasks if IS_WORK[timed.task.kind]]
     rank, start_s, end_s = np.array([(t.task.rank, t.start_s, t.end_s) for t in tasks]).T
     hairline_s = np.minimum(axes.get_xlim()[1] / (WIDTH_IN * style.DPI), (end_s - start_s) / 3)

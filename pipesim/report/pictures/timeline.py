@@ -17,7 +17,7 @@ from matplotlib.transforms import Affine2D
 from pipesim.graph.tasks import IS_PASS
 from pipesim.report import palette
 from pipesim.report.bars import contents
-from pipesim.report.blocks import LOOKS, TRACKS, Blocks, block_legend, blocks_of, stage_colours
+from pipesim.report.blocks import LOOKS, TRACKS, Blocks, block_legend, blocks_of, shade_colours
 from pipesim.report.pictures import style
 from pipesim.sim.durations import Floats
 from pipesim.sim.result import Result
@@ -57,10 +57,10 @@ def timeline_plot(result: Result, span_s: float = 0.0, label: str = "") -> bytes
             for axes, (caption, start_s) in zip(close_ups, starts.items(), strict=True):
                 axes.set_title(caption)
                 _frame(axes, ranks, start_s, start_s + window_s)
-                _draw_blocks(axes, blocks, result.job.placement)
+                _draw_blocks(axes, blocks)
         else:
             whole.set_title(_caption(result), color=palette.MUTED, fontsize=8.5)
-            _draw_blocks(whole, blocks, result.job.placement)
+            _draw_blocks(whole, blocks)
         path = Line2D([], [], color=palette.INK, label="critical path")
         legend_in = style.add_legend(figure, block_legend(blocks), path)
         loads_in = 0.2 + style.text_width_in(max(loads, key=len))
@@ -78,6 +78,9 @@ def _caption(result: Result) -> str:
     has_chunks = result.schedule.stages > result.schedule.ranks
     caption = "One block a pass, with its micro-batch where there is room; white is idle."
     caption += " A rank's later chunks are lighter." * has_chunks
+    caption += " Those that enter at the last rank are lighter." * (len(result.job.routes) > 1)
+    if (splits := result.job.shape.splits) > 1:
+        caption += f" Each has a pass for each of its {splits} pieces."
     return caption + " Each rank goes on to its next step alone." * (not result.job.sync_optimizer)
 
 
@@ -116,12 +119,12 @@ def _label_loads(axes: Axes, result: Result) -> list[str]:
     return texts
 
 
-def _draw_blocks(axes: Axes, blocks: Blocks, placement: tuple[int, ...]) -> None:
+def _draw_blocks(axes: Axes, blocks: Blocks) -> None:
     start_s, end_s = axes.get_xlim()
+    table, ranks = np.array(shade_colours(blocks.shade.max() + 1)), blocks.rank.max() + 1
     blocks = blocks.where((blocks.end_s > start_s) & (blocks.start_s < end_s))
     pixel_s = (end_s - start_s) / PLOT_PIXELS
-    table = np.array(stage_colours(placement))
-    names, which = np.unique(table[blocks.stage, blocks.kind], return_inverse=True)
+    names, which = np.unique(table[blocks.shade, blocks.kind], return_inverse=True)
     top, height = np.array(TRACKS)[blocks.track].T
     top += blocks.rank
     seconds = blocks.end_s - blocks.start_s
@@ -132,7 +135,7 @@ def _draw_blocks(axes: Axes, blocks: Blocks, placement: tuple[int, ...]) -> None
     digits = len(str(blocks.microbatch.max(initial=0)))  # so that like passes are numbered alike
     room_points = (seconds / pixel_s - 1) / (digits * DIGIT_PIXELS_PER_POINT)
     roomy = IS_PASS[blocks.kind] & (room_points > DIGIT_POINTS[0])
-    if roomy.any() and max(placement) < 48:  # beyond that, rows are lower than a digit
+    if roomy.any() and ranks <= 48:  # beyond that, rows are lower than a digit
         inks = np.array([palette.ink_on(name) for name in names])[which]
         points = float(np.clip(0.7 * room_points[roomy].min(), *DIGIT_POINTS))
         _draw_numbers(axes, blocks.where(roomy), inks[roomy].tolist(), points)

@@ -91,7 +91,7 @@ function drawTimeline(canvas, view) {
   return isDense;
 }
 
-const colourOf = (step, block) => step.colours[step.stage[block]][step.kind[block]];
+const colourOf = (step, block) => step.colours[step.shade[block]][step.kind[block]];
 
 function drawPasses({ pen, x }, { step, microbatch, block: selected }, [first, last], [top, height]) {
   for (let block = first; block < last; block++) {

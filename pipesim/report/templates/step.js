@@ -94,7 +94,7 @@ function describe(step, block) {
   const microbatch = microbatchOf(step, block) === null ? "" : `, micro-batch ${step.microbatch[block]}`;
   const [start, length] = [step.start[block], step.length[block]].map((ticks) => ticks * step.tickSeconds);
   return [
-    step.titles[kind] + microbatch,
+    step.titles[kind] + microbatch + (microbatch && step.pieces > 1 ? `, piece ${step.piece[block]}` : ""),
     `rank ${rank}, stage ${step.stage[block]}`,
     `${showSeconds(length)}, from ${showSeconds(start, 6)}`,
     step.during[block] && `rank holds ${showMemory(step, step.during[block] * step.memoryPerLevel)}`,
