@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pipesim.cost.table import (
     Bytes,
     Costs,
@@ -15,58 +18,48 @@ from pipesim.cost.table import (
     StageSync,
 )
 from pipesim.schedule.actions import Route
+from pipesim.schedule.shape import Shape
 from pipesim.spec.document import DirectCosts
 
 
-def price_direct(given: DirectCosts, placement: Route, splits: int = 1, ranks: int = 0) -> Costs:
+def price_direct(given: DirectCosts, placement: Route, shape: Shape | None = None) -> Costs:
     """For one piece of a sequence, on one route."""
-    chunks_of, stages = Counter(placement), range(len(placement))
+    chunks_of, stages = Counter(placement), len(placement)
+    shape = shape or Shape(len(chunks_of), 1, 1)
+    chunks = np.array([chunks_of[rank] for rank in placement])
 
-    def seconds(times: float | tuple[float, ...], stage: int) -> float:
-        whole_s = times[stage] if isinstance(times, tuple) else times / chunks_of[placement[stage]]
-        return whole_s / splits
+    def by_stage(times: float | tuple[float, ...]) -> NDArray[np.float64]:
+        return np.divide(times, 1 if isinstance(times, tuple) else chunks) / shape.splits
 
-    def hidden_in_pair_s(stage: int, forward_s: float, backward_s: float) -> tuple[float, float]:
-        """Each pass keeps a fixed share of the pair's time, whichever stage its partner is of."""
-        if given.paired is None:
-            return 0.0, 0.0
-        pair_s = seconds(given.paired, stage)
-        return forward_s - pair_s * forward_share, backward_s - pair_s * (1 - forward_share)
-
-    def send(boundary: int) -> Send:
-        if not 0 <= boundary < len(placement) - 1 or placement[boundary] == placement[boundary + 1]:
-            return Send()
-        return Send(
-            given.transfer[boundary] if isinstance(given.transfer, tuple) else given.transfer
-        )
+    forward_s, input_s, weight_s = map(
+        by_stage, (given.forward, given.backward_input, given.backward_weight)
+    )
+    passes_s = np.stack([forward_s, input_s + weight_s, input_s, weight_s], axis=1)
+    hidden_s = np.zeros((stages, 2))
+    if given.paired is not None:  # a pass takes a fixed share of it, whichever its partner is
+        shares = passes_s[:, :2].sum(axis=0) / passes_s[:, :2].sum()
+        hidden_s = passes_s[:, :2] - np.outer(by_stage(given.paired), shares)
+    transfers_s = np.multiply(given.transfer, np.diff(placement) != 0)
+    links = [Send(), *map(Send, transfers_s.tolist()), Send()]
+    head = SharedHead()
+    if shape.vocab_parallel:
+        head_s = float(forward_s.mean()) if given.vocabulary is None else given.vocabulary
+        head = SharedHead((PassTime(head_s),) * 3, max(links), max(links))
 
     def stage_cost(stage: int) -> StageCost:
-        input_s, weight_s = (
-            seconds(given.backward_input, stage),
-            seconds(given.backward_weight, stage),
-        )
-        forward = PassTime(seconds(given.forward, stage))
-        vocabulary_s = (
-            forward_total_s / len(stages) if given.vocabulary is None else given.vocabulary
-        )
+        forward, backward, input_grad, weight_grad = map(PassTime, passes_s[stage].tolist())
         return StageCost(
-            times=(forward, PassTime(input_s + weight_s), PassTime(input_s), PassTime(weight_s)),
+            times=(forward, backward, input_grad, weight_grad),
             held=Bytes(1.0),
             kept_for_weight=Bytes(given.kept_for_weight),
-            hidden_in_pair_s=hidden_in_pair_s(stage, forward.compute_s, input_s + weight_s),
-            shared_head=SharedHead((PassTime(vocabulary_s),) * 3, collective, collective),
-            send_activation=send(stage),
-            send_gradient=send(stage - 1),
+            hidden_in_pair_s=(hidden_s.item(stage, 0), hidden_s.item(stage, 1)),
+            send_activation=links[stage + 1],
+            send_gradient=links[stage],
+            shared_head=head,
         )
 
-    forward_total_s, *backward_totals_s = (
-        sum(seconds(times, stage) for stage in stages)
-        for times in (given.forward, given.backward_input, given.backward_weight)
-    )
-    forward_share = forward_total_s / (forward_total_s + sum(backward_totals_s) or 1)
-    collective = Send(max(send(stage).seconds for stage in stages))
     return Costs(
-        variants=(tuple(map(stage_cost, stages)),),
-        syncs=(StageSync(),) * len(placement),
-        ranks=(RankCost(),) * (ranks or len(chunks_of)),
+        variants=(tuple(map(stage_cost, range(stages))),),
+        syncs=(StageSync(),) * stages,
+        ranks=(RankCost(),) * shape.ranks,
     )

@@ -96,6 +96,7 @@ class StepOptions:
     gather: Literal["none", "after_update", "overlapped"] = "none"
     tied_embeddings: bool = False
     sync_optimizer: bool = True
+    head_lags: tuple[int, ...] = ()  # where the passes of a shared head suit these times best
 
 
 @dataclass(frozen=True, eq=False)
