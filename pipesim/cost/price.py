@@ -23,7 +23,7 @@ def price(job: Job, layers: Sequence[LayerSpec] | None = None) -> Costs:
 
     def uniform(piece: int, job: Job) -> Costs:
         if isinstance(job.work, DirectCosts):
-            return price_direct(job.work, job.placement, job.shape.splits, job.shape.ranks)
+            return price_direct(job.work, job.placement, job.shape)
         return price_workload(job, piece_of(job, job.work, piece), layers)
 
     routed = [replace(job, placement=r) for r in job.routes] if len(job.routes) > 1 else [job]

@@ -45,6 +45,8 @@ class Setup:
         self.sequences = work.micro_batch // work.interleave_num
         self.tokens = self.sequences * work.seq_len / work.cp
         self.own_tokens = self.tokens / (work.tp if self.sequence_parallel else 1)
-        self.vocab = rounded_up(work.model.vocab / work.tp, framework.vocab_multiple)
+        self.vocab_ranks = ranks if work.vocab_parallel else 1  # that share the embedding and head
+        own_vocab = work.model.vocab / (work.tp * self.vocab_ranks)
+        self.vocab = rounded_up(own_vocab, framework.vocab_multiple)
         self.hidden_bytes = self.tokens * work.model.hidden * self.value_bytes
         self.own_hidden_bytes = self.own_tokens * work.model.hidden * self.value_bytes

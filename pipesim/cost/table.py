@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipesim.graph.tasks import StepOptions
+from pipesim.schedule.vocabulary import head_lags
 
 Port = Literal["node", "network"]  # a rank's transfers and collectives on one port share its rate
 
@@ -161,4 +162,9 @@ class Costs:
             gather=("overlapped" if self.overlap_gather else "after_update") if gathers else "none",
             tied_embeddings=self.tied_exchange_s > 0,
             sync_optimizer=sync_optimizer,
+            head_lags=self._head_lags() if self.stages[0].shared_head != SharedHead() else (),
         )
+
+    def _head_lags(self) -> tuple[int, ...]:
+        times = self.table(lambda c: (*map(sum, c.times[:2]), c.shared_head.broadcast.seconds))
+        return head_lags(len(self.ranks), *times.mean(axis=(0, 1)))

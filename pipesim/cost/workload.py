@@ -19,8 +19,9 @@ from pipesim.cost.network import Group
 from pipesim.cost.operators import Tally
 from pipesim.cost.parts import tally_layer
 from pipesim.cost.parts.ends import tally_embedding, tally_head
-from pipesim.cost.replicas import Replicas
+from pipesim.cost.replicas import Replicas, Share
 from pipesim.cost.setup import FP32_BYTES, Setup
+from pipesim.cost.shared_head import with_shared_head
 from pipesim.cost.stages import stage_cost
 from pipesim.cost.state import rank_cost
 from pipesim.cost.table import Costs, RankCost, Send, StageCost, StageSync
@@ -53,17 +54,24 @@ class Ending(NamedTuple):
 def price_workload(job: Job, work: Workload, layers: Sequence[LayerSpec] | None) -> Costs:
     prices, placement = layout_prices(job, work), job.placement
     contents = list(prices.contents(work, placement, layers))
-    sends = prices.sends(placement)
+    if 0 in job.held_by(placement[-1]):  # if only as a copy for another route
+        contents[-1] = contents[-1]._replace(shares_table=True)
+    syncs = list(map(prices.sync, contents))
     on_rank: list[list[Contents]] = [[] for _ in range(job.shape.ranks)]
     incoming = [0] * job.shape.ranks
-    for stage, rank in enumerate(placement):
-        on_rank[rank].append(contents[stage])
-        incoming[rank] += sum(send.port is not None for send in sends[stage])
+    for stage, holders in enumerate(zip(*job.routes, strict=True)):
+        if len(set(holders)) > 1:
+            copies = prices.sum_of_copies(contents[stage], tuple(sorted(set(holders))))
+            syncs[stage] = replace(syncs[stage], copies=copies)
+        for rank, route in dict(zip(holders, job.routes, strict=True)).items():
+            on_rank[rank].append(contents[stage])
+            incoming[rank] += sum(send.port is not None for send in prices.sends(route)[stage])
     buffers = job.shape.microbatches if job.framework.keeps_receive_buffers else 1
-    tied_s, tied_bytes = prices.tied_exchange(placement[0], placement[-1])
+    ends = placement[-1 if contents[-1].shares_table else 0], placement[-1]
+    tied_s, tied_bytes = prices.tied_exchange(*ends)
     return Costs(
-        variants=(tuple(map(prices.stage, contents, sends)),),
-        syncs=tuple(map(prices.sync, contents)),
+        variants=(tuple(map(prices.stage, contents, prices.sends(placement))),),
+        syncs=tuple(syncs),
         ranks=tuple(
             prices.rank(tuple(stages), links * buffers)
             for stages, links in zip(on_rank, incoming, strict=True)
@@ -104,13 +112,16 @@ class LayoutPrices:
     def contents(
         self, work: Workload, placement: tuple[int, ...], layers: Sequence[LayerSpec] | None = None
     ) -> Iterator[Contents]:
-        shares_table = placement[0] == placement[-1]
+        everywhere = self.setup.vocab_ranks > 1
+        shares_table = everywhere or placement[0] == placement[-1]
         start, last = 0, len(placement) - 1
         kinds = bytes(map(self.spec.kinds.index, layers)) if layers else self.spec.kind_of_layer
         for stage, count in enumerate(work.layers_per_stage):
-            own, is_last = kinds[start : start + count], stage == last
+            own, is_last = kinds[start : start + count], everywhere or stage == last
             recomputed = work.recomputed_layers(stage)
-            yield Contents(own, recomputed, stage == 0, is_last, is_last and shares_table)
+            yield Contents(
+                own, recomputed, everywhere or stage == 0, is_last, is_last and shares_table
+            )
             start += count
 
     def runs(self, contents: Contents) -> Runs:
@@ -124,7 +135,7 @@ class LayoutPrices:
         setup = self.setup
         layers = sum(self._block(kind, False).flops for kind in self.spec.kind_of_layer)
         ending = sum(block.flops for block, _ in self._ending(False).runs)
-        flops = PASSES_OF_FLOPS * (layers + ending)
+        flops = PASSES_OF_FLOPS * (layers + ending * setup.vocab_ranks)
         return flops / setup.ranks / peak_flops(setup.work.accelerator, setup.work.dtype)
 
     def tied_exchange(self, first_rank: int, last_rank: int) -> tuple[float, float]:
@@ -138,6 +149,16 @@ class LayoutPrices:
         size = elements * (FP32_BYTES if setup.framework.fp32_reductions else setup.gradient_bytes)
         same_node = setup.network.send(size, first_rank, last_rank).port == "node"
         return setup.network.seconds("all_reduce", size, Group(2, 1 + same_node)), size
+
+    def sum_of_copies(self, contents: Contents, holders: tuple[int, ...]) -> Send:
+        """It follows the reduction over replicas, so under ZeRO a device sums only its shard."""
+        setup = self.setup
+        share = Share.total((block.share, count) for block, count in self.runs(contents))
+        scattered = setup.work.zero >= 2 or setup.framework.scatters_gradients
+        size = setup.reduce_bytes * (self.replicas.own_elements(share) if scattered else sum(share))
+        same_node = setup.network.send(size, holders[0], holders[-1]).port == "node"
+        group = Group(len(holders), len(holders) if same_node else 1)
+        return Send(setup.network.seconds("all_reduce", size, group), group.port, size)
 
     def _layer_block(self, kind: int, recomputed: bool) -> Block:
         return self._stored(self._tallies[kind], recomputed)
@@ -179,7 +200,10 @@ class LayoutPrices:
 
     def _stage(self, contents: Contents, sends: tuple[Send, Send]) -> StageCost:
         heads = self._ending(contents.shares_table).heads if contents.has_head else []
-        return stage_cost(self.setup, self.runs(contents), heads, sends)
+        if self.setup.vocab_ranks == 1:
+            return stage_cost(self.setup, self.runs(contents), heads, sends)
+        layers = stage_cost(self.setup, self.runs(contents._replace(has_head=False)), [], sends)
+        return with_shared_head(self.setup, layers, stage_cost(self.setup, heads, heads, sends))
 
     def _sync(self, contents: Contents) -> StageSync:
         return stage_sync(self.replicas, self.runs(contents), contents.has_embedding)

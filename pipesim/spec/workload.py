@@ -136,6 +136,11 @@ def _check_techniques(work: Workload) -> None:
     if work.expert_padding and not work.expert_capacity:
         problem = "pads to a capacity; add training.expert_capacity, for example 1"
         raise ScenarioError(problem, key="training.expert_padding")
+    if work.vocab_parallel and work.model.mtp_layers:
+        problem = "the prediction layers need the whole head on the last stage"
+        raise ScenarioError(
+            f"{problem}; use false, or mtp_layers: 0", key="parallel.vocab_parallel"
+        )
     if work.frozen_layers > (layers := work.model.layers):
         problem = f"the model has {layers} layers; use at most {layers}"
         raise ScenarioError(problem, key="training.frozen_layers")
