@@ -82,7 +82,7 @@ def critical_chain(timeline: Timeline, rates: Rates, contents: Floats) -> Chain:
 def _least_closing_s(timeline: Timeline, empty: Costs, tasks: Ints) -> float:
     """The chain's data-parallel traffic without layers, which can only add to it."""
     graph, total_s = timeline.graph, 0.0
-    for kind, stage, index, _ in graph.tasks(tasks[np.isin(graph.kind[tasks], _TRAFFIC)]):
+    for kind, stage, index, *_ in graph.tasks(tasks[np.isin(graph.kind[tasks], _TRAFFIC)]):
         sync = empty.syncs[stage]
         if kind == Kind.EXCHANGE_TIED:
             total_s += empty.tied_exchange_s

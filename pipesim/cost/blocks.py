@@ -28,9 +28,10 @@ class Block:
     kept_bytes: float
     scratch_bytes: tuple[float, ...]  # above what the block holds when the pass reaches it
     flops: float
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[Tensor, ...]  # those that are trained
     matrices: frozenset[tuple[float, float]]
     share: Share
+    frozen: Share
     partial_bytes: float  # gradients that tensor-parallel devices sum once a step
     exchanges: tuple[tuple[Exchange, ...], ...]
 
@@ -45,7 +46,9 @@ class _Work(NamedTuple):
 def make_block(tally: Tally, replicas: Replicas, redo: Redo = "none", offload: float = 0) -> Block:
     """`offload` is the share of what the block holds that waits in host memory."""
     setup, slices = tally.setup, tally.setup.work.interleave_num
-    redone, share = _recomputation(tally, redo), replicas.share(tally.tensors)
+    trained = tally.tuned + tally.tensors * tally.trains
+    share, frozen = replicas.share(trained), replicas.share(tally.tensors * (not tally.trains))
+    redone = _recomputation(tally, redo)
     held = tally.saved_bytes - redone.freed_bytes
     away = min(held, offload * held + tally.offloaded_bytes * (redo != "full"))
     passes, exchanges = [], []
@@ -55,7 +58,7 @@ def make_block(tally: Tally, replicas: Replicas, redo: Redo = "none", offload: f
         own = [e._replace(repeats=e.repeats * slices) for e in own] if slices > 1 else own
         compute_s = slices * sum(tally.seconds[phase] for phase in phases)
         recompute_s = slices * again.seconds
-        own += replicas.pass_exchanges(share, phases, compute_s + recompute_s)
+        own += replicas.pass_exchanges(share, frozen, phases, compute_s + recompute_s)
         if away and phases != (WEIGHT,):
             copy_s = setup.network.host_copy_s(slices * away)  # beside a neighbouring block
             overlap = setup.framework.prefetch_overlap
@@ -68,7 +71,7 @@ def make_block(tally: Tally, replicas: Replicas, redo: Redo = "none", offload: f
         passes.append(_Work(time, launches * setup.launch_s))
         exchanges.append(tuple(own))
     forward, input_grad, weight_grad = tally.scratch_bytes
-    partial = [tensor for tensor in tally.tensors if tensor.partial and setup.work.tp > 1]
+    partial = [tensor for tensor in trained if tensor.partial and setup.work.tp > 1]
     restored = tally.saved_bytes - held + 2 * away  # a neighbour's copy is under way too
     scratch = (forward + restored, restored + input_grad + weight_grad, restored + input_grad)
     return Block(
@@ -78,9 +81,10 @@ def make_block(tally: Tally, replicas: Replicas, redo: Redo = "none", offload: f
         kept_bytes=slices * tally.kept_bytes,
         scratch_bytes=(*(slices * size for size in scratch), weight_grad),
         flops=slices * tally.flops,
-        tensors=tuple(tally.tensors),
+        tensors=tuple(trained),
         matrices=frozenset(tally.matrices),
         share=share,
+        frozen=frozen,
         partial_bytes=setup.gradient_bytes * replicas.own_elements(replicas.share(partial)),
         exchanges=tuple(exchanges),
     )

@@ -19,11 +19,17 @@ DEFAULT_TASKS = 8  # fixed, so that all splits of a model share one task graph
 MAX_TASKS = 64  # neighbouring buckets beyond this share a task, and each pays its latency
 
 
+def shares(runs: Runs) -> tuple[Share, Share]:
+    """The trained parameters and the frozen ones."""
+    trained = Share.total((block.share, count) for block, count in runs)
+    return trained, Share.total((block.frozen, count) for block, count in runs)
+
+
 def stage_sync(replicas: Replicas, runs: Runs, is_first: bool) -> StageSync:
     if replicas.count == 1:
         return StageSync()
     work = replicas.setup.work
-    share = Share.total((block.share, count) for block, count in runs)
+    share, frozen = shares(runs)
     pieces = 1
     if work.bucket_mib or work.bucket_ends:
         buckets, pieces = _chosen_buckets(replicas, runs)
@@ -31,11 +37,11 @@ def stage_sync(replicas: Replicas, runs: Runs, is_first: bool) -> StageSync:
         buckets, pieces = _default_buckets(replicas, runs)
     else:
         buckets = [_bucket(replicas, share)]
-    gathers = replicas.step_gathers(share)
+    gathers = replicas.step_gathers(share, frozen)
     gather_s = replicas.seconds(gathers, pieces)
     # The forward starts after the first piece, and cannot end before the last has arrived.
     forward_s = sum(count * block.times[Pass.FORWARD].total_s for block, count in runs)
-    first_block_s = replicas.seconds(replicas.step_gathers(runs[0][0].share)) if runs else 0.0
+    first_block_s = replicas.seconds(replicas.step_gathers(*shares(runs[:1])))
     lead_s = max(gather_s / pieces, first_block_s * is_first, gather_s - forward_s)
     return StageSync(
         buckets=tuple(buckets) if _reduces(replicas, share) else (),
@@ -64,7 +70,7 @@ def _default_buckets(replicas: Replicas, runs: Runs) -> tuple[list[Bucket], int]
     part = Share.total((block.share, count / parts) for block, count in layers)
     pieces = max(1, round(sum(part) / max(DEFAULT_BUCKET_PARAMETERS, 1e6 * replicas.count)))
     layers_s = sum(count * block.times[Pass.BACKWARD].total_s for block, count in layers)
-    layers_end = layers_s / (layers_s + embedding.times[Pass.BACKWARD].total_s)
+    layers_end = layers_s / (layers_s + embedding.times[Pass.BACKWARD].total_s or 1)
     each = _bucket(replicas, part, pieces=pieces)
     buckets = [each._replace(ready_share=layers_end * (n + 1) / parts) for n in range(parts)]
     return [*buckets, _bucket(replicas, embedding.share)], 1 + (parts * pieces if layers else 0)

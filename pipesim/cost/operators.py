@@ -23,6 +23,7 @@ class Tensor(NamedTuple):
     elements: float
     routed: bool = False  # of a routed expert, and so shared by fewer replicas
     partial: bool = False  # whole on each tensor-parallel device, with a part of the gradient
+    whole: tuple[float, ...] = ()  # the shape of the unsplit matrix that it belongs to
 
 
 class Exchange(NamedTuple):
@@ -60,6 +61,7 @@ class Tally:
 
     setup: Setup
     trains: bool = True  # false: its matrices are frozen, and have no weight gradient
+    adapts: bool = False  # it takes the job's adapters
     seconds: list[float] = field(default_factory=lambda: [0.0] * 3)
     launches: list[float] = field(default_factory=lambda: [0.0] * 3)
     flops: float = 0.0  # of the forward, on this device, without padding or masked work
@@ -67,11 +69,14 @@ class Tally:
     kept_bytes: float = 0.0  # from the input gradient to the weight gradient
     scratch_bytes: list[float] = field(default_factory=lambda: [0.0] * 3)
     tensors: list[Tensor] = field(default_factory=list)
-    matrices: set[tuple[float, float]] = field(default_factory=set)  # the shapes in products
+    tuned: list[Tensor] = field(default_factory=list)  # trained even if `tensors` are frozen
+    matrices: set[tuple[float, float]] = field(default_factory=set)  # the shapes that it trains
     exchanges: list[Exchange] = field(default_factory=list)
     core_s: float = 0.0  # the attention core's forward, and what it saves for itself alone
     core_bytes: float = 0.0
     core_launches: float = 0.0
+    core_flops: float = 0.0
+    key_value_bytes: float = 0.0
     stored_s: float = 0.0  # the forward work whose results recomputing by operator keeps
     stored_bytes: float = 0.0
     tail_s: float = 0.0  # the forward work after the last tensor that the backward needs
@@ -168,18 +173,19 @@ class Tally:
         `parts` are the output widths of the parameters that one product serves, such as queries,
         keys and values. `redone` is the share of it that recomputing by operator repeats.
         """
-        setup, outputs = self.setup, sum(parts)
+        setup, outputs, tp = self.setup, sum(parts), self.setup.work.tp
         tokens = setup.own_tokens if split == "none" else setup.tokens
         seconds = self.products(tokens, inputs, outputs, fp8=setup.fp8 and quantised)
+        whole = inputs * tp ** (split == "rows"), outputs * tp ** (split == "columns")
         for width in parts:
-            self.tensors.append(Tensor(inputs * width, partial=split == "none"))
+            self.tensors.append(Tensor(inputs * width, partial=split == "none", whole=whole))
             self.tensors += [Tensor(width, partial=split != "columns")] * bias
         self.tail_s = seconds[FORWARD]
         input_bytes = 1 if setup.fp8 and quantised else setup.value_bytes
         regathered = split == "columns" and setup.framework.regathers_inputs
         saved = (setup.own_tokens if regathered else tokens) * inputs * input_bytes
-        self.saved_bytes += saved * saves_input
-        self.kept_bytes += saved + tokens * outputs * input_bytes
+        self.saved_bytes += saved * (saves_input and self.trains)
+        self.kept_bytes += (saved + tokens * outputs * input_bytes) * self.trains
         self.stored_s += (1 - redone) * seconds[FORWARD]
         output_tokens = setup.tokens if split == "columns" else setup.own_tokens
         self.stored_bytes += (1 - redone) * output_tokens * outputs * setup.value_bytes
@@ -200,7 +206,7 @@ class Tally:
         x, y, w = count * tokens * inputs, count * tokens * outputs, count * inputs * outputs
         fused = setup.framework.fused_accumulation
         written = 2 * setup.gradient_bytes if fused else size
-        forward_s, input_s, weight_s = seconds = [
+        seconds = [
             kernels.grouped_s(shape, moved, weights, count=count, fp8=fp8, widths=widths)
             if experts
             else kernels.matmul_s(shape, moved + weights, fp8=fp8, widths=widths)
@@ -210,13 +216,16 @@ class Tally:
                 ((inputs, outputs, tokens), (x + y) * operand, w * written),
             )
         ]
+        if not self.trains:
+            seconds = [each / setup.framework.frozen_speed for each in seconds]
+        forward_s, input_s, weight_s = seconds
         for phase in (FORWARD, INPUT, WEIGHT) if self.trains else (FORWARD, INPUT):
             self.spend(phase, seconds[phase], 1 + experts * setup.framework.expert_launches)
         if fp8:
             self._cast(x, y, experts)
         if self.trains and not fused:
             self.accumulate(w)
-        self.matrices.add(widths)
+        self.matrices |= {widths} if self.trains else set()
         self.flops += 2 * tokens * w
         self.need_scratch(INPUT, (x + y) * size)
         return forward_s, input_s, weight_s * self.trains
@@ -270,7 +279,7 @@ class Tally:
         elif split == "columns":
             add(FORWARD, "all_gather", FORWARD)
             add(INPUT, "reduce_scatter", WEIGHT)
-            if framework.regathers_inputs:
+            if framework.regathers_inputs and self.trains:
                 add(WEIGHT, "all_gather", INPUT)
         else:
             add(FORWARD, "reduce_scatter", FORWARD)

@@ -49,6 +49,8 @@ class Replicas:
         self.setup, self.count = setup, work.dp * work.cp
         self._dense = self._sharers(self.count, work.tp)
         self._routed = self._sharers(work.expert_replicas, work.expert_tp * work.ep)
+        in_fp8 = work.stores_fp8_weights(setup.framework) and work.fp8_recipe != "mxfp8"
+        self._gathered_bytes = 1 if in_fp8 else setup.value_bytes
         self.port: Port = self._dense.everyone.port
         self.stays_gathered = setup.framework.pipeline_stays_gathered and setup.ranks > 1
         self.traffic_level = min(work.zero, 1) if self.stays_gathered else work.zero
@@ -85,16 +87,18 @@ class Replicas:
             messages.append(("all_reduce", whole * size, of.everyone))
         return _real(messages)
 
-    def step_gathers(self, share: Share) -> list[Message]:
-        return self._on_shards("all_gather", share) if self.traffic_level < 3 else []
+    def step_gathers(self, share: Share, frozen: Share) -> list[Message]:
+        """Frozen weights are sharded only at level 3."""
+        gathered = Share.total([(share, 1), (frozen, self.setup.work.zero == 3)])
+        return self._on_shards("all_gather", gathered) if self.traffic_level < 3 else []
 
     def pass_exchanges(
-        self, share: Share, phases: tuple[int, ...], compute_s: float
+        self, share: Share, frozen: Share, phases: tuple[int, ...], compute_s: float
     ) -> list[Exchange]:
         """A block's traffic is prefetched or trails, so a block's worth of compute can hide it."""
         messages = []
         if self.traffic_level == 3 and (FORWARD in phases or INPUT in phases):
-            messages += self._on_shards("all_gather", share)
+            messages += self._on_shards("all_gather", Share.total([(share, 1), (frozen, 1)]))
         if self.traffic_level >= 2 and WEIGHT in phases:
             messages += self._on_shards("reduce_scatter", share)
         overlap = self.setup.framework.prefetch_overlap * self.setup.work.dp_overlap
@@ -112,7 +116,7 @@ class Replicas:
         return pieces * sum(seconds(kind, size / pieces, group) for kind, size, group in messages)
 
     def _on_shards(self, collective: Collective, share: Share) -> list[Message]:
-        size = self.setup.value_bytes if collective == "all_gather" else self.setup.reduce_bytes
+        size = self._gathered_bytes if collective == "all_gather" else self.setup.reduce_bytes
         return _real((collective, part * size, of.shards) for part, _, of in self._parts(share))
 
     def _parts(self, share: Share) -> tuple[tuple[float, float, Sharers], ...]:

@@ -1,67 +1,87 @@
-"""What a rank holds for the whole step, and its optimizer step, which is Adam's."""
+"""What a rank holds for the whole step."""
 
 from __future__ import annotations
 
-from pipesim.cost.buckets import Runs
-from pipesim.cost.replicas import Replicas, Share
+from pipesim.cost.buckets import Runs, shares
+from pipesim.cost.replicas import Replicas
 from pipesim.cost.setup import BYTES_OF_DTYPE, FP32_BYTES, Setup
 from pipesim.cost.table import RankCost
+from pipesim.cost.update import moment_bytes, update_s
 from pipesim.spec.document import Training
 from pipesim.units import GIB
+
+FP8_COPY_BYTES = 2  # Transformer Engine casts a weight by rows and by columns
 
 
 def least_bytes(training: Training) -> tuple[float, float, float]:
     """No framework keeps less per parameter. ZeRO level n shards the last n of these.
 
-    They are weights, gradients, and Adam's moments with what a master copy adds.
+    They are weights, gradients, and the moments with what a master copy adds.
     """
-    return 2, 2, 2 * BYTES_OF_DTYPE[training.moment_dtype] + 2
+    if training.lora or training.frozen_layers:
+        return 2, 0, 0
+    moments = 2 * BYTES_OF_DTYPE[training.moment_dtype]
+    if training.optimizer == "muon":
+        moments = min(moments, FP32_BYTES)
+    return 2, 2, 0 if training.offload_optimizer else moments + 2
 
 
 def rank_cost(replicas: Replicas, runs: Runs, layers: Runs, receive_bytes: float) -> RankCost:
     """`runs` are all the rank's blocks, and `layers` the transformer layers among them."""
-    setup, framework, device = (
-        replicas.setup,
-        replicas.setup.framework,
-        replicas.setup.work.accelerator,
-    )
-    share = Share.total((block.share, count) for block, count in runs)
-    elements, own = sum(share), replicas.own_elements(share)
-    static = _model_state(replicas, elements, own)
-    if replicas.stays_gathered:
-        static["weights"] += (setup.work.zero == 3) * setup.value_bytes * share.shardable
-        static["gradients"] += (setup.work.zero >= 2) * setup.reduce_bytes * share.shardable
-    if setup.fp8 and framework.fp8_weight_copies and replicas.traffic_level < 3:
-        static["weights"] += 2 * sum(count * sum(block.share) for block, count in layers)
+    setup = replicas.setup
+    work, framework, device = setup.work, setup.framework, setup.work.accelerator
+    own = replicas.own_elements(shares(runs)[0])
+    static = _model_state(replicas, runs, layers)
     static["buffers"] = receive_bytes + _buffer_bytes(replicas, runs, layers)
-    spared = 2 * (2 * FP32_BYTES - setup.moment_bytes)  # the moments are read and written
-    moved = own * max(0.0, framework.update_traffic_bytes - spared)
-    moved += static["gradients"]  # which are then cleared
-    work = setup.work
+    clearing_s = setup.kernels.stream_s(static["gradients"])
     partial_bytes = sum(count * block.partial_bytes for block, count in runs)
     summing_s = setup.network.seconds("all_reduce", partial_bytes, setup.tensor_group)
+    widens_gradients = setup.gradient_bytes < FP32_BYTES and not work.offload_optimizer
     communicators = sum(
         size > 1 for size in (setup.ranks, work.tp, work.cp, work.ep, replicas.count)
     )
+    stepping_s = update_s(replicas, own, layers) + framework.step_ms * 1e-3
     return RankCost(
         static_bytes=static,
-        update_s=summing_s + setup.kernels.stream_s(moved) + framework.step_ms * 1e-3,
-        update_scratch_bytes=own * FP32_BYTES * (setup.gradient_bytes < FP32_BYTES),
+        update_s=summing_s + stepping_s + clearing_s,
+        update_scratch_bytes=own * FP32_BYTES * widens_gradients,
         capacity_bytes=device.memory_gib * GIB,
         overhead_bytes=(device.context_gib + communicators * device.communicator_gib) * GIB,
         fragmentation=framework.fragmentation,
     )
 
 
-def _model_state(replicas: Replicas, elements: float, own: float) -> dict[str, float]:
-    setup, framework, level = replicas.setup, replicas.setup.framework, replicas.setup.work.zero
-    master = FP32_BYTES * (setup.value_bytes < FP32_BYTES)
-    weights = setup.value_bytes * (own if level == 3 else elements)
-    if level == 3 and framework.casts_on_gather:
-        weights, master = FP32_BYTES * own, 0
-    gradients = _gradient_bytes(setup) * (own if level >= 2 else elements)
-    optimizer = own * (master + setup.moment_bytes)
-    return {"weights": weights, "gradients": gradients, "optimizer": optimizer}
+def _model_state(replicas: Replicas, runs: Runs, layers: Runs) -> dict[str, float]:
+    setup, level = replicas.setup, replicas.setup.work.zero
+    trained, frozen = shares(runs)
+    own = replicas.own_elements(trained)
+    master = own * FP32_BYTES * (setup.value_bytes < FP32_BYTES)
+    weights = setup.value_bytes * (sum(trained) + sum(frozen))
+    if level == 3:
+        weights = setup.value_bytes * replicas.own_elements(frozen)
+        if setup.framework.casts_on_gather:
+            weights, master = weights + FP32_BYTES * own, 0
+        else:
+            weights += setup.value_bytes * own
+        gathered = trained.shardable + frozen.shardable
+        weights += replicas.stays_gathered * setup.value_bytes * gathered
+    if replicas.traffic_level < 3 and _keeps_fp8_copies(setup):
+        weights += FP8_COPY_BYTES * sum(count * sum(block.share) for block, count in layers)
+    # In a pipeline FSDP sums whole gradients, and frees each as it makes the shard.
+    held = own if replicas.traffic_level >= 2 else sum(trained)
+    optimizer = master + moment_bytes(replicas, own, layers)
+    return {
+        "weights": weights,
+        "gradients": _gradient_bytes(setup) * held,
+        "optimizer": 0.0 if setup.work.offload_optimizer else optimizer,
+    }
+
+
+def _keeps_fp8_copies(setup: Setup) -> bool:
+    """Beside the 16-bit weights that it trains. Frozen ones are stored in FP8 alone."""
+    framework = setup.framework
+    caches = framework.fp8_weight_copies or framework.family == "megatron"
+    return setup.fp8 and caches and not setup.work.stores_fp8_weights(framework)
 
 
 def _gradient_bytes(setup: Setup) -> int:
@@ -70,17 +90,17 @@ def _gradient_bytes(setup: Setup) -> int:
 
 
 def _buffer_bytes(replicas: Replicas, runs: Runs, layers: Runs) -> float:
-    setup, level = replicas.setup, replicas.setup.work.zero
+    setup, level = replicas.setup, replicas.traffic_level
     size = setup.framework.workspace_gib * GIB
     if setup.framework.placeholder_gradients:
         shapes = sorted({shape for block, _ in layers for shape in block.matrices})
         size += setup.value_bytes * sum(rows * columns for rows, columns in shapes)
     if setup.sequence_parallel:  # the gathered input of a product, and staging for its chunks
         size += setup.hidden_bytes * (5 if setup.work.tp_overlap else 1)
-    if replicas.traffic_level < 2:
+    if level < 2:
         return size
     # Whole for a while: the weights of the block in use and of the next, and one block's gradients.
-    sizes = (block.share.shardable for block, count in runs for _ in range(min(count, 2)))
-    largest = sorted(sizes, reverse=True)
-    size += (level == 3) * setup.value_bytes * sum(largest[:2])
-    return size + setup.reduce_bytes * sum(largest[:1])
+    blocks = [block for block, count in runs for _ in range(min(count, 2))]
+    weights = sorted(block.share.shardable + block.frozen.shardable for block in blocks)
+    size += (level == 3) * setup.value_bytes * sum(weights[-2:])
+    return size + setup.reduce_bytes * max((block.share.shardable for block in blocks), default=0)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from typing import Literal, NamedTuple
 
+from pipesim.cost.buckets import shares
 from pipesim.cost.network import Collective
 from pipesim.cost.operators import Cause
-from pipesim.cost.replicas import Share
 from pipesim.cost.workload import layout_prices
 from pipesim.schedule.actions import Pass
 from pipesim.spec.job import Job, Workload
@@ -35,8 +35,8 @@ def step_traffic(job: Job, work: Workload) -> dict[Flow, float]:
                 size = microbatches * count * exchange.repeats * exchange.payload_bytes
                 moved[Flow(rank, exchange.cause, exchange.collective)] += size
             moved[Flow(rank, "tensor", "all_reduce")] += count * block.partial_bytes
-        share = Share.total((block.share, count) for block, count in runs)
-        once = prices.replicas.step_reductions(share) + prices.replicas.step_gathers(share)
+        share, frozen = shares(runs)
+        once = prices.replicas.step_reductions(share) + prices.replicas.step_gathers(share, frozen)
         for collective, size, _ in once:
             moved[Flow(rank, "data", collective)] += size
         moved[Flow(rank, "pipeline", "send")] += microbatches * sum(s.message_bytes for s in sends)

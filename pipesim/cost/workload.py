@@ -24,13 +24,12 @@ from pipesim.cost.setup import FP32_BYTES, Setup
 from pipesim.cost.shared_head import with_shared_head
 from pipesim.cost.stages import stage_cost
 from pipesim.cost.state import rank_cost
-from pipesim.cost.table import Costs, RankCost, Send, StageCost, StageSync
+from pipesim.cost.table import Costs, PassTime, RankCost, Send, StageCost, StageSync
 from pipesim.model.layers import LayerSpec
 from pipesim.spec.job import Job, Workload
 from pipesim.spec.profiles import Framework
 
 CACHED_LAYOUTS = 256
-PASSES_OF_FLOPS = 3  # the forward, and the two gradients of each product
 
 
 class Contents(NamedTuple):
@@ -101,7 +100,7 @@ class LayoutPrices:
         self.replicas = Replicas(setup)
         self.spec = spec = work.spec
         self._tallies = [tally_layer(setup, kind) for kind in spec.kinds]
-        self.embedding = make_block(tally_embedding(setup, spec.embedding), self.replicas)
+        self.embedding = self._lookup(tally_embedding(setup, spec.embedding))
         self.error_bars, self.notes = error_bars(setup), notes(setup)
         self.message_bytes = setup.own_hidden_bytes * work.interleave_num * spec.streams
         # Per instance, so that they are dropped with it.
@@ -132,16 +131,34 @@ class LayoutPrices:
     @cached_property
     def ideal_s(self) -> float:
         """One micro-batch's model FLOPs, spread over the pipeline, at the peak rate."""
+<<<<<<< 4d95e254c6eb21e7830bd78f94180129b4cf6e67
         setup = self.setup
         layers = sum(self._block(kind, False).flops for kind in self.spec.kind_of_layer)
         ending = sum(block.flops for block, _ in self._ending(False).runs)
         flops = PASSES_OF_FLOPS * (layers + ending * setup.vocab_ranks)
+=======
+        setup, spec = self.setup, self.spec
+        tallies = [self._tallies[kind] for kind in spec.kind_of_layer]
+        tallies += [tally_layer(setup, layer) for layer in spec.predictions]
+        tallies += [tally_head(setup, spec.head)] * (1 + len(spec.predictions))
+        frozen = setup.work.frozen_layers
+        flops = sum(tally.flops for tally in tallies[:frozen])
+        for tally in tallies[frozen:]:  # a product has two gradients, or one if it is frozen
+            flops += 2 * tally.flops + (tally.flops if tally.trains else tally.core_flops)
+        flops *= setup.work.interleave_num
+>>>>>>> d13c3ef1c60f0e8a763d1c770ca72558357bcdd1
         return flops / setup.ranks / peak_flops(setup.work.accelerator, setup.work.dtype)
+
+    def key_value_bytes(self, contents: Contents) -> float:
+        """Of one micro-batch in all of a stage's layers. Its `held` bytes include them."""
+        each = sum(self._tallies[kind].key_value_bytes for kind in contents.layers)
+        return self.setup.work.interleave_num * each
 
     def tied_exchange(self, first_rank: int, last_rank: int) -> tuple[float, float]:
         """Seconds and bytes."""
         setup = self.setup
-        if not (self.spec.head.tied or self.spec.predictions) or first_rank == last_rank:
+        has_copy = self.spec.head.tied or self.spec.predictions
+        if not (has_copy and setup.work.trains_embedding) or first_rank == last_rank:
             return 0.0, 0.0
         table = self.replicas.share(self.embedding.tensors[:1])
         scattered = setup.work.zero >= 2 or setup.framework.exchanges_tied_shards
@@ -150,6 +167,7 @@ class LayoutPrices:
         same_node = setup.network.send(size, first_rank, last_rank).port == "node"
         return setup.network.seconds("all_reduce", size, Group(2, 1 + same_node)), size
 
+<<<<<<< 4d95e254c6eb21e7830bd78f94180129b4cf6e67
     def sum_of_copies(self, contents: Contents, holders: tuple[int, ...]) -> Send:
         """It follows the reduction over replicas, so under ZeRO a device sums only its shard."""
         setup = self.setup
@@ -162,6 +180,18 @@ class LayoutPrices:
 
     def _layer_block(self, kind: int, recomputed: bool) -> Block:
         return self._stored(self._tallies[kind], recomputed)
+=======
+    def _layer_block(self, kind: int, recomputed: bool, is_first_stage: bool) -> Block:
+        """Only torch knows past the first stage that a received activation needs no gradient."""
+        tally = self._tallies[kind]
+        if not tally.adapts and (is_first_stage or self.setup.framework.family == "torch"):
+            return _forward_only(make_block(tally, self.replicas))
+        return self._stored(tally, recomputed)
+
+    def _lookup(self, tally: Tally) -> Block:
+        block = make_block(tally, self.replicas)
+        return block if tally.trains else _forward_only(block)
+>>>>>>> d13c3ef1c60f0e8a763d1c770ca72558357bcdd1
 
     def _stored(self, tally: Tally, recomputed: bool = False) -> Block:
         work = self.setup.work
@@ -179,21 +209,22 @@ class LayoutPrices:
         for depth, layer in enumerate(spec.predictions):
             lookup, own = tally_embedding(setup, spec.embedding), tally_layer(setup, layer)
             again = tally_head(setup, replace(spec.head, norm=None))
-            again.tensors.clear()
+            again.tensors, again.tuned = [], []
             if depth or shares_table or spec.head.tied:  # else it needs a copy of the table
                 lookup.tensors.clear()
             if depth and spec.predictions_tied:
-                own.tensors.clear()
+                own.tensors, own.tuned = [], []
             ending.layers.append((self._stored(own), 1))
             ending.heads.append((make_block(again, self.replicas), 1))
-            runs += [(make_block(lookup, self.replicas), 1), ending.layers[-1], ending.heads[-1]]
+            runs += [(self._lookup(lookup), 1), ending.layers[-1], ending.heads[-1]]
         runs.append(runs.pop(0))  # the main loss comes last
         return ending
 
     def _layer_runs(self, contents: Contents) -> list[tuple[Block, int]]:
         layers, cut = contents.layers, contents.recomputed
+        has_frozen_start = contents.has_embedding and self.setup.work.frozen_layers > 0
         return [
-            (self._block(kind, recomputed), len(list(run)))
+            (self._block(kind, recomputed, has_frozen_start), len(list(run)))
             for part, recomputed in ((layers[:cut], True), (layers[cut:], False))
             for kind, run in groupby(part)
         ]
@@ -228,6 +259,20 @@ class LayoutPrices:
         send = setup.network.send(size / setup.work.tp, sender, receiver)
         gather_s = setup.network.seconds("all_gather", size, setup.tensor_group)
         return send._replace(seconds=send.seconds + gather_s)
+
+
+def _forward_only(block: Block) -> Block:
+    """Below the first trained parameter nothing is saved, and there is no backward."""
+    return replace(
+        block,
+        times=(block.times[0], *[PassTime()] * 3),
+        hidden_in_pair_s=(0.0, 0.0),
+        held_bytes=0.0,
+        kept_bytes=0.0,
+        # Its values live only until the next operator has read them, about half at a time.
+        scratch_bytes=(block.scratch_bytes[0] + block.held_bytes / 2, 0.0, 0.0, 0.0),
+        exchanges=(block.exchanges[0], (), (), ()),
+    )
 
 
 _layout_prices = lru_cache(CACHED_LAYOUTS)(LayoutPrices)

@@ -28,6 +28,9 @@ class Part:
         """The heads or groups that tensor parallelism must divide; 0 if any size will do."""
         return 0
 
+    def takes_tp(self, tp: int) -> bool:
+        return self.divisible_heads % tp == 0
+
 
 @dataclass(frozen=True)
 class NormSpec:
@@ -106,6 +109,10 @@ class AttentionSpec(Attending):
     @property
     def divisible_heads(self) -> int:
         return self.kv_heads
+
+    def takes_tp(self, tp: int) -> bool:
+        """Or else several devices share each key head, as Megatron allows."""
+        return self.kv_heads % tp == 0 or self.heads % tp == tp % self.kv_heads == 0
 
     @property
     def projected(self) -> tuple[int, ...]:

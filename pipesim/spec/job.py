@@ -103,6 +103,17 @@ class Workload:
         usual = framework.dropout and not self.model.gated_mlp
         return usual if self.dropout is None else self.dropout
 
+    def stores_fp8_weights(self, framework: Framework) -> bool:
+        """Whether Megatron runs it with --fp8-param-gather, and so keeps no 16-bit weights."""
+        is_wanted = self.dtype == "fp8" and not framework.fp8_weight_copies
+        is_allowed = self.zero > 0 and self.optimizer == "adam"
+        is_allowed &= self.fp8_recipe == "delayed" or not self.offload_optimizer
+        return framework.family == "megatron" and is_wanted and is_allowed
+
+    @property
+    def trains_embedding(self) -> bool:
+        return not (self.lora or self.frozen_layers)
+
     @property
     def is_open(self) -> bool:
         return self.balance or self.recompute == "auto"

@@ -239,6 +239,7 @@ class Framework(Profile):
     expert_cast_traffic: Factor = Field(description="with padding, over that of a dense cast")
     blockwise_speed: Factor = Field(description="of its products, against one scale a tensor")
     mxfp8_speed: Factor = Field(description="the same for MXFP8")
+    frozen_speed: Factor = Field(description="of a frozen matrix's products, against the mean of all")
     scan_traffic: Factor = Field(description="of Mamba's scan and the delta rule, over the count")
     yearly_overhead: Factor = Field(description="of host time and fusable traffic, a year earlier")
 

@@ -147,6 +147,8 @@ def _check_techniques(work: Workload) -> None:
 
 
 def _check_tp(tp: int, model: Model) -> None:
+    if all(part.takes_tp(tp) for part in model.spec.parts):
+        return
     heads = model.divisible_heads
     what = f"the {heads} {'attention' if heads == model.heads else 'key-value'} heads"
     _require_divisor(tp, heads, "parallel.tp", what)

@@ -110,3 +110,20 @@ def test_torch_keeps_a_receive_buffer_for_every_microbatch():
         for batch in (16, 32)
     )
     assert many.static_bytes["buffers"] - few.static_bytes["buffers"] == 8 * 2 * (2 * S * H)
+
+
+@pytest.mark.parametrize(
+    ("changes", "each"),
+    [({}, 2), ({"parallel.zero": 0}, 4), ({"training.framework.fp8_weight_copies": True}, 4)],
+)
+def test_fp8_weights_replace_the_others_only_where_megatron_gathers_them(changes, each):
+    plain, fp8 = (costs_of(changes | {"training.dtype": d}).ranks[1] for d in ("bf16", "fp8"))
+    assert fp8.static_bytes["weights"] == plain.static_bytes["weights"] * each / 2
+
+
+@pytest.mark.parametrize("pp", [1, 2, 4])
+def test_a_higher_zero_level_never_takes_more_memory_in_torch(pp):
+    changes = {"training.framework": "torch", "parallel.pp": pp, "model": "llama3-8b"}
+    results = [only_result(small_model(changes | {"parallel.zero": zero})) for zero in range(4)]
+    peaks = [max(rank.peak_bytes for rank in result.memory) for result in results]
+    assert peaks == sorted(peaks, reverse=True)

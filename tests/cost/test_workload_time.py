@@ -14,6 +14,7 @@ from pipesim.cost.network import Group, Network
 from pipesim.cost.price import price
 from pipesim.cost.traffic import Flow, step_traffic
 from pipesim.spec.job import Workload
+from pipesim.spec.techniques import Lora
 from pipesim.units import GIB, MIB
 from tests.builders import DATA, model_scenarios, only_result, small_model
 
@@ -166,7 +167,8 @@ def test_buckets_by_index_end_at_the_named_parameters():
 
 def test_every_field_of_a_workload_changes_the_prices():
     base = {"model.experts": 4, "cluster.devices": 64, "parallel.pp": 2, "parallel.tp": 2}
-    job = job_of(base | {"parallel.ep": 2, "training.micro_batch": 2, "training.global_batch": 64})
+    base |= {"parallel.ep": 2, "training.micro_batch": 2, "training.global_batch": 64}
+    job = job_of(base)
     others = {
         "model": job_of({"model.experts": 8}).work.model,
         "accelerator": job_of({"cluster.accelerator": "h200"}).work.accelerator,
@@ -183,10 +185,29 @@ def test_every_field_of_a_workload_changes_the_prices():
         "bucket_ends": (3,),
         "layers_per_stage": (8, 0),
         "recompute": (1, 0),
+        **dict.fromkeys(("etp", "frozen_layers", "expert_capacity"), 1),
+        **dict.fromkeys(("offload_optimizer", "expert_padding", "compile"), True),
+        **dict.fromkeys(("cuda_graphs", "recompute_modules"), ("moe",)),
+        "offload_modules": ("core_attn",),
+        "dispatcher": "deepep",
+        "cp_kind": "all_to_all",
+        "grouped_gemm": False,
+        "fp8_recipe": "tensorwise",
+        "optimizer": "muon",
+        "release": "2024-01",
+        "lora": Lora(rank=8),
+        "documents": (S // 2, S // 2),
+        "earlier_tokens": S,
     }
-    assert others.keys() < {field.name for field in fields(Workload)}
+    needs = {"cp_kind": {"cp": 2}, "fp8_recipe": {"dtype": "fp8"}}
+    needs |= {"expert_padding": {"expert_capacity": 2}}
+    of_the_schedule = {"balance", "ep_overlap", "vocab_parallel"}
+    assert {field.name for field in fields(Workload)} - others.keys() == of_the_schedule
     for name, value in others.items():
-        assert price(replace(job, work=replace(job.work, **{name: value}))) != price(job), name
+        own = job_of(base | {"training.framework": "torch"}) if name == "compile" else job
+        work = replace(own.work, **needs.get(name, {}))
+        changed = replace(work, **{name: value})
+        assert price(replace(own, work=changed)) != price(replace(own, work=work)), name
 
 
 @settings(max_examples=40)

@@ -28,7 +28,8 @@ MODULES: dict[type[parts.Part], str] = {parts.MlpSpec: "mlp", parts.MoeSpec: "",
 
 
 def tally_layer(setup: Setup, layer: LayerSpec) -> Tally:
-    tally, normed_bytes = Tally(setup), setup.own_hidden_bytes / (1 + setup.fp8)
+    tally = Tally(setup, trains=not (layer.frozen or setup.work.lora), adapts=not layer.frozen)
+    normed_bytes = setup.own_hidden_bytes / (1 + setup.fp8)
     for number, part in enumerate(layer.parts, 1):
         name = MODULES.get(type(part), "attn")
         is_last = number == len(layer.parts)  # it takes the norms that are left

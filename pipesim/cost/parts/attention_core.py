@@ -53,13 +53,17 @@ def add_core(
         _add_indexer(tally, part, part.indexer)
 
     seen = _over_documents(setup, lambda length: keys_seen(part, length))
-    tally.flops += 2 * setup.tokens * heads.queries * seen * (heads.key_dim + heads.value_dim)
+    flops = 2 * setup.tokens * heads.queries * seen * (heads.key_dim + heads.value_dim)
+    tally.flops += flops
+    tally.core_flops += flops
+    tally.key_value_bytes += token_bytes * heads.key_value_width
     steps = setup.work.cp // traded
     if setup.work.flash_attention:
         tiled = min(seen + KEY_TILE, max(seen, _over_documents(setup, _earlier_keys)))
         widths = kernel_widths or (heads.key_dim, heads.value_dim)
         forward_s, backward_s = _flash_core(tally, heads, widths, tiled, inputs + output, steps)
-        tally.saved_bytes += output * (setup.fp8 or setup.work.cp > 1)  # else the next one's input
+        is_next_input = tally.trains and not setup.fp8 and setup.work.cp == 1
+        tally.saved_bytes += output * (not is_next_input)
     else:
         forward_s, backward_s = _plain_core(tally, heads)
     tally.spend(FORWARD, forward_s, tally.core_launches)

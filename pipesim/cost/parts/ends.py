@@ -16,7 +16,7 @@ LOSS_REDUCTIONS = 3  # per token, over the split vocabulary: maximum, target log
 
 def tally_embedding(setup: Setup, part: EmbeddingSpec) -> Tally:
     """The lookup's gradient is a dense table, cleared and added once per micro-batch."""
-    tally = Tally(setup)
+    tally = Tally(setup, trains=setup.work.trains_embedding)
     tables = [setup.vocab * part.hidden, part.positions * part.hidden]
     tally.tensors += [Tensor(tables[0])] + [Tensor(tables[1], partial=True)] * bool(tables[1])
     mask = setup.dropout * setup.own_tokens * part.hidden
@@ -39,6 +39,10 @@ def tally_head(setup: Setup, part: HeadSpec) -> Tally:
         add_projections(tally, part.merge)
     if part.norm:
         tally.norm(part.norm)
+    if setup.work.lora or (part.tied and setup.work.frozen_layers):
+        tally.trains = False
+    if not setup.work.lora and not tally.trains:  # only the matrix that it shares is frozen
+        tally.tuned, tally.tensors = tally.tensors, []
     tally.linear(part.hidden, [setup.vocab], "columns", quantised=False)
     logits, size = setup.tokens * setup.vocab, setup.value_bytes
     traffic = FUSED_LOSS_TRAFFIC if setup.fused_loss else UNFUSED_LOSS_TRAFFIC
@@ -55,6 +59,6 @@ def tally_head(setup: Setup, part: HeadSpec) -> Tally:
     beside_softmax = 0 if setup.fused_loss else logits * size
     tally.saved_bytes += saved
     # Whether or not the product accumulates in place, autograd is handed a whole weight gradient.
-    weight_gradient = part.hidden * setup.vocab * size
+    weight_gradient = part.hidden * setup.vocab * size * tally.trains
     tally.scratch_bytes = [beside_softmax, beside_softmax + 2 * setup.hidden_bytes, weight_gradient]
     return tally

@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from pipesim.cost.operators import FORWARD, INPUT, Tally, Tensor
+from pipesim.cost.parts.adapters import project
 from pipesim.cost.parts.attention_core import trade_tokens
 from pipesim.cost.setup import FP32_BYTES
 from pipesim.model.mixers import DeltaNetSpec, MambaSpec, ShortConvSpec
@@ -64,7 +65,7 @@ def _add_scan(tally: Tally, part: MambaSpec | DeltaNetSpec, scan: Scan) -> None:
     setup, tp = tally.setup, tally.setup.work.tp
     tokens = setup.tokens / tp  # as a share of all the heads
     size = tokens * setup.value_bytes
-    tally.linear(part.hidden, [part.projected / tp], "columns")
+    project(tally, "qkv", part.hidden, [part.projected / tp], "columns")
     moved = size * scan.moved_values + 2 * tokens * scan.state_bytes
     moved *= setup.framework.scan_traffic
     for phase, passes, launches in zip(
@@ -76,15 +77,15 @@ def _add_scan(tally: Tally, part: MambaSpec | DeltaNetSpec, scan: Scan) -> None:
     tally.flops += tokens * scan.flops
     tally.tensors.append(Tensor(part.vectors / tp))
     trade_tokens(tally, setup.work.cp, size * part.projected, size * part.inner)
-    tally.linear(part.inner / tp, [part.hidden], "rows", redone=1)
+    project(tally, "proj", part.inner / tp, [part.hidden], "rows", redone=1)
 
 
 def add_short_conv(tally: Tally, part: ShortConvSpec) -> None:
     """A gate, the convolution and another gate."""
     setup, width = tally.setup, part.hidden / tally.setup.work.tp
     size = setup.tokens * width * setup.value_bytes
-    tally.linear(part.hidden, [3 * width], "columns")
+    project(tally, "qkv", part.hidden, [3 * width], "columns")
     for moved, saved in ((3, 2), (2, 1), (3, 2)):
         tally.elementwise(moved * size, (2 * moved - 1) * size, saved * size)
     tally.tensors.append(Tensor(part.taps * width))
-    tally.linear(width, [part.hidden], "rows", redone=1)
+    project(tally, "proj", width, [part.hidden], "rows", redone=1)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 
 from pipesim.cost.operators import INPUT, Tally, Tensor
+from pipesim.cost.parts.adapters import project
 from pipesim.model.parts import MlpSpec, ProjectionsSpec
 
 
 def add_mlp(tally: Tally, part: MlpSpec, saves_input: bool = True) -> None:
     width = math.ceil(part.width / tally.setup.work.tp)
-    parts, bias, redone = [width] * (1 + part.gated), part.bias, part.gated / 2
-    tally.linear(part.hidden, parts, "columns", bias=bias, saves_input=saves_input, redone=redone)
+    how = {"bias": part.bias, "saves_input": saves_input, "redone": part.gated / 2}
+    project(tally, "fc1", part.hidden, [width] * (1 + part.gated), "columns", **how)
     activate(tally, tally.setup.tokens, width, part.gated)
-    tally.linear(width, [part.hidden], "rows", bias=bias)
+    project(tally, "fc2", width, [part.hidden], "rows", bias=part.bias)
     tally.tensors += [Tensor(1, partial=True)] * part.activation_parameters
 
 
@@ -37,4 +38,5 @@ def add_projections(tally: Tally, part: ProjectionsSpec) -> None:
     tally.tensors += [Tensor(part.vectors, partial=True)] * bool(part.vectors)
     if part.table:
         tally.tensors.append(Tensor(part.table / setup.work.tp))
+    if part.table and tally.trains:
         tally.accumulate(part.table / setup.work.tp)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from pipesim.cost.kernels import rounded_up
 from pipesim.cost.operators import FORWARD, INPUT, Tally, Tensor
+from pipesim.cost.parts.adapters import add_adapter
 from pipesim.cost.parts.dispatch import Load, add_dispatch
 from pipesim.cost.parts.mlp import activate, add_mlp
 from pipesim.cost.setup import FP32_BYTES, Setup
@@ -82,8 +83,9 @@ def _add_routed(tally: Tally, part: MoeSpec, load: Load) -> None:
     tally.flops = flops + 2 * setup.tokens * part.copies * matrices / work.tp
     tally.saved_bytes += load.routed / load.senders * setup.framework.keeps_expert_outputs
     tally.tail_s = 0.0
-    matrix = Tensor(expert.hidden * expert.width, routed=True)
-    up = [matrix] + [Tensor(expert.width, routed=True)] * expert.bias
+    matrix = Tensor(expert.hidden * expert.width, True, whole=(expert.hidden, part.expert.width))
+    fused = matrix._replace(whole=(expert.hidden, (1 + expert.gated) * part.expert.width))
+    up = [fused] + [Tensor(expert.width, routed=True)] * expert.bias
     down = [matrix] + [Tensor(expert.hidden, routed=True, partial=True)] * expert.bias
     tally.tensors += (up * (1 + expert.gated) + down) * local
 
@@ -96,6 +98,8 @@ def _add_experts(tally: Tally, expert: MlpSpec, rows: float, count: int) -> None
         tally.products(rows, inputs, outputs, fp8=setup.fp8, experts=count)
         tally.saved_bytes += tokens * inputs * operand
         tally.kept_bytes += tokens * (inputs + outputs) * operand
+    add_adapter(tally, "fc1", (tokens, expert.hidden, [widened]), "columns", routed=True)
+    add_adapter(tally, "fc2", (tokens, expert.width, [expert.hidden]), "rows", routed=True)
     tally.offloadable("expert_fc1", tokens * expert.hidden * operand)
     tally.offloadable("moe_act", tokens * widened * setup.value_bytes)
     with tally.module("moe_act", frees=tokens * expert.width * operand):
