@@ -11,7 +11,7 @@ from pipesim.spec.profiles import Accelerator, Framework
 UNALIGNED_SLOWDOWNS = ((8, 2.0), (32, 1.25))
 TILE_WIDTH = 64
 ATTENTION_TILE_WIDTH = 32  # flash kernels exist for head sizes that are multiples of this
-ATTENTION_FULL_WIDTH = 128  # the head size that they are best at; larger ones take whole multiples
+ATTENTION_FULL_WIDTH = 2 * 128  # keys and values of the head size that they are best at
 ATTENTION_IDLE_ROWS = 4096  # queries forgone in the last wave, about 32 for each multiprocessor
 BACKWARD_ATTENTION_FLOPS = 2.5  # five products against the forward's two
 
@@ -38,7 +38,10 @@ class Kernels:
         self._fp8_flops = peak_flops(device, "fp8") * min(1, matmul_pace * device.fp8_efficiency)
         scaled_blocks = {"blockwise": framework.blockwise_speed, "mxfp8": framework.mxfp8_speed}
         self._fp8_flops *= scaled_blocks.get(work.fp8_recipe, 1)
-        self._grouped_speed, self._softmax_share = framework.grouped_speed, framework.softmax_share
+        self._grouped_speed, self._expert_s = device.grouped_speed, framework.expert_us * 1e-6
+        if "full_iteration" in work.cuda_graphs:
+            self._grouped_speed, self._expert_s = self._grouped_speed * framework.fused_expert_speed, 0
+        self._softmax_share, self._wide_head_speed = device.softmax_share, device.wide_head_speed
         attention = (
             device.attention_efficiency
             if framework.native_attention
@@ -77,22 +80,21 @@ class Kernels:
         fp8: bool,
         widths: tuple[float, ...],
     ) -> float:
-        """The same for experts. Measured, their weights' traffic adds to the arithmetic in full."""
+        """The same for experts, of which each has a start of its own."""
         compute_s = self._product_s(shape, count, fp8, widths) / self._grouped_speed
-        return self._roofline_s(compute_s, moved_bytes) + weight_bytes / self._bytes_per_s
+        return self._roofline_s(compute_s, moved_bytes + weight_bytes) + count * self._expert_s
 
     def attention_s(self, rows: float, keys: float, widths: tuple[int, int], moved: float) -> float:
         """A flash forward of `rows` queries, over all heads, that each see `keys` keys."""
-        width = sum(map(self._attention_width, widths))
+        width = self._attention_width(sum(rounded_up(size, ATTENTION_TILE_WIDTH) for size in widths))
         flops = 2 * (rows + min(rows, ATTENTION_IDLE_ROWS)) * (keys + self._ramp_keys) * width
         return self._roofline_s(flops / self._attention_flops, moved)
 
-    def _attention_width(self, size: int) -> float:
-        """A score's exponential costs the same whatever the head size."""
-        if size > ATTENTION_FULL_WIDTH:
-            return rounded_up(size, ATTENTION_FULL_WIDTH)
-        size = rounded_up(size, ATTENTION_TILE_WIDTH)
-        return size + self._softmax_share * (ATTENTION_FULL_WIDTH - size)
+    def _attention_width(self, width: int) -> float:
+        """Of keys and values together. A score's exponential costs the same whatever it is."""
+        if width > ATTENTION_FULL_WIDTH:
+            return width / self._wide_head_speed
+        return width + self._softmax_share * (ATTENTION_FULL_WIDTH - width)
 
     def _product_s(
         self, shape: tuple[float, float, float], count: float, fp8: bool, widths: tuple[float, ...]

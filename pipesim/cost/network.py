@@ -42,6 +42,8 @@ class Network:
         self._switch_reduction = device.switch_reduction
         self._all_to_all_speed = framework.all_to_all_speed
         self._dispatch_speed = framework.dispatch_speed
+        dispatch_share = min(1, device.network_efficiency * framework.dispatch_network_speed)
+        self._dispatch_network_rate = work.network_gbit * BYTES_PER_GBIT * dispatch_share
 
     def group(self, size: int, stride: int) -> Group:
         """`size` devices whose numbers are `stride` apart."""
@@ -76,10 +78,10 @@ class Network:
         """Copies go to nodes, and on from there to devices; the sizes count the local ones too."""
         size, per_node = group
         inside_s = to_devices_bytes * (1 - 1 / per_node) / self._rate_among(per_node)
-        outside_s = to_nodes_bytes * (1 - per_node / size) / self._network_rate
+        outside_s = to_nodes_bytes * (1 - per_node / size) / self._dispatch_network_rate
         latency_s = self._link_latency_s * max(1, math.log2(per_node))
         latency_s += self._network_latency_s * math.log2(size / per_node)
-        return latency_s + max(inside_s, outside_s) / self._dispatch_speed
+        return latency_s + max(inside_s / self._dispatch_speed, outside_s)
 
     def send(self, message_bytes: float, sender: int, receiver: int) -> Send:
         """Between two pipeline ranks, at the pace of their slowest pair of devices."""

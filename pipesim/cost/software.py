@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from pipesim.spec.job import Workload
 from pipesim.spec.profiles import Framework
 
-OLDEST_YEARS = 2  # older software than that has a profile of its own
+MOST_YEARS = 1.5  # no trend is carried further from a profile's own release
+CUDNN_IN_TORCH = "2025-08"
 COMPILED_LAUNCH_SHARE = 0.5  # an estimate: generated code launches without autograd's Python
 
 
@@ -37,10 +38,14 @@ def as_run(framework: Framework, work: Workload) -> Framework:
         launch_us = 0.0
         changes |= {"pass_us": 0.0, "message_us": 0.0}
     age_years = _years(framework.release) - _years(work.release or framework.release)
-    if not changes and age_years <= 0:
+    if not changes and not age_years:
         return framework
-    older = framework.yearly_overhead ** min(max(age_years, 0), OLDEST_YEARS)
-    changes |= {"launch_us": launch_us * older, "elementwise_traffic": traffic * older}
+    if framework.family == "torch" and (work.release or "") >= CUDNN_IN_TORCH:
+        changes["native_attention"] = True
+    age_years = min(max(age_years, -MOST_YEARS), MOST_YEARS)
+    traffic *= framework.yearly_traffic**age_years if traffic == framework.elementwise_traffic else 1
+    launch_us *= framework.yearly_overhead ** max(age_years, 0)
+    changes |= {"launch_us": launch_us, "elementwise_traffic": traffic}
     return framework.model_copy(update=changes)
 
 

@@ -131,22 +131,15 @@ class LayoutPrices:
     @cached_property
     def ideal_s(self) -> float:
         """One micro-batch's model FLOPs, spread over the pipeline, at the peak rate."""
-<<<<<<< 4d95e254c6eb21e7830bd78f94180129b4cf6e67
-        setup = self.setup
-        layers = sum(self._block(kind, False).flops for kind in self.spec.kind_of_layer)
-        ending = sum(block.flops for block, _ in self._ending(False).runs)
-        flops = PASSES_OF_FLOPS * (layers + ending * setup.vocab_ranks)
-=======
         setup, spec = self.setup, self.spec
         tallies = [self._tallies[kind] for kind in spec.kind_of_layer]
         tallies += [tally_layer(setup, layer) for layer in spec.predictions]
-        tallies += [tally_head(setup, spec.head)] * (1 + len(spec.predictions))
+        tallies += [tally_head(setup, spec.head)] * (1 + len(spec.predictions)) * setup.vocab_ranks
         frozen = setup.work.frozen_layers
         flops = sum(tally.flops for tally in tallies[:frozen])
         for tally in tallies[frozen:]:  # a product has two gradients, or one if it is frozen
             flops += 2 * tally.flops + (tally.flops if tally.trains else tally.core_flops)
         flops *= setup.work.interleave_num
->>>>>>> d13c3ef1c60f0e8a763d1c770ca72558357bcdd1
         return flops / setup.ranks / peak_flops(setup.work.accelerator, setup.work.dtype)
 
     def key_value_bytes(self, contents: Contents) -> float:
@@ -167,7 +160,6 @@ class LayoutPrices:
         same_node = setup.network.send(size, first_rank, last_rank).port == "node"
         return setup.network.seconds("all_reduce", size, Group(2, 1 + same_node)), size
 
-<<<<<<< 4d95e254c6eb21e7830bd78f94180129b4cf6e67
     def sum_of_copies(self, contents: Contents, holders: tuple[int, ...]) -> Send:
         """It follows the reduction over replicas, so under ZeRO a device sums only its shard."""
         setup = self.setup
@@ -178,9 +170,6 @@ class LayoutPrices:
         group = Group(len(holders), len(holders) if same_node else 1)
         return Send(setup.network.seconds("all_reduce", size, group), group.port, size)
 
-    def _layer_block(self, kind: int, recomputed: bool) -> Block:
-        return self._stored(self._tallies[kind], recomputed)
-=======
     def _layer_block(self, kind: int, recomputed: bool, is_first_stage: bool) -> Block:
         """Only torch knows past the first stage that a received activation needs no gradient."""
         tally = self._tallies[kind]
@@ -191,7 +180,6 @@ class LayoutPrices:
     def _lookup(self, tally: Tally) -> Block:
         block = make_block(tally, self.replicas)
         return block if tally.trains else _forward_only(block)
->>>>>>> d13c3ef1c60f0e8a763d1c770ca72558357bcdd1
 
     def _stored(self, tally: Tally, recomputed: bool = False) -> Block:
         work = self.setup.work

@@ -37,6 +37,7 @@ _OLDER_MEGATRONS = ("megatron-2024", "megatron-2022", "megatron-deepspeed")
 _BY_GENERATION = (
     *("matmul_efficiency", "fp8_efficiency", "matmul_ramp_depth", "matmul_idle_outputs"),
     *("attention_efficiency", "portable_attention_efficiency", "attention_ramp_keys"),
+    *("softmax_share", "wide_head_speed", "grouped_speed"),
 )
 _OF_PEAK = ("matmul_efficiency", "attention_efficiency", "portable_attention_efficiency")
 _IN_USE = BeforeValidator(lambda given: given.get("value") if isinstance(given, Mapping) else given)
@@ -128,6 +129,9 @@ class Accelerator(Profile):
     attention_efficiency: Efficiency = Field(0.55, description="kernels made for the chip, of peak")
     portable_attention_efficiency: Efficiency = Field(0.4, description="without Transformer Engine")
     attention_ramp_keys: Amount = Field(384, description="keys lost in starting a row of tiles")
+    softmax_share: Part = Field(0.4, description="of attention at head size 128; no size shortens it")
+    wide_head_speed: Factor = Field(0.85, description="of attention at head sizes above 128")
+    grouped_speed: Factor = Field(0.95, description="of experts' products, against dense ones")
     memory_efficiency: Efficiency = Field(0.75, description="of the memory bandwidth")
     kernel_us: Amount = Field(4, description="the device's own cost of starting a kernel")
     link_efficiency: Efficiency = Field(0.75, description="of the bandwidth inside a node")
@@ -224,15 +228,15 @@ class Framework(Profile):
     fragmentation: Part = Field(0.05, description="reserved but unallocated, over the peak")
 
     # Those of kernels and libraries, whose values are in data/kernels.
-    softmax_share: Part = Field(description="of attention at head size 128, which no size shortens")
-    grouped_speed: Factor = Field(description="of experts' products, against dense ones")
     copy_traffic: Factor = Field(description="of sorting tokens, over that of a streaming kernel")
     all_to_all_speed: Factor = Field(description="against the rates of a gather")
-    dispatch_speed: Factor = Field(description="the same for DeepEP and HybridEP")
+    dispatch_speed: Factor = Field(description="the same for DeepEP and HybridEP, in a node")
+    dispatch_network_speed: Factor = Field(description="and between nodes")
     pair_overlap: Part = Field(description="hidden share of expert traffic beside another pass")
     routing_excess: Amount = Field(description="of the busiest device, under learned routing")
     routing_launches: Amount = Field(description="operators of a router and its counting")
     dispatch_launches: Amount = Field(description="those of a dispatch and its combine")
+    sorting_launches: Amount = Field(description="what alltoall and allgather add to them")
     expert_launches: Amount = Field(description="what each expert adds to a grouped product")
     expert_cast_launches: Amount = Field(description="and to each kernel of an FP8 cast")
     sync_launches: Amount = Field(description="those that the device waits for after token counts")
@@ -241,6 +245,10 @@ class Framework(Profile):
     mxfp8_speed: Factor = Field(description="the same for MXFP8")
     frozen_speed: Factor = Field(description="of a frozen matrix's products, against the mean of all")
     scan_traffic: Factor = Field(description="of Mamba's scan and the delta rule, over the count")
+    expert_us: Amount = Field(description="the device's time for each expert of a grouped product")
+    fused_expert_speed: Factor = Field(description="of the expert kernels of whole-iteration graphs")
+    yearly_traffic: Factor = Field(description="of memory-bound operators, a year earlier")
+    scan_launch_cost: Factor = Field(description="host time of one of their kernels, in operators")
     yearly_overhead: Factor = Field(description="of host time and fusable traffic, a year earlier")
 
     @classmethod

@@ -55,7 +55,8 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Compare predicted time and memory with measured runs."""
-    from pipesim.accuracy.runs import PUBLISHED_RUNS, read_runs
+    from pipesim.accuracy.published import published_runs
+    from pipesim.accuracy.runs import read_runs
     from pipesim.report.accuracy.published import accuracy_plot
     from pipesim.report.csv_text import csv_text
     from pipesim.report.folder import claim_report, json_text, write_folder
@@ -63,7 +64,7 @@ def command(
     settings = parse_changes(changes or [])
     if calibration:
         settings["calibration"] = str(calibration.absolute())
-    measured = read_runs(runs or PUBLISHED_RUNS, settings)
+    measured = read_runs(runs, settings) if runs else published_runs(settings)
     claim_report(None if no_report else out, "validate")
     predictions = _predict(measured, quick, workers)
     document = _document(predictions)

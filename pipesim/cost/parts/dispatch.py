@@ -12,6 +12,7 @@ from pipesim.cost.operators import FORWARD, INPUT, Exchange, Tally
 from pipesim.cost.setup import Setup
 from pipesim.model.parts import MoeSpec
 
+COPY_KERNELS = 4
 DEEPEP_NODE = 8  # devices; it knows no larger NVLink domain
 _MIRRORED: dict[Collective, Collective] = {
     "all_gather": "reduce_scatter",
@@ -39,7 +40,10 @@ def add_dispatch(tally: Tally, part: MoeSpec, load: Load) -> None:
     setup, framework = tally.setup, tally.setup.framework
     copied_bytes, there = DISPATCHERS[setup.work.dispatcher](setup, part, load)
     moved = 2 * copied_bytes * framework.copy_traffic
-    tally.elementwise(moved, moved, launches=framework.dispatch_launches)
+    sorts = setup.work.dispatcher in ("alltoall", "allgather")
+    launches = framework.dispatch_launches + sorts * framework.sorting_launches
+    tally.spend(FORWARD, setup.kernels.stream_s(moved, COPY_KERNELS), launches)
+    tally.spend(INPUT, setup.kernels.stream_s(moved, COPY_KERNELS), launches)
     tally.need_scratch(FORWARD, load.routed)
     there = [exchange for exchange in there if exchange.group.size > 1]
     both = there + [e._replace(collective=_MIRRORED[e.collective]) for e in reversed(there)]
@@ -96,7 +100,7 @@ def _folded_group(setup: Setup, load: Load) -> Group:
 def _once_per_node(setup: Setup, part: MoeSpec, load: Load, group: Group) -> Exchange:
     def copies(places: int) -> float:
         holders = min(places, setup.work.ep)  # beyond these, places hold slices of one expert
-        groups = getattr(part, "groups", 1), getattr(part, "top_groups", 1)
+        groups = part.groups, part.top_groups
         reached = places_reached(holders, part.experts, part.top_k, *groups)
         return load.own * load.share * reached * places / holders
 

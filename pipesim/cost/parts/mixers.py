@@ -71,7 +71,8 @@ def _add_scan(tally: Tally, part: MambaSpec | DeltaNetSpec, scan: Scan) -> None:
     for phase, passes, launches in zip(
         (FORWARD, INPUT), (1, BACKWARD_SCANS), scan.launches, strict=True
     ):
-        tally.spend(phase, setup.kernels.stream_s(passes * moved, launches), launches)
+        seconds = setup.kernels.stream_s(passes * moved, launches)
+        tally.spend(phase, seconds, launches * setup.framework.scan_launch_cost)
         tally.need_scratch(phase, passes * tokens * scan.state_bytes + size * part.convolved)
     tally.saved_bytes += size * scan.saved_values
     tally.flops += tokens * scan.flops
