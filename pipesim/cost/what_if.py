@@ -121,7 +121,7 @@ def _with_link(costs: Costs, job: Job, link: SlowLink) -> Costs:
         )
 
     def over_link(send: Send) -> Send:
-        return send._replace(seconds=seconds(send.seconds, send.message_bytes), port=None)
+        return send._replace(seconds=seconds(send.seconds, send.message_bytes))
 
     def slow_activation(cost: StageCost) -> StageCost:
         return replace(cost, send_activation=over_link(cost.send_activation))

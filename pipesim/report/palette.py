@@ -18,6 +18,7 @@ RED = "#d55e00"
 INDIGO = "#332288"
 SAND = "#ddcc77"
 WINE = "#882255"
+OLIVE = "#999933"
 
 # What a page with a dark theme shows in place of colours that would sink into it, or glare.
 ON_DARK = {INDIGO: "#7a6ce0", WINE: "#b8437c", MUTED: "#8792a1", PALE: "#485465"}
@@ -30,6 +31,7 @@ TIME_PARTS = {
     "host": RED,
     "fill_and_drain": ORANGE,
     "imbalance": WINE,
+    "uneven_microbatches": OLIVE,
     "pipeline_traffic": BLUE,
     "tensor_traffic": SKY,
     "context_traffic": SAND,

@@ -71,6 +71,7 @@ def _standing(best: Result, results: Sequence[Result]) -> str:
 
 def observations(findings: Findings) -> list[str]:
     return [
+        *_long_microbatches(findings),
         *_overload(findings),
         *_searched_split(findings),
         _time_parts(findings),
@@ -78,6 +79,14 @@ def observations(findings: Findings) -> list[str]:
         *_bounds(findings),
         *gradients(findings),
     ]
+
+
+def _long_microbatches(findings: Findings) -> Iterator[str]:
+    best = findings.best
+    parts = findings.time_parts[findings.results.index(best)]
+    if (share := parts["uneven_microbatches"] / best.step_time_s) >= OVERLOAD - 1:
+        longer = "pieces" if best.job.shape.splits > 1 else "micro-batches"
+        yield f"Under {best.label}, ranks wait {share:.0%} of the step for the longer {longer}."
 
 
 def _overload(findings: Findings) -> Iterator[str]:

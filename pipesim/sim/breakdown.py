@@ -6,11 +6,14 @@ time divides by experiment: take one cause away, time the graph again, and see w
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from pipesim.graph.tasks import IS_DATA_TRAFFIC, IS_PASS, IS_SEND, Kind
+from pipesim.graph.tasks import IS_DATA_TRAFFIC, IS_PASS, IS_SEND, Kind, kind_set
+from pipesim.schedule.actions import Ints
 from pipesim.sim.durations import Floats, hidden_seconds, variants_of, vocab_times
 from pipesim.sim.fast import run_fast
 from pipesim.sim.timeline import Timeline
@@ -22,6 +25,7 @@ PART_TITLES = {
     "host": "waiting for the host",
     "fill_and_drain": "fill and drain",
     "imbalance": "stage imbalance",
+    "uneven_microbatches": "uneven micro-batches",
     "pipeline_traffic": "pipeline traffic",
     "tensor_traffic": "tensor-parallel traffic",
     "context_traffic": "context-parallel traffic",
@@ -33,6 +37,8 @@ _PASS_PARTS = (  # the fields of PassTime, in order
     *("compute", "recomputation"),
     *("tensor_traffic", "context_traffic", "expert_traffic", "data_traffic", "host"),
 )
+_SERVES_UPDATE = IS_DATA_TRAFFIC | kind_set(Kind.FILL_BUCKET, Kind.SUM_COPIES)
+_CROSSES_RANKS = IS_SEND | kind_set(Kind.EXCHANGE_TIED, Kind.BROADCAST_OUTPUT, Kind.SUM_VOCAB)
 
 
 def time_part_title(part: str, work: Workload | None) -> str:
@@ -62,32 +68,39 @@ def _busy_parts(timeline: Timeline) -> dict[str, float]:
 
 
 def _idle_parts(timeline: Timeline) -> dict[str, float]:
-    kind = timeline.graph.kind
-    no_data = np.where(IS_DATA_TRAFFIC[kind] | (kind == Kind.FILL_BUCKET), 0.0, timeline.seconds)
-    no_traffic = np.where(IS_SEND[kind] | (kind == Kind.EXCHANGE_TIED), 0.0, no_data)
-    mean_by_kind = np.bincount(kind, no_traffic) / np.maximum(np.bincount(kind), 1)
+    busy_s = min(float(timeline.busy_s.mean()), timeline.step_time_s)
     # An order made for unequal stages can be slower on equal ones. Under any order, though, the
     # mean rank idles for as long as the busiest works more than it.
     excess_s = float(timeline.busy_s.max() - timeline.busy_s.mean())
-    no_traffic_s = _step_time_s(timeline, no_traffic)
-    experiments = (
-        ("pipeline_traffic", _step_time_s(timeline, timeline.seconds)),  # no port is shared
-        ("data_traffic", _step_time_s(timeline, no_data)),
-        ("pipeline_traffic", no_traffic_s),
-        ("imbalance", min(_step_time_s(timeline, mean_by_kind[kind]), no_traffic_s - excess_s)),
-    )
-    busy_s = min(float(timeline.busy_s.mean()), timeline.step_time_s)
-    parts = dict.fromkeys((part for part, _ in experiments), 0.0)
-    step_s = timeline.step_time_s
-    for part, without_s in experiments:
-        shorter_s = min(max(without_s, busy_s), step_s)
+    parts, step_s, before = defaultdict[str, float](float), timeline.step_time_s, None
+    for part, seconds in _experiments(timeline):
+        without_s = step_s
+        if before is None or not np.array_equal(seconds, before):
+            timed = replace(timeline, seconds=seconds, end=run_fast(timeline.graph, seconds))
+            without_s = timed.step_time_s
+        most_s = step_s - excess_s * (part == "imbalance")
+        shorter_s = max(min(without_s, most_s), busy_s)
         parts[part] += step_s - shorter_s
-        step_s = shorter_s
-    return parts | {"fill_and_drain": step_s - busy_s}
+        step_s, before = shorter_s, seconds
+    return {**parts, "fill_and_drain": step_s - busy_s}
 
 
-def _step_time_s(timeline: Timeline, seconds: Floats) -> float:
-    return replace(timeline, seconds=seconds, end=run_fast(timeline.graph, seconds)).step_time_s
+def _experiments(timeline: Timeline) -> Iterator[tuple[str, Floats]]:
+    """Each takes one more cause away, and gives the times of the tasks without it."""
+    graph, seconds = timeline.graph, timeline.seconds
+    yield "pipeline_traffic", seconds  # the fast engine shares no port
+    yield "data_traffic", (seconds := np.where(_SERVES_UPDATE[graph.kind], 0.0, seconds))
+    yield "pipeline_traffic", (seconds := np.where(_CROSSES_RANKS[graph.kind], 0.0, seconds))
+    sort = 2 * graph.kind + graph.paired
+    if len(timeline.costs.variants) > len(graph.schedule.routes):
+        copy = graph.stage * graph.schedule.ranks + graph.rank
+        yield "uneven_microbatches", _means(seconds, copy * 2 * len(Kind) + sort)
+    yield "imbalance", _means(seconds, sort)
+
+
+def _means(seconds: Floats, group: Ints) -> Floats:
+    group = np.unique(group, return_inverse=True)[1] if group.max() > len(group) else group
+    return (np.bincount(group, seconds) / np.maximum(np.bincount(group), 1))[group]
 
 
 def critical_path(timeline: Timeline) -> list[int]:

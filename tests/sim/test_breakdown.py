@@ -29,6 +29,16 @@ def test_each_cause_lands_in_its_own_part():
     assert parts_of(uneven) == even | {"imbalance": 8 * 1.5, "fill_and_drain": 3 * 3 - 1.5}
 
 
+def test_waiting_for_long_microbatches_is_not_blamed_on_the_head():
+    plain = {"cluster.devices": 4, "model.hidden": 4096, "model.vocab": 8192, "training.seq_len": 8192}
+    fixed = parts_of(small_model(plain))
+    varied = parts_of(small_model(plain | {"what_if.seq_lens": [8192, 512, 512, 512]}))
+    assert "uneven_microbatches" not in fixed
+    assert varied["uneven_microbatches"] > 5 * varied["imbalance"]
+    shares = (parts["imbalance"] / parts["compute"] for parts in (fixed, varied))
+    assert next(shares) == pytest.approx(next(shares), rel=0.3)
+
+
 def test_a_models_parts_appear_with_their_features():
     plain = {"cluster.devices": 4, "parallel.zero": 0}
     features = {"recomputation", "tensor_traffic", "data_traffic"}
