@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,17 @@ from pipesim.cost.setup import Setup
 from pipesim.errors import InputError
 from pipesim.formats.imported import Imported
 from pipesim.frameworks import FRAMEWORKS, obstacles
+from pipesim.frameworks.effect import in_effect
 from pipesim.frameworks.framework import BATCHING
+from pipesim.model.layers import ModelSpec
+from pipesim.spec.section import Section
 from pipesim.schedule.shape import FrameworkFamily
 from pipesim.sim.result import Result
 from pipesim.spec.document import Parallel, Training
 from pipesim.spec.job import Job, Workload
 
 EXPORT_VERSION = 1
+_LABELS = ("name", "source", "published_mtp_layers")
 _LAUNCHERS = {"megatron": "Megatron", "mindspore": "MindFormers", "torch": "torchtitan"}
 
 
@@ -27,6 +32,9 @@ class Exported:
     warnings: list[str] = field(default_factory=list)
     schedule_csv: str | None = None  # a second file, which `text` names
     label: str = ""  # of the schedule
+    environment: dict[str, str] = field(default_factory=dict)  # variables that the launch needs
+    checked_against: str | None = None  # the framework and its version
+    not_modelled: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": EXPORT_VERSION, **asdict(self)}
@@ -41,15 +49,15 @@ def launchable(result: Result, family: FrameworkFamily) -> Workload:
     for obstacle in target.obstacles(job) + obstacles(job) * (job.framework.family == family):
         if not (target.loads_schedules and obstacle.involves == BATCHING):  # a file has any size
             raise obstacle.error(job)
-    return result.workload
+    return in_effect(result.workload)
 
 
 def keys_of(job: Job) -> dict[str, Any]:
     """Every key that a launch decides, with its default filled in."""
-    work = job.work
-    assert isinstance(work, Workload)
+    assert isinstance(job.work, Workload)
+    work = in_effect(job.work)
     setup = Setup(work, job.framework, job.shape.ranks)
-    keys = {f"model.{key}": value for key, value in work.model if key not in ("name", "source")}
+    keys = {f"model.{key}": value for key, value in work.model if key not in _LABELS}
     for name, section in (("parallel", Parallel), ("training", Training)):
         keys |= {f"{name}.{key}": getattr(work, key, None) for key in section.model_fields}
     return keys | {
@@ -57,7 +65,7 @@ def keys_of(job: Job) -> dict[str, Any]:
         "parallel.zero": work.zero if work.dp * work.cp > 1 else 0,
         "parallel.zero_group": (work.zero_group or work.dp * work.cp) if work.zero else None,
         "parallel.zero_threshold_kib": work.zero and work.zero_threshold_kib,
-        "parallel.tp_overlap": work.tp_overlap and work.tp > 1,
+        "parallel.sequence_parallel": work.sequence_parallel and work.tp > 1,
         "parallel.transfers": "blocking" if job.blocking and job.shape.ranks > 1 else "async",
         "training.global_batch": work.micro_batch * work.dp * job.shape.microbatches,
         "training.gradient_dtype": f"{8 * setup.gradient_bytes}-bit",
@@ -66,27 +74,55 @@ def keys_of(job: Job) -> dict[str, Any]:
         "training.fused_loss": setup.fused_loss,
         "training.dropout": setup.dropout,
         "training.sync_optimizer": job.sync_optimizer,
+        "pieces": job.shape.splits > 1 and ("balanced" if job.balanced_pieces else "equal"),
     }
 
 
-def differences(
-    result: Result, family: FrameworkFamily, read: Callable[[Imported], object], **given: Any
-) -> list[str]:
-    """Warnings of how the launch differs. `read` imports the export, so no key is lost unnamed."""
+def finished(
+    result: Result,
+    family: FrameworkFamily,
+    text: str,
+    read: Callable[[Imported], object],
+    **given: Any,
+) -> Exported:
+    """With warnings of how the launch differs. `read` imports it, so no key is lost unnamed."""
     job, work, warnings = result.job, result.workload, []
     assert work
     devices = job.shape.ranks * work.rank_devices
     cluster = {"cluster.accelerator": work.accelerator, "cluster.devices": devices}
     read(imported := Imported(Path("the export"), "", cluster | given))
-    meant, launched = keys_of(job), keys_of(imported.scenario().jobs[0])
     if job.framework.family != family:
         warnings.append(
             f"the scenario is simulated for {job.framework.name}; to predict this launch, "
             f"add --set training.framework={family}"
         )
-    if lost := [f"{key}: {meant[key]}" for key in meant if meant[key] != launched[key]]:
+    if lost := different_keys(job, imported.scenario().jobs[0]):
         title = _LAUNCHERS[family]
         warnings.append(f"{title} has no setting for {', '.join(lost)}, so its step will differ")
+    if job.what_if.model_dump(exclude_defaults=True):
+        warnings.append("what_if describes the cluster and the data, and is not written")
     if result.fits is False:
         warnings.append(f"this layout is predicted not to fit on rank {result.fullest_rank}")
-    return warnings
+    return Exported(text, warnings, environment=FRAMEWORKS[family].environment(job, in_effect(work)))
+
+
+def different_keys(meant: Job, launched: Job) -> list[str]:
+    """Each with the value that was meant. Different keys may give one model."""
+    ours, theirs = keys_of(meant), keys_of(launched)
+    is_same_model = _described(meant) == _described(launched)
+    return [
+        f"{key}: {_shown(value)}"
+        for key, value in ours.items()
+        if value != theirs[key] and not (is_same_model and key.startswith("model."))
+    ]
+
+
+def _described(job: Job) -> list[object]:
+    assert isinstance(job.work, Workload)
+    return [getattr(job.work.model.spec, one.name) for one in fields(ModelSpec)]
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, Section):
+        return json.dumps(value.model_dump(exclude_defaults=True)).replace('"', "")
+    return f"[{', '.join(map(_shown, value))}]" if isinstance(value, tuple) else str(value)

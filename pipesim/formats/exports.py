@@ -19,6 +19,7 @@ FORMATS = {  # each writer is loaded when asked for, so that other commands star
     "chrome-trace": "chrome_trace:export_chrome_trace",
     "graphml": "graphml:export_graphml",
 }
+LAUNCH_FORMATS = ("megatron", "mindformers", "torchtitan")
 
 
 def export(scenario: Scenario, to: str, label: str | None, csv_name: str) -> Exported:
@@ -36,7 +37,7 @@ def export(scenario: Scenario, to: str, label: str | None, csv_name: str) -> Exp
             refusals.append(refusal)
             continue
         exported = Exported(written) if isinstance(written, str) else written
-        exported = replace(exported, label=result.label)
+        exported = replace(exported, label=result.label, not_modelled=list(scenario.not_modelled))
         if len(results) == 1:
             return exported
         choice = f"exported {result.label}; --schedule chooses among {', '.join(_labels(scenario))}"

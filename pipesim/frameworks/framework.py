@@ -7,13 +7,16 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from pipesim.errors import InputError
+from pipesim.frameworks.effect import in_effect
 from pipesim.schedule.catalog import FAMILIES
 from pipesim.schedule.shape import FrameworkFamily, Shape
-from pipesim.spec.document import Training
+from pipesim.spec.document import Parallel, Training
 from pipesim.spec.job import Job, Workload
 
 PP, TP, CP, EP, ZERO = (f"parallel.{size}" for size in ("pp", "tp", "cp", "ep", "zero"))
 SCHEDULE, SPLIT, RECOMPUTE = "schedules", "parallel.layers_per_stage", "training.recompute"
+ETP, DISPATCHER, EP_OVERLAP = (f"parallel.{key}" for key in ("etp", "dispatcher", "ep_overlap"))
+MODULES, VOCAB_PARALLEL = "training.recompute_modules", "parallel.vocab_parallel"
 BATCHING = (PP, TP, CP, "training.micro_batch")  # what decides the number of micro-batches
 
 
@@ -41,10 +44,22 @@ class Framework:
     any_split: bool = True  # else equal stages, with the embedding and the head as layers or not
     recompute_per_stage: bool = True  # else one count of layers for all stages
     picks_attention: bool = False  # among kernels, by its version and the chip
+    lacks: tuple[str, ...] = ()  # keys that it can launch only at their defaults
 
     @property
     def schedules(self) -> tuple[str, ...]:
-        return tuple(name for name in FAMILIES if self.loads_schedules or name in self.built_in)
+        return tuple(filter(self._offers, FAMILIES))
+
+    def _offers(self, name: str | None) -> bool:
+        family = FAMILIES.get(name or "")
+        return name in self.built_in or (self.loads_schedules and (not family or family.fits_csv))
+
+    def can_set(self, key: str) -> bool:
+        return key not in self.lacks
+
+    def environment(self, job: Job, work: Workload) -> dict[str, str]:
+        """The variables without which the job would not launch, or not run as simulated."""
+        return {}
 
     def zero_levels(self, ranks: int) -> tuple[int, ...]:
         """Those that run differently from one another."""
@@ -58,12 +73,14 @@ class Framework:
         name = job.schedule if isinstance(job.schedule, str) else None
         found = []
         if isinstance(work := job.work, Workload):
-            if not self.loads_schedules and name not in self.built_in:
+            work = in_effect(work)
+            if not self._offers(name):
                 problem = f"{self.title} does not offer {name or 'schedule files'}"
-                found.append(Obstacle(SCHEDULE, f"{problem}, only {', '.join(self.built_in)}"))
+                found.append(Obstacle(SCHEDULE, f"{problem}, only {', '.join(self.schedules)}"))
             if not self.empty_stages and not work.balance and 0 in work.layers_per_stage[1:-1]:
                 problem = f"{self.title} lets only the first and the last stage be empty"
                 found.append(Obstacle(SPLIT, f"{problem}; fill the others"))
+            found += self._unset(work)
             found += self._obstacles(job, work)
         if name and (refusal := self.refusal(name, self.shape_of(job))):
             found.append(Obstacle(SCHEDULE, refusal, BATCHING))
@@ -82,6 +99,13 @@ class Framework:
         shape = replace(job.shape, framework=self.family)
         is_alike = shape.chunks == 1 or shape.groups == job.shape.groups
         return shape if is_alike else replace(shape, group=job.shape.groups[0])
+
+    def _unset(self, work: Workload) -> Iterator[Obstacle]:
+        for key in self.lacks:
+            section, _, name = key.partition(".")
+            default = (Parallel if section == "parallel" else Training).model_fields[name].default
+            if getattr(work, name) not in (default, work.tp if key == ETP else default):
+                yield Obstacle(key, f"{self.title} has no setting for it; remove it")
 
     def _obstacles(self, job: Job, work: Workload) -> Iterator[Obstacle]:
         yield from ()

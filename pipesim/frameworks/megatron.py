@@ -8,7 +8,11 @@ from dataclasses import dataclass, replace
 from pipesim.frameworks.framework import (
     CP,
     PP,
-    RECOMPUTE,
+    DISPATCHER,
+    EP_OVERLAP,
+    ETP,
+    MODULES,
+    VOCAB_PARALLEL,
     SCHEDULE,
     SPLIT,
     TP,
@@ -16,9 +20,13 @@ from pipesim.frameworks.framework import (
     Framework,
     Obstacle,
 )
+from pipesim.frameworks.megatron_parts import part_obstacles
+from pipesim.frameworks.megatron_techniques import technique_obstacles
 from pipesim.schedule.shape import Shape
 from pipesim.spec.document import Training
 from pipesim.spec.job import Job, Workload
+
+CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 
 
 @dataclass(frozen=True)
@@ -26,11 +34,30 @@ class Megatron(Framework):
     title: str = "Megatron"
     built_in: tuple[str, ...] = ("1f1b", "interleaved")
     recompute_per_stage: bool = False
+    lacks: tuple[str, ...] = (VOCAB_PARALLEL,)
+    dispatchers: tuple[str, ...] = ("alltoall", "allgather", "deepep", "hybridep")
     context_parallel: bool = True
     fsdp: bool = True  # its only way to shard gradients and weights
 
     def recomputes(self, training: Training) -> tuple[str, ...]:
-        return ("none",) if training.offload else super().recomputes(training)
+        if training.offload:
+            return ("none",)
+        graphs_modules = training.cuda_graphs and "full_iteration" not in training.cuda_graphs
+        if graphs_modules or training.recompute_modules:
+            return ("none", "selective")
+        return super().recomputes(training)
+
+    def environment(self, job: Job, work: Workload) -> dict[str, str]:
+        """One queue keeps a collective ahead of the product that hides it, before Blackwell."""
+        chip, variables = work.accelerator, {}
+        is_blackwell = chip.microscaling and not chip.peer_gb_per_s
+        if work.ep_overlap:
+            variables[CONNECTIONS] = "32"
+        elif work.tp * work.cp > 1 and work.zero < 2 and not is_blackwell:
+            variables[CONNECTIONS] = "1"
+        if work.offload_modules:
+            variables["NVTE_CPU_OFFLOAD_V1"] = "1"
+        return variables
 
     def refusal(self, name: str, shape: Shape) -> str | None:
         is_grouped = name == "interleaved" and shape.chunks > 1
@@ -43,23 +70,15 @@ class Megatron(Framework):
     def _obstacles(self, job: Job, work: Workload) -> Iterator[Obstacle]:
         if work.cp > 1 and not self.context_parallel:
             yield Obstacle(CP, f"{self.title} has no context parallelism; use 1")
+        if work.dispatcher not in self.dispatchers:
+            yield Obstacle(DISPATCHER, f"{self.title} has no {work.dispatcher}; use alltoall")
         if work.zero > 1 and not self.fsdp:
             yield Obstacle(ZERO, f"{self.title} shards only the optimizer state; use 0 or 1")
         if not self.any_split and not work.balance and len(set(work.layers_per_stage[1:-1])) > 1:
             yield Obstacle(SPLIT, f"{self.title} needs equal stages between the ends; use even")
-        yield from _model(work)
+        yield from part_obstacles(work)
         yield from _layout(job, work)
-        yield from _memory_savers(job, work)
-
-
-def _model(work: Workload) -> Iterator[Obstacle]:
-    model = work.model
-    if model.attention_output_bias != model.mlp_bias or model.mlp_bias > model.qkv_bias:
-        problem = "Megatron has biases everywhere, on queries, keys and values alone, or nowhere"
-        yield Obstacle("model.mlp_bias", f"{problem}; give the three bias keys one value")
-    if 0 < model.learned_positions < work.seq_len:
-        problem = f"is more than the {model.learned_positions} positions that the model has learned"
-        yield Obstacle("training.seq_len", f"{problem}; lower it")
+        yield from technique_obstacles(job, work)
 
 
 def _layout(job: Job, work: Workload) -> Iterator[Obstacle]:
@@ -70,6 +89,12 @@ def _layout(job: Job, work: Workload) -> Iterator[Obstacle]:
     if work.cp > 1 and work.seq_len % (2 * work.cp):
         problem = f"Megatron needs a multiple of 2 × cp = {2 * work.cp}; change it"
         yield Obstacle("training.seq_len", problem, (CP,))
+    if work.sequence_parallel and work.seq_len // work.cp % work.tp:  # in the first step
+        problem = f"sequence parallelism needs a multiple of tp × cp = {work.tp * work.cp}"
+        yield Obstacle("training.seq_len", f"{problem}; change it", (TP, CP))
+    if work.cp > 1 and not work.flash_attention:  # Transformer Engine finds no kernel
+        problem = "Megatron needs it for context parallelism; set it to true"
+        yield Obstacle("training.flash_attention", problem, (CP,))
     if (
         job.schedule == "interleaved"
         and job.shape.chunks > 1
@@ -83,27 +108,21 @@ def _layout(job: Job, work: Workload) -> Iterator[Obstacle]:
         yield Obstacle(ZERO, problem, (PP,))
 
 
-def _memory_savers(job: Job, work: Workload) -> Iterator[Obstacle]:
-    if work.dtype == "fp32" and work.gradient_dtype not in (None, "fp32"):
-        problem = "Megatron keeps the gradients of fp32 training in fp32; remove it"
-        yield Obstacle("training.gradient_dtype", problem)
-    if work.moment_dtype != "fp32" and not work.zero:
-        yield Obstacle(ZERO, "Megatron has 16-bit moments only in its distributed optimizer; use 1")
-    counts = list(work.recomputed_counts)
-    nearest = [min(max(counts), layers) for layers in work.layers_per_stage]
-    if counts != nearest and not work.balance:
-        problem = f"Megatron recomputes the same number of layers in every stage, not {counts}"
-        yield Obstacle(RECOMPUTE, f"{problem}; use {nearest}, full or selective")
-    if work.offload and job.shape.ranks > 1:
-        yield Obstacle("training.offload", "Megatron offloads only with pp 1; use 0", (PP,))
-    if work.offload and (work.recompute == "selective" or any(counts)):
-        problem = "Megatron offloads only without recomputation; use 0"
-        yield Obstacle("training.offload", problem, (RECOMPUTE,))
-
-
-# FSDP and --pipeline-model-parallel-layout date from 2025.
-_OF_2024 = Megatron("Megatron of 2024", any_split=False, fsdp=False)
-_OF_2022 = replace(_OF_2024, title="Megatron of 2022", context_parallel=False)
+# These, FSDP, DeepEP and --pipeline-model-parallel-layout date from 2025 or later.
+_SINCE_2025 = (VOCAB_PARALLEL, EP_OVERLAP, MODULES, "training.offload_modules", "training.optimizer")
+_OF_2024 = Megatron(
+    "Megatron of 2024",
+    any_split=False,
+    fsdp=False,
+    lacks=_SINCE_2025,
+    dispatchers=("alltoall", "allgather"),
+)
+_OF_2022 = replace(
+    _OF_2024,
+    title="Megatron of 2022",
+    context_parallel=False,
+    lacks=(*_SINCE_2025, ETP, "training.cuda_graphs"),
+)
 MEGATRONS = {
     "megatron": Megatron(),
     "megatron-2024": _OF_2024,

@@ -25,6 +25,8 @@ _RENAMED = {
 _TURNS_OFF = {
     "disable_bias_linear": "add_bias_linear",
     "no_position_embedding": "add_position_embedding",
+    "no_moe_grouped_gemm": "moe_grouped_gemm",
+    "disable_moe_grouped_gemm": "moe_grouped_gemm",
     "no_overlap_p2p_communication": "overlap_p2p_comm",
 }
 _UNSET = (["None"], ["False"])
@@ -89,6 +91,15 @@ class Arguments:
         if not unknown.is_known(words[0]):
             raise self._undecided(name, words[0])
         return None if words[0] == "None" else words[0]
+
+    def names(self, name: str) -> list[str] | None:
+        """A list, which a log prints as `['a', 'b']` or `[<Scope.a: 1>]`."""
+        if (words := self._words(name)) in (None, ["None"]):
+            return None
+        for word in words or ():
+            if not unknown.is_known(word):
+                raise self._undecided(name, word)
+        return re.findall(r"(?<![\w+-])[a-z][\w+-]*+(?![.\w])", " ".join(words or ()).lower())
 
     def _words(self, name: str) -> list[str] | None:
         self.consulted.update(name.split("|"))

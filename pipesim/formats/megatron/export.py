@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import shlex
+from dataclasses import replace
 
 from pipesim.cost.setup import Setup
-from pipesim.formats.exported import Exported, differences, keys_of, launchable
+from pipesim.formats.exported import Exported, finished, keys_of, launchable
 from pipesim.formats.megatron.arguments import Arguments
 from pipesim.formats.megatron.job import MOMENTS, ROWS, SHARDING, VOCAB_MULTIPLE, read_job
-from pipesim.formats.megatron.layout import split_flags
-from pipesim.formats.megatron.model import model_flags
+from pipesim.formats.megatron.model_flags import blocks_per_layer, model_flags
+from pipesim.formats.megatron.techniques import technique_flags
+from pipesim.frameworks.megatron_techniques import is_hybrid
 from pipesim.formats.rows import written
 from pipesim.frameworks import framework_of
 from pipesim.sim.result import Result
@@ -18,33 +20,67 @@ from pipesim.spec.job import Job, Workload
 from pipesim.units import MIB
 
 
+CHECKED_AGAINST = "megatron-core 0.21"
+Flags = dict[str, list[str]]  # the words after each flag, by its name with underscores
+
+
 def export_megatron(result: Result) -> Exported:
     job, work = result.job, launchable(result, "megatron")
+    text = "".join(f"{flag_line(*flag)}\n" for flag in flags_of(job, work).items())
+    arguments = Arguments.of_words(shlex.split(text))
+    exported = finished(result, "megatron", text, lambda again: read_job(again, arguments, int))
+    return replace(
+        exported, warnings=exported.warnings + advice(job, work), checked_against=CHECKED_AGAINST
+    )
+
+
+def flags_of(job: Job, work: Workload) -> Flags:
     setup = Setup(work, job.framework, job.shape.ranks)
     keys = keys_of(job)
     flags = (
-        model_flags(work.model, keys)
+        model_flags(work, job.shape.ranks, keys)
         | written(ROWS, keys)
         | {"context_parallel_size": work.cp > 1 and work.cp}  # which older versions lack
         | {"expert_model_parallel_size": work.ep > 1 and work.ep}
-        | split_flags(work.layers_per_stage, job.shape.ranks)
         | _interleaving_flags(job)
-        | _sharding_flags(work)
+        | _sharding_flags(work, setup)
         | _training_flags(job, work, setup)
         | _recompute_flags(work)
+        | technique_flags(work, keys)
     )
-    text = "".join(f"{_line(name, value)}\n" for name, value in flags.items() if value)
-    arguments = Arguments.of_words(shlex.split(text))
-    warnings = differences(result, "megatron", lambda again: read_job(again, arguments, int))
+    if job.framework.launch_rules:  # whose default it is, and which lack the flag
+        flags.pop("no_moe_grouped_gemm", None)
+    return {name: _words(value) for name, value in flags.items() if value}
+
+
+def _words(value: object) -> list[str]:
+    return [] if value is True else list(map(str, value if isinstance(value, tuple) else [value]))
+
+
+def flag_line(name: str, words: list[str]) -> str:
+    return shlex.join(["--" + name.replace("_", "-"), *words])
+
+
+def advice(job: Job, work: Workload) -> list[str]:
+    """What else the launch takes, where flags cannot say it."""
+    notes = []
     if job.framework.family == "megatron" and job.framework.launch_rules:
         older = framework_of(job.framework).title
-        warnings.append(f"these are today's flags; {older} may not know them all")
-    return Exported(text, warnings)
-
-
-def _line(name: str, value: object) -> str:
-    flag = "--" + name.replace("_", "-")
-    return flag if value is True else f"{flag} {shlex.quote(str(value))}"
+        notes.append(f"these are today's flags; {older} may not know them all")
+    if is_hybrid(work):
+        notes.append("a layer pattern needs pretrain_hybrid.py, and not pretrain_gpt.py")
+    if work.lora:
+        targets = " ".join(f"linear_{target}" for target in work.lora.targets)
+        notes.append(
+            f"Megatron-LM trains every weight; in ms-swift add --tuner_type lora --lora_rank "
+            f"{work.lora.rank} --target_modules {targets}, and in Megatron-Bridge set peft alike"
+        )
+    if work.expert_imbalance == 1:
+        notes.append(
+            "expert_imbalance 1 is --moe-router-force-load-balancing, which routes at random; "
+            "add it only for a benchmark"
+        )
+    return notes
 
 
 def _interleaving_flags(job: Job) -> dict[str, object]:
@@ -58,13 +94,14 @@ def _interleaving_flags(job: Job) -> dict[str, object]:
     }
 
 
-def _sharding_flags(work: Workload) -> dict[str, object]:
+def _sharding_flags(work: Workload, setup: Setup) -> dict[str, object]:
     copies = work.dp * work.cp // work.zero_group if work.zero and work.zero_group else 1
     return {
         "use_distributed_optimizer": work.zero > 0,
         "num_distributed_optimizer_instances": copies > 1 and copies,
         "use_megatron_fsdp": work.zero > 1,
         "data_parallel_sharding_strategy": work.zero > 1 and SHARDING[work.zero],
+        "megatron_fsdp_main_grads_dtype": work.zero > 1 and setup.gradient_bytes == 4 and "fp32",
         "ckpt_format": work.zero > 1 and "fsdp_dtensor",
         "overlap_param_gather": work.dp_overlap and work.zero > 0,
     }
@@ -75,7 +112,9 @@ def _training_flags(job: Job, work: Workload, setup: Setup) -> dict[str, object]
     multiple = (
         job.framework.vocab_multiple if job.framework.family == "megatron" else VOCAB_MULTIPLE
     )
-    offloaded = math.ceil(round(work.offload * work.model.layers, 6))
+    layers = work.model.layers // blocks_per_layer(work)
+    offloaded = math.ceil(round(work.offload * layers, 6))
+    gathers_fp8 = work.stores_fp8_weights(job.framework)
     bucket_bytes = work.dp_overlap * (work.bucket_mib or 0) * MIB
     return {
         "seq_length": work.seq_len,
@@ -85,21 +124,23 @@ def _training_flags(job: Job, work: Workload, setup: Setup) -> dict[str, object]
         "bf16": in_bf16,
         "fp16": work.dtype == "fp16",
         "fp8_format": work.dtype == "fp8" and "hybrid",
+        "fp8_param_gather": gathers_fp8,
+        "reuse_grad_buf_for_mxfp8_param_ag": gathers_fp8 and work.fp8_recipe == "mxfp8",
         "grad_reduce_in_bf16": in_bf16 and halved,
         "accumulate_allreduce_grads_in_fp32": work.dtype == "fp16" and not halved,
         "ddp_bucket_size": round(bucket_bytes / setup.gradient_bytes),
         "attention_backend": not work.flash_attention and "unfused",
         "hidden_dropout": not setup.dropout and "0",
         "attention_dropout": not setup.dropout and "0",
-        "use_precision_aware_optimizer": work.moment_dtype != "fp32",
+        "use_precision_aware_optimizer": work.moment_dtype != "fp32" or work.offload_optimizer,
         **dict.fromkeys(MOMENTS, work.moment_dtype != "fp32" and work.moment_dtype),
-        "cpu_offloading_num_layers": min(offloaded, work.model.layers - 1),  # never the last
+        "cpu_offloading_num_layers": min(offloaded, layers - 1),  # never the last
     }
 
 
 def _recompute_flags(work: Workload) -> dict[str, object]:
-    if work.recompute == "selective":
-        return {"recompute_granularity": "selective"}
+    if work.recompute == "selective" or work.recompute_modules:
+        return {"recompute_granularity": "selective", "recompute_modules": work.recompute_modules}
     layers = work.layers_per_stage
     counts = work.recomputed_counts
     if not (most := max(counts)):
@@ -107,5 +148,5 @@ def _recompute_flags(work: Workload) -> dict[str, object]:
     return {
         "recompute_granularity": "full",
         "recompute_method": "uniform" if counts == layers else "block",
-        "recompute_num_layers": 1 if counts == layers else most,
+        "recompute_num_layers": 1 if counts == layers else most // blocks_per_layer(work),
     }

@@ -11,6 +11,9 @@ from pipesim.formats.imported import Imported, Undecided
 from pipesim.formats.megatron.arguments import Arguments
 from pipesim.formats.megatron.layout import read_chunks, read_split
 from pipesim.formats.megatron.model import read_model
+from pipesim.formats.megatron.pattern import read_hybrid
+from pipesim.formats.megatron.techniques import read_techniques, selected_modules
+from pipesim.frameworks.megatron_techniques import has_paired_blocks
 from pipesim.formats.megatron.unmodelled import unmodelled
 from pipesim.formats.rows import Row, read_rows, switch
 from pipesim.spec import values
@@ -20,6 +23,12 @@ VOCAB_MULTIPLE = 128
 SHARDING = ("no_shard", "optim", "optim_grads", "optim_grads_params")  # by ZeRO level
 MOMENTS = ("exp_avg_dtype", "exp_avg_sq_dtype")
 _BEFORE_2023 = ("megatron-2022", "megatron-deepspeed")
+# Flags that only versions with Transformer Engine's attention know.
+_SINCE_FLASH = {
+    *("transformer_impl", "use_mcore_models", "fp8", "context_parallel_size", "tp_comm_overlap"),
+    *("overlap_param_gather", "moe_router_topk", "cross_entropy_loss_fusion", "ckpt_format"),
+    *("pipeline_model_parallel_layout", "qk_layernorm", "rotary_base"),
+}
 ROWS = (
     Row("parallel.pp", "pipeline_model_parallel_size", 1),
     Row("parallel.tp", "tensor_model_parallel_size", 1),
@@ -34,10 +43,17 @@ ROWS = (
 
 def read_job(imported: Imported, arguments: Arguments, devices: Callable[[], int]) -> None:
     """`devices` gives the count from the launcher or the log, or raises Undecided."""
+    imported.arguments = arguments
     read_model(imported, arguments)
     imported.lack("cluster.accelerator", "Megatron's arguments do not name the hardware")
     _Job(imported, arguments).read(devices)
+    read_techniques(imported, arguments)
     imported.unmodelled += unmodelled(arguments)
+    if arguments.switch("use_checkpoint_args") and not arguments.is_log:
+        imported.assumed.append(
+            "the checkpoint has the script's shape, though --use-checkpoint-args takes the query "
+            "groups, biases and other sizes from it; --set model=config.json gives the real ones"
+        )
 
 
 class _Job:
@@ -51,7 +67,6 @@ class _Job:
         decide = imported.decide
         read_rows(imported, given, ROWS)
         decide("cluster.devices", lambda: self._usable(devices()))
-        imported.fit_expert_parallel(given.flag("expert_model_parallel_size"))
         decide("parallel.zero", self._zero)
         decide("parallel.zero_group", self._zero_group)
         imported.put_split(self._split)
@@ -76,9 +91,11 @@ class _Job:
                 f"the profile {self._generation}, from the arguments' age"
             )
         multiple = self._arguments.whole("make_vocab_size_divisible_by", VOCAB_MULTIPLE)
-        if multiple == VOCAB_MULTIPLE:
-            return self._generation
-        return {"preset": self._generation, "vocab_multiple": multiple}
+        changes: dict[str, object] = {} if multiple == VOCAB_MULTIPLE else {"vocab_multiple": multiple}
+        with suppress(Undecided):  # which is then said of the dtype
+            if self._dtype() == "fp8" and not self._arguments.switch("fp8_param_gather|fp8_param"):
+                changes["fp8_weight_copies"] = True
+        return {"preset": self._generation, **changes} if changes else self._generation
 
     def _usable(self, devices: int) -> int:
         pp, tp, cp, ep = (self._imported.count(f"parallel.{n}") for n in ("pp", "tp", "cp", "ep"))
@@ -102,9 +119,10 @@ class _Job:
             return 3
         if given.switch("deepspeed") and given.text("zero_stage") is None:
             raise Undecided("the ZeRO stage is in DeepSpeed's own config")
-        if given.switch("deepspeed"):
-            return given.whole("zero_stage", low=0)
-        return int(given.switch("use_distributed_optimizer"))
+        if given.switch("deepspeed"):  # whose bf16 optimizer shards its state at stage 0 too
+            return given.whole("zero_stage", low=0) or int(given.switch("bf16"))
+        is_dealt_out = given.word("optimizer").startswith("dist_")
+        return int(given.switch("use_distributed_optimizer") or is_dealt_out)
 
     def _zero_group(self) -> int | None:
         copies = self._arguments.whole("num_distributed_optimizer_instances", 1)
@@ -118,7 +136,8 @@ class _Job:
         return next((name for name in ("bf16", "fp16") if self._arguments.switch(name)), "fp32")
 
     def _gradient_dtype(self) -> str | None:
-        if self._arguments.switch("grad_reduce_in_bf16"):
+        in_bf16 = self._arguments.word("main_grads_dtype").endswith(("bf16", "bfloat16"))
+        if self._arguments.switch("grad_reduce_in_bf16") or in_bf16:
             return "bf16"
         in_fp32 = self._arguments.switch("accumulate_allreduce_grads_in_fp32")
         return "fp32" if in_fp32 and self._imported.value("training.dtype") == "fp16" else None
@@ -130,7 +149,7 @@ class _Job:
 
     def _offload(self) -> float | None:
         layers = self._arguments.whole("cpu_offloading_num_layers", low=0)
-        return layers / self._imported.count("model.layers") if layers else None
+        return layers / self._layers_and_ranks()[0] if layers else None
 
     def _bucket_mib(self) -> float | None:
         parameters = self._arguments.read("ddp_bucket_size", values.number, 0)
@@ -146,7 +165,13 @@ class _Job:
             return True
         if self._generation in _BEFORE_2023 or given.word("transformer_impl") == "local":
             return False
-        return not given.word("attention_backend").endswith(("unfused", "local"))
+        backend = given.word("attention_backend")
+        if not (backend or given.is_log or given.given.keys() & _SINCE_FLASH):
+            self._imported.assumed.append(
+                "FlashAttention, as Megatron has had by default since 2024; for an older job, "
+                "add --set training.flash_attention=false"
+            )
+        return not backend.endswith(("unfused", "local"))
 
     def _dropout(self) -> bool:
         rates = ("hidden_dropout", "attention_dropout")
@@ -160,14 +185,16 @@ class _Job:
         granularity = given.word("recompute_granularity")
         if granularity not in ("", "full", "selective"):
             raise given.error("recompute_granularity", "is unknown; use full or selective")
-        if granularity == "selective" or given.switch("recompute_activations"):
-            return "selective"
+        modules = selected_modules(given)
+        if modules or granularity == "selective":
+            return "selective" if modules == ["core_attn"] else "none"
         older = given.word("activations_checkpoint_method")
         if not (granularity or older or given.switch("checkpoint_activations")):
             return "none"
         if (given.word("recompute_method") or older) != "block":
             return "full"
         first = given.whole("recompute_num_layers|activations_checkpoint_num_layers", 1)
+        first *= self._blocks_per_layer()
         layers = self._imported.split(self._chunks())
         return "full" if first >= max(layers) else [min(first, count) for count in layers]
 
@@ -180,12 +207,20 @@ class _Job:
     def _chunks(self) -> int:
         if self._forked_schedule():
             return 2
-        layers, ranks = self._imported.count("model.layers"), self._imported.count("parallel.pp")
-        return read_chunks(self._arguments, layers, ranks)
+        return read_chunks(self._arguments, *self._layers_and_ranks())
 
     def _split(self) -> tuple[int, ...]:
-        layers, ranks = self._imported.count("model.layers"), self._imported.count("parallel.pp")
-        return read_split(self._arguments, layers, ranks, self._chunks())
+        counts = read_split(self._arguments, *self._layers_and_ranks(), self._chunks())
+        return tuple(count * self._blocks_per_layer() for count in counts)
+
+    def _layers_and_ranks(self) -> tuple[int, int]:
+        count = self._imported.count
+        return count("model.layers") // self._blocks_per_layer(), count("parallel.pp")
+
+    def _blocks_per_layer(self) -> int:
+        """A pattern counts a delta net and its MLP apart, and only Megatron's hybrids do too."""
+        pattern = str(self._imported.value("model.layer_pattern") or "")
+        return 2 if has_paired_blocks(pattern) and not read_hybrid(self._arguments).written else 1
 
     def _schedule(self) -> dict[str, Any] | str:
         given = self._arguments

@@ -8,6 +8,7 @@ from itertools import accumulate, groupby
 
 from pipesim.errors import shown
 from pipesim.formats.megatron.arguments import Arguments
+from pipesim.formats.megatron.pattern import HYBRID, read_hybrid
 from pipesim.spec import values
 from pipesim.spec.document import MAX_CHUNKS
 
@@ -40,16 +41,16 @@ def parse_layout(layout: str) -> tuple[int, ...]:
     return tuple(stage.count("t") for stage in text.split("|"))
 
 
-def format_layout(counts: Sequence[int]) -> str:
+def format_layout(counts: Sequence[int], predictions: int = 0) -> str:
     stages = ["t" * count if count < 4 else f"t*{count}" for count in counts]
     stages[0] = "E" + stages[0]
-    stages[-1] += "L"
+    stages[-1] += "m" * predictions + "L"
     runs = ((stage, len(list(run))) for stage, run in groupby(stages[:-1]))
     parts = [f"{stage}|" * n if n < 3 else f"({stage}|)*{n}," for stage, n in runs]
     return "".join(parts) + stages[-1]
 
 
-def split_flags(counts: Sequence[int], ranks: int) -> dict[str, object]:
+def split_flags(counts: Sequence[int], ranks: int, predictions: int = 0) -> dict[str, object]:
     """The plainest flags for a split, which the oldest versions take too."""
     chunks = len(counts) // ranks
     if len(set(counts)) == 1:
@@ -57,7 +58,7 @@ def split_flags(counts: Sequence[int], ranks: int) -> dict[str, object]:
     if chunks == 1 and len(set(counts[1:-1])) <= 1 and min(counts) > 0:
         ends = {_FIRST: counts[0], _LAST: counts[-1]}
         return {name: n for name, n in ends.items() if ranks == 2 or n != counts[1]}
-    return {LAYOUT: format_layout(counts)}
+    return {LAYOUT: format_layout(counts, predictions)}
 
 
 def noop_layers(arguments: Arguments) -> frozenset[int]:
@@ -74,7 +75,10 @@ def read_chunks(arguments: Arguments, layers: int, ranks: int) -> int:
     ways = [name for name in (LAYOUT, _PER_CHUNK, _PER_RANK) if arguments.text(name)]
     if len(ways) > 1:
         raise arguments.error(ways[0], f"cannot go with {arguments.flag(ways[1])}; keep one")
-    if ways == [LAYOUT]:
+    if stages := len(read_hybrid(arguments).split):
+        ways = [HYBRID]
+        chunks = _share(arguments, HYBRID, stages, ranks, "stages", "ranks")
+    elif ways == [LAYOUT]:
         stages = len(arguments.read(LAYOUT, parse_layout, ()))
         chunks = _share(arguments, LAYOUT, stages, ranks, "stages", "ranks")
     elif ways == [_PER_CHUNK]:
@@ -94,6 +98,8 @@ def read_chunks(arguments: Arguments, layers: int, ranks: int) -> int:
 
 
 def read_split(arguments: Arguments, layers: int, ranks: int, chunks: int) -> tuple[int, ...]:
+    if counts := read_hybrid(arguments).split:
+        return counts
     if counts := arguments.read(LAYOUT, parse_layout, ()):
         if sum(counts) != layers:
             raise arguments.error(LAYOUT, f"has {sum(counts)} layers t; the model has {layers}")

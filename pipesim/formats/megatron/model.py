@@ -1,76 +1,104 @@
-"""A model's shape from Megatron's arguments, and the flags that give it back."""
+"""A model's shape from Megatron's arguments."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from pipesim.errors import shown
 from pipesim.formats.imported import Imported, Undecided
 from pipesim.formats.megatron.arguments import Arguments
 from pipesim.formats.megatron.layout import noop_layers
+from pipesim.formats.megatron.pattern import HYBRID, format_marks, read_hybrid, read_marks
 from pipesim.formats.rows import Row, read_rows, switch, written
+from pipesim.model.mixers import DeltaNetSpec, MambaSpec
+from pipesim.model.parts import Attending, MlpSpec, MoeSpec
 from pipesim.spec import values
-from pipesim.spec.model import Model
 from pipesim.spec.model_keys import MAX_LAYERS
 
-_OTHER_ARCHITECTURES = ("decoder_num_layers", "hybrid_layer_pattern", "hybrid_override_pattern")
-_PATTERN_PART = re.compile(r"\[([01](?:,[01])*+)\](?:\*([0-9]{1,4}))?")
 _EXPERTS = "model.experts"
-_ROWS = (
+_or_zero = partial(values.whole, low=0)
+MODEL_ROWS = (
     Row("model.top_k", "moe_router_topk", 2, needs=_EXPERTS),
     Row("model.expert_ffn_hidden", "moe_ffn_hidden_size|moe_intermediate_size", needs=_EXPERTS),
+    Row("model.expert_latent", "moe_latent_size", needs=_EXPERTS),
+    Row("model.top_groups", "moe_router_group_topk|topk_group", needs=_EXPERTS),
+    Row("model.expert_groups", "moe_router_num_groups|n_group", needs="model.top_groups"),
     switch("model.shared_expert_gate", "moe_shared_expert_gate|shared_expert_gate", None, _EXPERTS),
-    Row("model.full_attention_every", "window_attn_skip_freq", needs="model.sliding_window"),
+    switch("model.attention_gate", "attention_output_gate", None),
+    switch("model.mtp_tied", "mtp_use_repeated_layer", None, "model.mtp_layers"),
 )
 _LATENT = "multi_latent_attention|multi_head_latent_attention"
-_LATENT_ROWS = (
-    Row("query_rank", "q_lora_rank", 0, partial(values.whole, low=0)),
-    Row("kv_rank", "kv_lora_rank", 32),
-    Row("rope_dim", "qk_pos_emb_head_dim|qk_rope_head_dim", 64),
-    Row("value_dim", "v_head_dim", 128),
-)
+_VARIANT = "experimental_attention_variant|linear_attention_type"
+NESTED_ROWS = {  # the rows of each key that holds a mapping
+    "latent_attention": (
+        Row("query_rank", "q_lora_rank", 0, _or_zero),
+        Row("kv_rank", "kv_lora_rank", 32),
+        Row("rope_dim", "qk_pos_emb_head_dim|qk_rope_head_dim", 64),
+        Row("value_dim", "v_head_dim", 128),
+    ),
+    "indexer": (
+        Row("heads", "dsa_indexer_n_heads|index_n_heads", 64),
+        Row("head_dim", "dsa_indexer_head_dim|index_head_dim", 128),
+        Row("top_k", "dsa_indexer_topk|index_topk", 2048),
+    ),
+    "mamba": (
+        Row("heads", "mamba_num_heads"),
+        Row("head_dim", "mamba_head_dim", 64),
+        Row("state", "mamba_state_dim", 128),
+        Row("groups", "mamba_num_groups", 8),
+    ),
+    "delta_net": (
+        Row("key_heads", "linear_num_key_heads", 16),
+        Row("key_dim", "linear_key_head_dim", 128),
+        Row("value_heads", "linear_num_value_heads", 32),
+        Row("value_dim", "linear_value_head_dim", 128),
+        Row("conv_taps", "linear_conv_kernel_dim", 4),
+    ),
+    "residual_streams": (Row("count", "mhc_num_residual_streams", 4),),
+}
 
 
 def read_model(imported: Imported, arguments: Arguments) -> None:
-    for name in _OTHER_ARCHITECTURES:
-        if arguments.given.get(name, ["None"]) != ["None"]:
-            raise arguments.error(
-                name, "pipesim simulates decoder-only transformers, and no others"
-            )
-
+    if arguments.given.get("decoder_num_layers", ["None"]) != ["None"]:
+        problem = "pipesim simulates decoder-only models, and no others"
+        raise arguments.error("decoder_num_layers", problem)
+    shape = _Shape(imported, arguments)
     whole, on = arguments.whole, arguments.switch
     has_biases = partial(on, "add_bias_linear", default=True)
     sizes: dict[str, Callable[[], object]] = {
-        "layers": lambda: (
-            arguments.required("num_layers|encoder_num_layers") - len(noop_layers(arguments))
-        ),
+        "layers": lambda: len(shape.pattern()) or shape.layers(),
         "hidden": lambda: arguments.required("hidden_size"),
         "heads": lambda: arguments.required("num_attention_heads"),
         "vocab": lambda: _vocab(arguments),
         "kv_heads": lambda: _kv_heads(arguments),
         "head_dim": lambda: (
-            whole("qk_head_dim|qk_nope_head_dim", 128) if on(_LATENT) else whole("kv_channels")
+            whole("qk_head_dim|qk_nope_head_dim", 128)
+            if shape.has("latent_attention")
+            else whole("kv_channels")
         ),
         "ffn_hidden": lambda: _ffn_hidden(imported, arguments),
-        "experts": lambda: _experts(arguments),
-        "latent_attention": lambda: (
-            on(_LATENT) and {r.key: r.read(arguments) for r in _LATENT_ROWS}
-        ),
+        "layer_pattern": shape.pattern,
+        "experts": shape.experts,
+        **{key: partial(shape.nested, key) for key in NESTED_ROWS},
         "sliding_window": lambda: _window(arguments),
         "norm": lambda: "rms" if arguments.word("normalization") == "rmsnorm" else "layer",
         "norms_per_layer": lambda: 4 * on("post_norm"),
         "learned_positions": lambda: _learned_positions(arguments),
+        "mtp_layers": lambda: (
+            len(read_hybrid(arguments).predictions)
+            or whole("mtp_num_layers|num_nextn_predict_layers", low=0)
+        ),
     }
     switches: dict[str, Callable[[], object]] = {
         "gated_mlp": lambda: on("swiglu|geglu|quick_geglu|glu_activation"),
         "tied_embeddings": lambda: not on("untie_embeddings_and_output_weights"),
-        "qk_norm": lambda: on("qk_layernorm") and not on(_LATENT),
+        "qk_norm": lambda: on("qk_layernorm") and not shape.has("latent_attention"),
         "qkv_bias": lambda: on("add_qkv_bias") or has_biases(),
         "attention_output_bias": lambda: on("add_dense_bias") or has_biases(),
         "mlp_bias": has_biases,
+        "router_bias": lambda: bool(shape.experts()) and has_biases() and not on("deepspeed"),
+        "attention_sinks": lambda: arguments.word("softmax_type") == "learnable",
         "embedding_norm": lambda: on("embed_layernorm"),
     }
 
@@ -79,11 +107,114 @@ def read_model(imported: Imported, arguments: Arguments) -> None:
 
     for field, read in (sizes | switches).items():
         decide(field, read)
-    read_rows(imported, arguments, _ROWS)
+    read_rows(imported, arguments, MODEL_ROWS)
     if on("deepspeed"):
-        decide("top_k", lambda: _experts(arguments) and whole("topk", 1))
-    decide("shared_experts", lambda: _experts(arguments) and _shared_experts(imported, arguments))
-    decide("dense_layers", lambda: _experts(arguments) and _dense_layers(imported, arguments))
+        decide("top_k", lambda: shape.experts() and whole("topk", 1))
+    decide("shared_experts", lambda: shape.shared_experts()[0])
+    decide("shared_ffn_hidden", lambda: shape.shared_experts()[1])
+    decide("dense_layers", lambda: 0 if shape.pattern() else _leading(shape.dense_layers()))
+    decide("full_attention_every", shape.window_period)
+    decide("layer_changes", shape.layer_changes)
+
+
+class _Shape:
+    """The keys that several arguments decide together."""
+
+    def __init__(self, imported: Imported, arguments: Arguments) -> None:
+        self._imported, self._given = imported, arguments
+
+    def layers(self) -> int:
+        """Megatron's own, each with attention or a delta net and then an MLP or experts."""
+        stated = self._given.required("num_layers|encoder_num_layers")
+        return stated - len(noop_layers(self._given))
+
+    def _marked(self, name: str, at_period: int) -> list[int] | None:
+        if self._given.text(name) is None:
+            return None
+        return read_marks(self._given, name, self._layer_count(), at_period)
+
+    def _layer_count(self) -> int:
+        if self._is_linear():
+            return min(self.layers(), MAX_LAYERS)
+        return self._imported.count("model.layers")
+
+    def _is_linear(self) -> bool:
+        return self._given.word(_VARIANT).startswith(("gdn", "gated_delta"))
+
+    def pattern(self) -> str:
+        if hybrid := read_hybrid(self._given).symbols:
+            return hybrid
+        if self._given.read("hybrid_attention_ratio", values.number, 0):
+            raise Undecided("--hybrid-attention-ratio leaves the order of the layers to Megatron")
+        if not self._is_linear():
+            return ""
+        if not (linear := self._marked("linear_attention_freq|full_attention_interval", 0)):
+            raise Undecided("the file has no --linear-attention-freq")
+        dense = set(self.dense_layers() if self._stated_experts() else range(len(linear)))
+        return "".join("*G"[mark] + "E-"[n in dense] for n, mark in enumerate(linear))
+
+    def has(self, key: str) -> bool:
+        given, symbols = self._given, set(read_hybrid(self._given).written)
+        if key == "latent_attention":
+            return given.switch(_LATENT) or bool(symbols & {"+", "D"})
+        if key == "indexer":
+            is_sparse = given.word(_VARIANT) == "dsa" or given.switch("enable_dsa_indexer")
+            return is_sparse or "D" in symbols
+        if key == "residual_streams":
+            return given.switch("enable_mhc_connections")
+        return {"mamba": "M", "delta_net": "G"}[key] in self.pattern()
+
+    def nested(self, key: str) -> dict[str, Any]:
+        read = {row.key: row.read(self._given) for row in NESTED_ROWS[key]} if self.has(key) else {}
+        if key == "delta_net" and "K" in read_hybrid(self._given).written:
+            read["channel_decay"] = True
+        return {name: value for name, value in read.items() if value is not None}
+
+    def _stated_experts(self) -> int:
+        experts = self._given.whole("num_experts", low=0)
+        return experts if experts > 1 else 0
+
+    def experts(self) -> int:
+        return self._stated_experts() if "E" in (self.pattern() or "E") else 0
+
+    def shared_experts(self) -> tuple[int, int]:
+        """Their number, and their width if that is not a routed expert's."""
+        if not self.experts():
+            return 0, 0
+        if not (width := self._given.whole("moe_shared_expert_intermediate_size")):
+            return self._given.whole("n_shared_experts", low=0), 0
+        count = self._imported.count
+        dense = count("model.ffn_hidden", 4 * count("model.hidden"))
+        routed = count("model.expert_ffn_hidden", dense)
+        return (1, width) if width % routed else (width // routed, 0)
+
+    def dense_layers(self) -> list[int]:
+        given = self._given
+        if not self._stated_experts():
+            return []
+        if (leading := given.whole("first_k_dense_replace", low=-1)) > 0:
+            return list(range(min(leading, self._layer_count())))
+        if given.switch("deepspeed"):
+            interval = given.whole("expert_interval", 2)
+            return [n for n in range(self._layer_count()) if (n + 1) % interval]
+        return [n for n, mark in enumerate(self._marked("moe_layer_freq", 1) or ()) if not mark]
+
+    def window_period(self) -> int:
+        period = _window(self._given) and self._given.word("window_attn_skip_freq")
+        return self._given.whole("window_attn_skip_freq") if str(period).isdecimal() and period else 0
+
+    def layer_changes(self) -> list[dict[str, Any]]:
+        dense = [] if self.pattern() else self.dense_layers()
+        changes: list[dict[str, Any]] = [{"layers": dense[_leading(dense) :], "dense": True}]
+        if _window(self._given) and not self.window_period():
+            marks, each = self._marked("window_attn_skip_freq", 0) or (), 1 + self._is_linear()
+            full = [n * each for n, mark in enumerate(marks) if not mark]
+            changes.append({"layers": full, "sliding_window": 0})
+        return [change for change in changes if change["layers"]]
+
+
+def _leading(layers: Iterable[int]) -> int:
+    return sum(place == layer for place, layer in enumerate(layers))
 
 
 def _vocab(arguments: Arguments) -> int:
@@ -104,56 +235,6 @@ def _ffn_hidden(imported: Imported, arguments: Arguments) -> int:
     return int(4 * imported.count("model.hidden") * 2 / 3 / 64) * 64
 
 
-def _experts(arguments: Arguments) -> int:
-    experts = arguments.whole("num_experts", low=0)
-    return experts if experts > 1 else 0
-
-
-def _shared_experts(imported: Imported, arguments: Arguments) -> int:
-    name = "moe_shared_expert_intermediate_size"
-    if not (width := arguments.whole(name)):
-        return arguments.whole("n_shared_experts", low=0)
-    dense = imported.count("model.ffn_hidden", 4 * imported.count("model.hidden"))
-    routed = imported.count("model.expert_ffn_hidden", dense)
-    count = max(1, round(width / routed))
-    if count * routed != width:
-        imported.unmodelled.append(f"{arguments.flag(name)} {width}, taken as {count * routed}")
-    return count
-
-
-def _dense_layers(imported: Imported, arguments: Arguments) -> int:
-    if (leading := arguments.whole("first_k_dense_replace", low=-1)) > 0:
-        return leading
-    layers = imported.count("model.layers")
-    if arguments.switch("deepspeed"):
-        interval = arguments.whole("expert_interval", 2)
-        pattern = [int((layer + 1) % interval == 0) for layer in range(layers)]
-    elif arguments.text("moe_layer_freq") in (None, "1", "-1"):  # MindSpeed writes -1 for none
-        return 0
-    else:
-        pattern = arguments.read("moe_layer_freq", lambda text: _pattern(text, layers), [])[:layers]
-    if pattern != sorted(pattern):
-        imported.unmodelled.append("dense layers between expert layers; all of them are put first")
-    return pattern.count(0)
-
-
-def _pattern(text: str, layers: int) -> list[int]:
-    """A period, or a Python expression such as `([0]*3+[1]*58)`, which is not evaluated."""
-    if text.isdecimal():
-        return [int(layer % values.whole(text) == 0) for layer in range(layers)]
-    expression = re.sub(r"\s", "", text).strip("'\"")
-    group = re.fullmatch(r"\(*([^()]*)\)(?:\*([0-9]{1,4}))?\)*", expression)
-    pattern: list[int] = []
-    for part in (group[1] if group else expression).split("+"):
-        if not (match := _PATTERN_PART.fullmatch(part)) or len(pattern) > MAX_LAYERS:
-            raise ValueError(f"expected a number or a list such as [0]*3+[1]*58, not {shown(text)}")
-        pattern += [int(kind) for kind in match[1].split(",")[:layers]] * min(
-            int(match[2] or 1), layers
-        )
-        del pattern[layers + 1 :]
-    return pattern * int(group[2] or 1) if group else pattern
-
-
 def _window(arguments: Arguments) -> int:
     """`--window-size 127,0` counts the tokens to the left of the query."""
 
@@ -169,44 +250,3 @@ def _learned_positions(arguments: Arguments) -> int:
     if not learns or arguments.switch("use_rotary_position_embeddings"):
         return 0
     return arguments.whole("max_position_embeddings")
-
-
-def model_flags(model: Model, keys: Mapping[str, Any]) -> dict[str, object]:
-    """By argument name; False and None stand for a flag that is left out."""
-    latent, is_grouped = model.latent_attention, model.kv_heads != model.heads
-    has_own_head_dim = model.head_dim * model.heads != model.hidden
-    flags: dict[str, object] = {
-        "num_layers": model.layers,
-        "hidden_size": model.hidden,
-        "ffn_hidden_size": model.ffn_hidden,
-        "num_attention_heads": model.heads,
-        "group_query_attention": is_grouped,
-        "num_query_groups": is_grouped and model.kv_heads,
-        "kv_channels": has_own_head_dim and not latent and model.head_dim,
-        "vocab_size": model.vocab,
-        "max_position_embeddings": model.learned_positions or keys["training.seq_len"],
-        "position_embedding_type": "learned_absolute" if model.learned_positions else "rope",
-        "normalization": "RMSNorm" if model.norm == "rms" else "LayerNorm",
-        "swiglu": model.gated_mlp,
-        "untie_embeddings_and_output_weights": not model.tied_embeddings,
-        "disable_bias_linear": not model.mlp_bias,
-        "add_qkv_bias": model.qkv_bias and not model.mlp_bias,
-        "qk_layernorm": model.qk_norm or bool(latent),
-        "window_size": model.sliding_window and f"{model.sliding_window - 1},0",
-    }
-    if latent:
-        flags |= {"multi_latent_attention": True, "qk_head_dim": model.head_dim}
-        flags |= written(_LATENT_ROWS, dict(latent))
-    return flags | (_expert_flags(model) if model.experts else {}) | written(_ROWS, keys)
-
-
-def _expert_flags(model: Model) -> dict[str, object]:
-    dense = min(model.dense_layers, model.layers)
-    return {
-        "num_experts": model.experts,
-        "moe_router_pre_softmax": model.top_k == 1,  # without which Megatron refuses one expert
-        "moe_shared_expert_intermediate_size": model.shared_experts * model.expert_ffn_hidden,
-        "moe_layer_freq": dense > 0 and f"([0]*{dense}+[1]*{model.layers - dense})",
-        "moe_token_dispatcher_type": "alltoall",
-        "moe_grouped_gemm": True,
-    }

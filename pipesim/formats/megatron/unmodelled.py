@@ -9,43 +9,30 @@ from pipesim.formats.shell import unknown
 
 _RAMP = "the batch ramps up; only its final size is simulated"
 _DOCUMENTS = "masks between documents, which can shorten attention"
-_OTHER_ATTENTION = "linear or sparse attention; every layer is priced with full attention"
 # Each argument's effect, and the values at which it has none.
 _EFFECTS: dict[str, tuple[str, ...]] = {
-    "mtp_num_layers": ("multi-token-prediction layers, which add to the last stage",),
-    "num_nextn_predict_layers": ("multi-token-prediction layers, which add to the last stage",),
     "rampup_batch_size": (_RAMP,),
     "step_batch_size_schedule": (_RAMP,),
-    "optimizer": ("its state and step are priced as Adam's", "adam"),
-    "use_precision_aware_optimizer": ("its savings other than two 16-bit moments",),
-    "optimizer_cpu_offload": ("optimizer state in host memory",),
-    "cpu_optimizer": ("optimizer state in host memory",),
-    "swap_optimizer": ("optimizer state in host memory",),
-    "fine_grained_activation_offloading": ("activations in host memory",),
+    "optimizer": ("its state and step are priced as Adam's", "adam", "muon", "dist_muon"),
+    "optimizer_offload_fraction": ("all of the state is taken as offloaded", "1", "1.0"),
+    "activation_offload_fraction": ("all listed modules are taken as offloaded", "1", "1.0"),
+    "main_params_dtype": ("master weights are taken as fp32", "fp32", "torch.float32"),
+    "moe_flex_dispatcher_backend": ("it is priced as DeepEP", "deepep", "deepepv2", "hybridep"),
+    "moe_shared_expert_overlap": ("shared experts that run behind the dispatch",),
+    "fp8_dot_product_attention": ("attention in FP8",),
     "distribute_saved_activations": ("saved inputs split over tensor-parallel devices",),
     "distribute_checkpointed_activations": ("saved inputs split over tensor-parallel devices",),
-    "recompute_modules": ("selective recomputation is of the attention core", "core_attn"),
-    "moe_layer_recompute": ("recomputation of the expert layers",),
-    "moe_expert_capacity_factor": ("dropped or padded tokens",),
-    "moe_enable_deepep": ("the all-to-all is priced as NCCL's",),
-    "overlap_moe_expert_parallel_comm": ("expert traffic hidden in paired passes",),
-    "delay_wgrad_compute": ("deferred weight gradients",),
     "defer_embedding_wgrad_compute": ("the head's weight gradient deferred to the drain",),
     "use_tp_pp_dp_mapping": ("this order of devices; the pipeline is taken as outermost",),
-    "enable_cuda_graph": ("CUDA graphs, which save launch time",),
-    "cuda_graph_impl": ("CUDA graphs, which save launch time",),
-    "fp8_param_gather": ("weights kept and gathered in FP8",),
     "fp4": ("FP4 products",),
     "fp32_residual_connection": ("float32 between layers and stages",),
     "reset_attention_mask": (_DOCUMENTS,),
     "variable_seq_lengths": ("sequences shorter than seq_len; see what_if.seq_lens",),
     "deterministic_mode": ("slower, deterministic kernels",),
-    "experimental_attention_variant": (_OTHER_ATTENTION,),
-    "full_attention_interval": (_OTHER_ATTENTION,),
-    "enable_dsa_indexer": (_OTHER_ATTENTION,),
-    "attention_output_gate": ("a gate on the output of attention",),
-    "moe_latent_size": ("experts that work in fewer dimensions than hidden",),
-    "lora_r": ("LoRA; every weight is taken as trained",),
+    "experimental_attention_variant": (
+        "this kind of attention; every layer is priced with full attention",
+        *("gdn", "gdn2", "gated_delta_net", "dsa"),
+    ),
 }
 _NO_EFFECT = ("false", "none", "0", "")
 _SUSPECT = re.compile(
@@ -54,7 +41,10 @@ _SUSPECT = re.compile(
     r"freeze|vision_model|teacher|sliding|compress|zero_experts|mhc|bnb|^o2_|in_cpu"
 )
 _HARMLESS = re.compile(
-    r"ckpt|timers|overlap_param_gather|overlap_p2p_comm$|recompute_(method|num)|(moe_token_)?dispatcher_type"
+    r"ckpt|timers|overlap_param_gather|overlap_p2p_comm$|recompute_(method|num)|dispatcher|"
+    r"recompute_activations|expert_(tensor_)?parallel|capacity_factor|hierarchical_context|"
+    r"cuda_graph_warmup|max_inflight_offloads|op_fuser|moe_(permute|router)_fusion|no_rope_fusion|"
+    r"megatron_fsdp_main_grads|overlap_cpu_optimizer|optimizer_for_cpu_offload"
 )
 
 
@@ -65,7 +55,7 @@ def unmodelled(arguments: Arguments) -> list[str]:
         words = arguments.given.get(name, ["none"])
         value = re.sub(r"[\[\]']", "", unknown.plain("".join(words[:1]))).lower()
         if not words or value not in (*_NO_EFFECT, *neutral):
-            shown = f" {value}" if value.isalnum() and value != "true" and len(words) == 1 else ""
+            shown = f" {value}" if re.fullmatch(r"[\w.]+", value) and value != "true" and len(words) == 1 else ""
             notes.append(f"{arguments.flag(name)}{shown}: {effect}")
     notes += _combinations(arguments)
     unread = arguments.given.keys() - arguments.consulted - _EFFECTS.keys()
@@ -91,8 +81,11 @@ def _combinations(arguments: Arguments) -> list[str]:
         notes.append("uniform recomputation of several layers at once; each one saves its input")
     if len(set(re.findall(r"\d+", " ".join(arguments.given.get("num_experts", []))))) > 1:
         notes.append(f"{arguments.flag('num_experts')} by layer; all get the first count")
-    name = "expert_tensor_parallel_size"
-    arguments.consulted.add(name)
-    if value("num_experts") and value(name) not in ("", value("tensor_model_parallel_size") or "1"):
-        notes.append(f"{arguments.flag(name)} {value(name)}: experts are split tp ways")
+    if "full_attention_interval" in arguments.given.keys() - arguments.consulted:
+        notes.append("linear attention of an unnamed kind; all layers have full attention")
+    layout = "".join(arguments.given.get("pipeline_model_parallel_layout", []))
+    if re.search(r"m[^|]*+\|", layout):
+        notes.append("prediction layers on a stage of their own; they are put on the last one")
+    if value("delay_wgrad_compute") and not value("overlap_moe_expert_parallel_comm"):
+        notes.append(f"{arguments.flag('delay_wgrad_compute')}: deferred weight gradients")
     return notes
