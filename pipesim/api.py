@@ -33,15 +33,28 @@ def plan(
     top: int = 5,
     tokens: float = 1e12,
     any_framework: bool = False,
+    fill_memory: bool = False,
+    minimize: str = "time",
+    deadline_days: float | None = None,
 ) -> Plans:
     """Search the layout that the scenario leaves open, and return the `top` plans that fit.
 
-    Days and GPU-hours are for a budget of `tokens`. With `any_framework`, plans need not be ones
-    that the scenario's framework can launch.
+    Days and costs are for a budget of `tokens`, and `minimize` is "time" or "cost". With
+    `any_framework`, plans need not be ones that the scenario's framework can launch. With
+    `fill_memory`, they leave no room for the error of the memory prediction.
     """
     from pipesim.search import planner
 
-    return planner.plan(source, changes, top=top, tokens=tokens, any_framework=any_framework)
+    return planner.plan(
+        source,
+        changes,
+        top=top,
+        tokens=tokens,
+        any_framework=any_framework,
+        fill_memory=fill_memory,
+        minimize=minimize,
+        deadline_days=deadline_days,
+    )
 
 
 def verify(scenario: Source) -> Verification:

@@ -39,6 +39,10 @@ def _simulate(job: Job, engine: Engine, effort: float) -> Result:
         from pipesim.balance.search import balance
 
         job = balance(job, effort)
+    elif job.layer_costs:
+        from pipesim.balance.direct import balance_direct
+
+        job = balance_direct(job)
     costs = price(job)
     if job.schedule != AUTO:
         graph = graph_of(job, costs.step_options(job.sync_optimizer))

@@ -14,7 +14,16 @@ import numpy as np
 from pipesim.balance.paths import Chain, rank_chains
 from pipesim.balance.rates import FIXED, Rates
 from pipesim.graph.tasks import TaskGraph
-from pipesim.schedule.actions import HELD_CHANGE, KEPT_CHANGE, KIND, MICROBATCH, STAGE, Ints, Pass
+from pipesim.schedule.actions import (
+    HELD_CHANGE,
+    KEPT_CHANGE,
+    KIND,
+    MICROBATCH,
+    PIECE,
+    STAGE,
+    Ints,
+    Pass,
+)
 from pipesim.sim.durations import Floats
 from pipesim.sim.memory import RankMemory
 from pipesim.spec.document import Recompute
@@ -43,8 +52,9 @@ class Forecast:
         self._rank_of = np.array(graph.schedule.placement)
         self._on_rank = np.eye(len(limits))[self._rank_of]
         self._earlier_on_rank = np.triu(self._on_rank @ self._on_rank.T, 1)
-        certain, likely = rank_chains(graph, rates)
-        self.chains: dict[Form, Floats] = {"certain": certain, "likely": likely}
+        self._holder = np.eye(len(limits))[rates.holdings[1]]
+        own = rank_chains(graph, rates)
+        self.chains: dict[Form, Floats] = {"certain": own, "likely": own}
         static = rates.static_bytes[None]
         self.peaks: dict[Form, Floats] = {"certain": static, "likely": static}
         self._moments: set[bytes] = set()
@@ -61,26 +71,34 @@ class Forecast:
             return
         self._moments.add(moments.tobytes())
         peak = self.rates.static_bytes + self._held_at(memories, moments)
-        missed = [m.peak_bytes for m in memories] - (peak * contents).sum(axis=1) @ self._on_rank
+        stage_of, rank_of = self.rates.holdings
+        linear = (peak * contents[stage_of]).sum(axis=1) @ self._holder
+        missed = [memory.peak_bytes for memory in memories] - linear
         likely = peak.copy()
-        likely[:, FIXED] += (missed / self._on_rank.sum(axis=0))[self._rank_of]
+        likely[:, FIXED] += (missed / self._holder.sum(axis=0))[rank_of]
         self.peaks["certain"] = np.concatenate([self.peaks["certain"], peak[None]])
         self.peaks["likely"] = np.concatenate([self.peaks["likely"], likely[None]])
 
     def _held_at(self, memories: tuple[RankMemory, ...], moments: Ints) -> Floats:
-        stages, _, variants = self.rates.held_bytes.shape
+        rates, ranks = self.rates, np.arange(len(memories))
+        (stage_of, rank_of), (stages, _, variants) = rates.holdings, rates.held_bytes.shape
+        holding_of = np.zeros((stages, len(ranks)), np.int64)
+        holding_of[stage_of, rank_of] = np.arange(len(stage_of))
         done = np.concatenate([m.row[:at] for m, at in zip(memories, moments, strict=True)])
+        slot = holding_of[done[:, STAGE], np.repeat(ranks, moments)] * variants
+        slot += rates.variants(done[:, MICROBATCH], done[:, PIECE])
+        sizes = np.zeros_like(rates.static_bytes)
+        for change, each in ((HELD_CHANGE, rates.held_bytes), (KEPT_CHANGE, rates.kept_bytes)):
+            counts = np.bincount(slot, change[done[:, KIND]], len(stage_of) * variants)
+            sizes += (counts.reshape(-1, 1, variants) * each[stage_of]).sum(axis=2)
         now = np.array([m.row[at] for m, at in zip(memories, moments, strict=True)])
-        variant_of = self.rates.variant_of_microbatch
-        slot = done[:, STAGE] * variants + variant_of[done[:, MICROBATCH]]
-        held, kept = (
-            np.bincount(slot, change[done[:, KIND]], stages * variants).reshape(stages, 1, variants)
-            for change in (HELD_CHANGE, KEPT_CHANGE)
+        stage, kind = now[:, STAGE], now[:, KIND]
+        variant, holding = (
+            rates.variants(now[:, MICROBATCH], now[:, PIECE]),
+            holding_of[stage, ranks],
         )
-        sizes: Floats = (held * self.rates.held_bytes + kept * self.rates.kept_bytes).sum(axis=2)
-        stage, variant, kind = now[:, STAGE], variant_of[now[:, MICROBATCH]], now[:, KIND]
-        sizes[stage] += self.rates.held_bytes[stage, :, variant] * (kind == Pass.FORWARD)[:, None]
-        sizes[stage] += self.rates.scratch_bytes[stage, :, variant, kind]
+        sizes[holding] += rates.held_bytes[stage, :, variant] * (kind == Pass.FORWARD)[:, None]
+        sizes[holding] += rates.scratch_bytes[stage, :, variant, kind]
         return sizes
 
     def outlook(self, splits: Ints, form: Form) -> Outlook:
@@ -90,11 +108,20 @@ class Forecast:
         return Outlook(chains_s, self.fullness(contents, form))
 
     def fullness(self, contents: Floats, form: Form) -> Floats:
-        by_stage = contents.transpose(1, 0, 2) @ self.peaks[form].transpose(1, 2, 0)
-        by_rank = self._on_rank.T @ by_stage.reshape(len(by_stage), -1)
+        held = contents.transpose(1, 0, 2)
+        held = held if len(held) == len(self._holder) else held[self.rates.holdings[0]]
+        by_holding = held @ self.peaks[form].transpose(1, 2, 0)
+        by_rank = self._holder.T @ by_holding.reshape(len(held), -1)
         peak_bytes = by_rank.reshape(len(by_rank), len(contents), -1).max(axis=2).T
         fullness: Floats = peak_bytes / self.limits_bytes
         return fullness
+
+    def memory_constraints(self) -> Floats:
+        """A certain fullness for each rank at each known moment, by stage and content."""
+        (stage_of, rank_of), peaks = self.rates.holdings, self.peaks["certain"]
+        rows = np.zeros((len(peaks), len(self.limits_bytes), *self.rates.sync_s.shape))
+        rows[:, rank_of, stage_of] = peaks / self.limits_bytes[rank_of, None]
+        return rows.reshape(-1, *rows.shape[2:])
 
     def top_levels(self, splits: Ints) -> Ints:
         """The levels at which nothing more can be recomputed."""

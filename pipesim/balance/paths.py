@@ -31,22 +31,20 @@ class Chain(NamedTuple):
     closing: Floats  # the part of `likely` in data-parallel traffic and the optimizer
 
 
-def rank_chains(graph: TaskGraph, rates: Rates) -> tuple[Floats, Floats]:
-    """Each rank's passes, with the way to its first and from its last: certain, and likely."""
-    ranks = graph.schedule.ranks
-    passes = np.flatnonzero(IS_PASS[graph.kind])
-    own = np.array(graph.schedule.placement) == np.arange(ranks)[:, None]
-    counts = own[..., None, None] * _counts(graph, rates, passes)
+def rank_chains(graph: TaskGraph, rates: Rates) -> Floats:
+    """Each rank's passes, with the way to its first and from its last."""
+    passes = list(map(graph.passes_of, range(graph.schedule.ranks)))
+    counts = np.array([_counts(graph, rates, own) for own in passes])
     if graph.options.sync_optimizer:  # else a rank's step starts with its own first pass
         backward = Kind.INPUT_GRAD if (graph.kind == Kind.INPUT_GRAD).any() else Kind.BACKWARD
         pairs = graph.paired.any()
-        for rank in range(ranks):
-            first, last = graph.tasks(graph.passes_of(rank)[[0, -1]])
-            fill = counts[rank, : first.stage, rates.variant_of_microbatch[first.index]]
+        for rank, own in enumerate(passes):
+            first, last = graph.tasks(own[[0, -1]])
+            fill = counts[rank, : first.stage, rates.variants(first.index, first.piece)]
             fill[:, [Kind.FORWARD, Kind.SEND_ACTIVATION]] += 1
             fill[:, _PAIRED] -= pairs
             if last.kind == Kind.BACKWARD:
-                drain = counts[rank, :, rates.variant_of_microbatch[last.index]]
+                drain = counts[rank, :, rates.variants(last.index, last.piece)]
                 drain[: last.stage, backward] += 1
                 drain[: last.stage, _PAIRED + 1] -= pairs
                 drain[1 : last.stage + 1, Kind.SEND_GRADIENT] += 1
@@ -58,18 +56,20 @@ def critical_chain(timeline: Timeline, rates: Rates, contents: Floats) -> Chain:
     graph = timeline.graph
     if graph.options.sync_optimizer:
         tasks = timeline.chain_to(int(timeline.end.argmax()))
-        certain, passes = _seconds(_counts(graph, rates, tasks), rates)
+        passes = _seconds(_counts(graph, rates, tasks), rates)
+        certain = passes.copy()
     else:  # a span is the difference of two chains, which bounds nothing
         rank = int(np.diff(timeline.windows).argmax())
         tasks = timeline.chain_to(int(graph.lane_starts[rank + 1]) - 1)
         before = timeline.chain_to(int(graph.passes_of(rank)[0]))[1:]
-        _, passes = _seconds(_counts(graph, rates, tasks) - _counts(graph, rates, before), rates)
+        passes = _seconds(_counts(graph, rates, tasks) - _counts(graph, rates, before), rates)
         certain = np.zeros_like(passes)
     kind, stage = graph.kind[tasks], graph.stage[tasks]
-    updates = np.isin(graph.schedule.placement, graph.rank[tasks[kind == Kind.UPDATE]])
-    update = rates.update_s * updates[:, None]
+    updated = np.isin(rates.holdings[1], graph.rank[tasks[kind == Kind.UPDATE]])
+    update = np.zeros_like(passes)
+    np.add.at(update, rates.holdings[0, updated], rates.update_s[updated])
     syncs = IS_DATA_TRAFFIC[kind]
-    exposed_s = np.bincount(stage[syncs], timeline.seconds[tasks[syncs]], len(updates))
+    exposed_s = np.bincount(stage[syncs], timeline.seconds[tasks[syncs]], len(update))
     exposed_share = exposed_s / np.maximum(sync_seconds(timeline.costs), 1e-30)
     closing = update + rates.sync_s * exposed_share[:, None]
     closing[0, FIXED] += timeline.step_time_s - ((passes + closing) * contents).sum()
@@ -95,14 +95,10 @@ def _least_closing_s(timeline: Timeline, empty: Costs, tasks: Ints) -> float:
     return total_s
 
 
-def _seconds(counts: Floats, rates: Rates) -> tuple[Floats, Floats]:
-    """By stage and content: the certain seconds, and the likely ones."""
-    tasks, pairs = counts[..., :_PAIRED], counts[..., _PAIRED:]
-    unpaired, certain, likely = (
-        np.einsum("...svc,sdvc->...sd", *factors)
-        for factors in ((tasks, rates.seconds), (pairs, rates.hideable_s), (pairs, rates.hidden_s))
-    )
-    return unpaired + certain, unpaired + likely
+def _seconds(counts: Floats, rates: Rates) -> Floats:
+    """By stage and content."""
+    each = np.concatenate([rates.seconds, rates.hidden_s], axis=-1)
+    return np.asarray(np.einsum("...svc,sdvc->...sd", counts, each))
 
 
 def _counts(graph: TaskGraph, rates: Rates, tasks: Ints) -> Floats:
@@ -110,9 +106,8 @@ def _counts(graph: TaskGraph, rates: Rates, tasks: Ints) -> Floats:
     tasks = tasks[(IS_PASS | IS_SEND)[graph.kind[tasks]]]
     stages, _, variants, _ = rates.seconds.shape
     size, kind, paired = stages * variants * _COLUMNS, graph.kind[tasks], graph.paired[tasks]
-    row = _COLUMNS * (
-        graph.stage[tasks] * variants + rates.variant_of_microbatch[graph.index[tasks]]
-    )
+    variant = rates.variants(graph.index[tasks], graph.piece[tasks])
+    row = _COLUMNS * (graph.stage[tasks] * variants + variant)
     hidden = np.bincount((row + _PAIRED + DIRECTION[kind])[paired], minlength=size)
     counts = np.bincount(row + kind, minlength=size) - hidden
     return counts.reshape(stages, variants, _COLUMNS).astype(np.float64)

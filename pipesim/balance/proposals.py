@@ -86,25 +86,20 @@ def _soft_max(values: Floats) -> Floats:
     return soft
 
 
-def contenders(
-    forecast: Forecast, placement: tuple[int, ...], least: Ints, cutoff_s: float
-) -> Ints | None:
+def contenders(forecast: Forecast, least: Ints, cutoff_s: float) -> Ints | None:
     """Every split that no bound rules out of fitting and beating `cutoff_s`; None if too many.
 
     Splits are built stage by stage. Each chain and each memory peak is a linear constraint, with
     every layer taken at the rate of its cheapest kind.
     """
-    on_rank = np.eye(len(forecast.limits_bytes))[list(placement)].T[..., None]
-    peaks = forecast.peaks["certain"][:, None] * on_rank / forecast.limits_bytes[:, None, None]
-    chains = forecast.chains["certain"] / cutoff_s
-    limits = np.concatenate([chains, peaks.reshape(-1, *chains.shape[1:])])
+    limits = np.concatenate([forecast.chains["certain"] / cutoff_s, forecast.memory_constraints()])
     room = 1 + ROUNDING - (limits[..., FIXED] + np.minimum(limits[..., OCCUPIED], 0)).sum(axis=1)
     slopes, layers = limits[..., LAYERS:].min(axis=2).T, forecast.rates.layers
     cheapest_from = np.minimum.accumulate(slopes[::-1])[::-1]
     spare, dearer = room - layers * cheapest_from[0], slopes - cheapest_from[0]
     splits = np.zeros((1, 0), np.int64)
     if (spare < 0).any():
-        return np.zeros((0, len(placement)), np.int64)
+        return np.zeros((0, len(least)), np.int64)
     most = np.minimum((spare / np.maximum(dearer, 1e-30)).min(axis=1), layers).astype(np.int64)
     most_after = most.sum() - most.cumsum()
     left, rooms = np.array([layers]), room[None]

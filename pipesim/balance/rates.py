@@ -10,6 +10,7 @@ its kept layers of each kind, and its recomputed layers of each kind.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -26,20 +27,20 @@ FIXED, OCCUPIED, LAYERS = range(3)  # the contents of a stage; LAYERS is the fir
 
 @dataclass(frozen=True, eq=False)
 class Rates:
-    """Arrays by stage and content. A rank's bytes and update are shared equally by its stages."""
+    """Arrays by stage and content. A *holding* is a stage on a rank; some stages are held twice."""
 
     # Per micro-batch, and also by variant:
     seconds: Floats  # and by kind of task, from the forward to the sent gradient
-    hidden_s: Floats  # what a pair hides of a forward and of a backward; it does not quite add up
-    hideable_s: Floats  # the most that a pair can hide, which does
+    hidden_s: Floats  # what a pair hides of a forward and of a backward
     held_bytes: Floats
     kept_bytes: Floats
     scratch_bytes: Floats  # and by pass
     # Per step:
-    static_bytes: Floats
-    update_s: Floats
     sync_s: Floats
+    static_bytes: Floats  # by holding, as is the next: a rank's holdings share its own equally
+    update_s: Floats
 
+    holdings: Ints  # the stage of each, and its rank
     kinds_before: Floats  # by layer and kind: how many earlier layers have that kind
     variant_of_microbatch: Ints
     empty: Costs  # of the job without layers
@@ -47,6 +48,9 @@ class Rates:
     @property
     def layers(self) -> int:
         return len(self.kinds_before) - 1
+
+    def variants(self, microbatches: Any, pieces: Any) -> Any:
+        return self.variant_of_microbatch[microbatches] + pieces
 
     def contents(self, splits: Ints, recomputed: Ints) -> Floats:
         """By split, stage and content. A stage recomputes its first layers."""
@@ -84,11 +88,13 @@ def rates_of(job: Job) -> Rates:
 
     empty = priced((), modes[0])
     probes = [empty, empty, *(priced((kind,), mode) for mode in modes for kind in spec.kinds)]
-    passes, steps = _pass_columns(probes), _step_columns(probes, job.placement)
-    passes[:, OCCUPIED:] -= passes[:, :OCCUPIED]
-    steps[:, OCCUPIED:] -= steps[:, :OCCUPIED]
-    seconds, hidden, hideable, held, kept, scratch = np.split(passes, _PASS_FIELD_ENDS, axis=-1)
-    static, buffers, update, sync = np.moveaxis(steps, -1, 0)
+    holdings = np.array(sorted({held for route in job.routes for held in enumerate(route)})).T
+    passes, steps = _pass_columns(probes), _step_columns(probes, holdings[1])
+    sync = np.transpose([sync_seconds(probe) for probe in probes])
+    for table in (passes, steps, sync):
+        table[:, OCCUPIED:] -= table[:, :OCCUPIED]
+    seconds, hidden, held, kept, scratch = np.split(passes, _PASS_FIELD_ENDS, axis=-1)
+    static, buffers, update = np.moveaxis(steps, -1, 0)
     # Layers use their workspace and buffers in turn, so these count once, at their smallest.
     static[:, LAYERS:] -= buffers[:, LAYERS:]
     static[:, OCCUPIED] = buffers[:, LAYERS:].min(axis=1)
@@ -98,8 +104,11 @@ def rates_of(job: Job) -> Rates:
     scratch[0, OCCUPIED, :, 1:] = -scratch[0, FIXED, :, 1:]
     is_kind = np.array([-1, *spec.kind_of_layer])[:, None] == np.arange(len(spec.kinds))
     variants = np.array(empty.variant_of_microbatch or (0,) * job.shape.microbatches)
-    per_pass = seconds, hidden, hideable, held[..., 0], kept[..., 0], scratch
-    return Rates(*per_pass, static, update, sync, is_kind.cumsum(0, np.float64), variants, empty)
+    per_pass, per_step = (
+        (seconds, hidden, held[..., 0], kept[..., 0], scratch),
+        (sync, static, update),
+    )
+    return Rates(*per_pass, *per_step, holdings, is_kind.cumsum(0, np.float64), variants, empty)
 
 
 def _pass_columns(probes: list[Costs]) -> Floats:
@@ -114,7 +123,7 @@ def _pass_columns(probes: list[Costs]) -> Floats:
     return by_probe.transpose(2, 0, 1, 3).copy()
 
 
-_PASS_FIELD_ENDS = [6, 8, 10, 11, 12]  # in `_pass_row`
+_PASS_FIELD_ENDS = [6, 8, 9, 10]  # in `_pass_row`
 
 
 def _pass_row(cost: StageCost) -> list[float]:
@@ -123,20 +132,15 @@ def _pass_row(cost: StageCost) -> list[float]:
         cost.send_activation.seconds,
         cost.send_gradient.seconds,
         *cost.hidden_in_pair_s,
-        cost.times[0].expert_s,
-        cost.times[1].expert_s,
         sum(cost.held),
         sum(cost.kept_for_weight),
         *map(sum, cost.scratch),
     ]
 
 
-def _step_columns(probes: list[Costs], placement: tuple[int, ...]) -> Floats:
-    rank_of = np.array(placement)
+def _step_columns(probes: list[Costs], rank_of: Ints) -> Floats:
     by_rank = np.array([list(map(_rank_row, probe.ranks)) for probe in probes])
-    steps = np.empty((len(placement), len(probes), by_rank.shape[-1] + 1))
-    steps[..., :-1] = (by_rank / np.bincount(rank_of)[:, None])[:, rank_of].transpose(1, 0, 2)
-    steps[..., -1] = np.transpose([sync_seconds(probe) for probe in probes])
+    steps: Floats = (by_rank / np.bincount(rank_of)[:, None])[:, rank_of].transpose(1, 0, 2)
     return steps
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from pipesim.balance.paths import critical_chain
 from pipesim.balance.proposals import contenders, descend, first_guesses
 from pipesim.balance.rates import rates_of
 from pipesim.cost.price import price
-from pipesim.cost.table import Costs
+from pipesim.cost.table import Costs, ErrorBars, RankCost
 from pipesim.frameworks import framework_of
 from pipesim.graph.tasks import TaskGraph
 from pipesim.schedule.actions import Ints
@@ -36,6 +37,23 @@ ROUNDS = 32
 _LEAST_REACH = 2
 
 
+class Limit(NamedTuple):
+    """What a search may use: a share of each device's memory, less the error's if `has_room`."""
+
+    share: float = 1.0
+    has_room: bool = False
+
+    def allocatable_bytes(self, rank: RankCost, bars: ErrorBars | None) -> float:
+        if rank.capacity_bytes is None:
+            return math.inf
+        error = bars.memory[1] * (1 + ROUNDING) if self.has_room and bars else 1
+        usable_bytes = self.share * rank.capacity_bytes / error
+        return max((usable_bytes - rank.overhead_bytes) / (1 + rank.fragmentation), 1.0)
+
+
+FULL, ROOMY = Limit(), Limit(has_room=True)
+
+
 def balance(job: Job, effort: float = 1.0) -> Job:
     """The job with counts for a balanced split and for automatic recomputation.
 
@@ -52,7 +70,9 @@ def balance(job: Job, effort: float = 1.0) -> Job:
     if search.best.fits or not job.work.balance:
         return replace(job, work=search.best.job.work)
     recompute = "full" if job.work.recompute == "auto" else job.work.recompute
-    unlimited = SplitSearch(replace(job, work=replace(job.work, recompute=recompute)), math.inf)
+    unlimited = SplitSearch(
+        replace(job, work=replace(job.work, recompute=recompute)), Limit(math.inf)
+    )
     unlimited.improve(rounds, BALANCE_EFFORT)
     warning = "found no split that fits in memory; this is the fastest without that limit"
     return replace(job, work=unlimited.best.job.work, warnings=(*job.warnings, warning))
@@ -75,9 +95,9 @@ class Trial:
 
 
 class SplitSearch:
-    """`memory_share` scales the devices' memory. `uniform` recomputes alike on every stage."""
+    """`uniform` recomputes alike on every stage."""
 
-    def __init__(self, job: Job, memory_share: float = 1.0, uniform: bool = False) -> None:
+    def __init__(self, job: Job, limit: Limit = FULL, uniform: bool = False) -> None:
         assert isinstance(job.work, Workload)
         self._job, self._work = with_stand_in(job), job.work
         self._trials: dict[bytes, Trial] = {}
@@ -89,15 +109,8 @@ class SplitSearch:
         graph = self._graph_for(costs)
         self._schedule = graph.schedule
         self._trial_effort = len(graph) + _STAGE_EFFORT * len(job.placement) + _TRIAL_EFFORT
-        limits = np.array(
-            [
-                (memory_share * (r.capacity_bytes or 0) - r.overhead_bytes) / (1 + r.fragmentation)
-                for r in costs.ranks
-            ]
-        )
-        self._forecast = Forecast(
-            graph, self._rates, self._work.recompute, uniform, np.maximum(limits, 1.0)
-        )
+        limits = np.array([limit.allocatable_bytes(rank, costs.error_bars) for rank in costs.ranks])
+        self._forecast = Forecast(graph, self._rates, self._work.recompute, uniform, limits)
         self.effort += 2 * self._trial_effort
         self._try(self._starts[0])
 
@@ -105,7 +118,8 @@ class SplitSearch:
     def first_effort(job: Job) -> int:
         """About what it takes to set a search up, with its first trial."""
         stages = len(job.placement)
-        return 3 * (4 * stages * job.shape.microbatches + _STAGE_EFFORT * stages + _TRIAL_EFFORT)
+        visits = stages * job.shape.microbatches * job.shape.splits
+        return 3 * (4 * visits + _STAGE_EFFORT * stages + _TRIAL_EFFORT)
 
     @property
     def best(self) -> Trial:
@@ -141,7 +155,7 @@ class SplitSearch:
         stop = self.effort + effort
         cutoff_s = self._confirm(cutoff_s, stop)
         splits = (
-            contenders(self._forecast, self._job.placement, self._least, cutoff_s)
+            contenders(self._forecast, self._least, cutoff_s)
             if self._work.balance
             else self.best.split[None]
         )

@@ -40,7 +40,10 @@ class Kernels:
         self._fp8_flops *= scaled_blocks.get(work.fp8_recipe, 1)
         self._grouped_speed, self._expert_s = device.grouped_speed, framework.expert_us * 1e-6
         if "full_iteration" in work.cuda_graphs:
-            self._grouped_speed, self._expert_s = self._grouped_speed * framework.fused_expert_speed, 0
+            self._grouped_speed, self._expert_s = (
+                self._grouped_speed * framework.fused_expert_speed,
+                0,
+            )
         self._softmax_share, self._wide_head_speed = device.softmax_share, device.wide_head_speed
         attention = (
             device.attention_efficiency
@@ -86,7 +89,9 @@ class Kernels:
 
     def attention_s(self, rows: float, keys: float, widths: tuple[int, int], moved: float) -> float:
         """A flash forward of `rows` queries, over all heads, that each see `keys` keys."""
-        width = self._attention_width(sum(rounded_up(size, ATTENTION_TILE_WIDTH) for size in widths))
+        width = self._attention_width(
+            sum(rounded_up(size, ATTENTION_TILE_WIDTH) for size in widths)
+        )
         flops = 2 * (rows + min(rows, ATTENTION_IDLE_ROWS)) * (keys + self._ramp_keys) * width
         return self._roofline_s(flops / self._attention_flops, moved)
 

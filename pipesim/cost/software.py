@@ -43,7 +43,9 @@ def as_run(framework: Framework, work: Workload) -> Framework:
     if framework.family == "torch" and (work.release or "") >= CUDNN_IN_TORCH:
         changes["native_attention"] = True
     age_years = min(max(age_years, -MOST_YEARS), MOST_YEARS)
-    traffic *= framework.yearly_traffic**age_years if traffic == framework.elementwise_traffic else 1
+    traffic *= (
+        framework.yearly_traffic**age_years if traffic == framework.elementwise_traffic else 1
+    )
     launch_us *= framework.yearly_overhead ** max(age_years, 0)
     changes |= {"launch_us": launch_us, "elementwise_traffic": traffic}
     return framework.model_copy(update=changes)

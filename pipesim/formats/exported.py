@@ -15,11 +15,11 @@ from pipesim.frameworks import FRAMEWORKS, obstacles
 from pipesim.frameworks.effect import in_effect
 from pipesim.frameworks.framework import BATCHING
 from pipesim.model.layers import ModelSpec
-from pipesim.spec.section import Section
 from pipesim.schedule.shape import FrameworkFamily
 from pipesim.sim.result import Result
 from pipesim.spec.document import Parallel, Training
 from pipesim.spec.job import Job, Workload
+from pipesim.spec.section import Section
 
 EXPORT_VERSION = 1
 _LABELS = ("name", "source", "published_mtp_layers")
@@ -103,7 +103,9 @@ def finished(
         warnings.append("what_if describes the cluster and the data, and is not written")
     if result.fits is False:
         warnings.append(f"this layout is predicted not to fit on rank {result.fullest_rank}")
-    return Exported(text, warnings, environment=FRAMEWORKS[family].environment(job, in_effect(work)))
+    return Exported(
+        text, warnings, environment=FRAMEWORKS[family].environment(job, in_effect(work))
+    )
 
 
 def different_keys(meant: Job, launched: Job) -> list[str]:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import json
-import math
 import shlex
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -235,19 +233,6 @@ class Imported:
                 "peak_memory_bytes_by_rank": dict(self.measured.peak_memory_by_rank),
             },
         }
-
-    def fit_expert_parallel(self, written: str) -> None:
-        """Restate expert parallelism that spans more than the replicas, which pipesim cannot."""
-        with suppress(Undecided):
-            tp, cp, ep = (self.count(f"parallel.{name}") for name in ("tp", "cp", "ep"))
-            dp = self.replicas()
-            if dp % ep and dp * tp * cp % ep == 0 and not self._is_given("parallel.ep"):
-                self._found["parallel.ep"] = within = math.gcd(ep, dp)
-                memory = "the same" if within * tp == ep else "a different share of the"
-                self.unmodelled.append(
-                    f"{written} {ep} reaches beyond the {dp} replicas; it is simulated as ep "
-                    f"{within} with tp {tp}, which leaves a device {memory} weights"
-                )
 
 
 def _one_line(text: str) -> str:

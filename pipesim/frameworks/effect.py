@@ -36,7 +36,7 @@ _WITHOUT_EXPERTS = {
 def in_effect(work: Workload) -> Workload:
     """`selective` stands for the attention core alone; with other modules it joins their list."""
     present = _modules_of(work.model.spec)
-    recomputed = set(work.recompute_modules) & present
+    recomputed = set[str](work.recompute_modules) & present
     recompute = work.recompute
     if recompute == "full" or (not work.balance and recompute == work.layers_per_stage):
         recomputed = set()

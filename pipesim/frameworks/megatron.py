@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 
 from pipesim.frameworks.framework import (
     CP,
-    PP,
     DISPATCHER,
     EP_OVERLAP,
     ETP,
     MODULES,
-    VOCAB_PARALLEL,
+    PP,
     SCHEDULE,
     SPLIT,
     TP,
+    VOCAB_PARALLEL,
     ZERO,
     Framework,
     Obstacle,
@@ -109,7 +109,13 @@ def _layout(job: Job, work: Workload) -> Iterator[Obstacle]:
 
 
 # These, FSDP, DeepEP and --pipeline-model-parallel-layout date from 2025 or later.
-_SINCE_2025 = (VOCAB_PARALLEL, EP_OVERLAP, MODULES, "training.offload_modules", "training.optimizer")
+_SINCE_2025 = (
+    VOCAB_PARALLEL,
+    EP_OVERLAP,
+    MODULES,
+    "training.offload_modules",
+    "training.optimizer",
+)
 _OF_2024 = Megatron(
     "Megatron of 2024",
     any_split=False,

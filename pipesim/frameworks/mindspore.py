@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from pipesim.frameworks.framework import PP, SCHEDULE, Framework, Obstacle
+from pipesim.frameworks.framework import (
+    DISPATCHER,
+    EP_OVERLAP,
+    MODULES,
+    PP,
+    RECOMPUTE,
+    SCHEDULE,
+    VOCAB_PARALLEL,
+    Framework,
+    Obstacle,
+)
 from pipesim.schedule.shape import FrameworkFamily, Shape
 from pipesim.spec.job import Job, Workload
 
@@ -16,6 +26,7 @@ SCHEDULERS = {  # the value of pipeline_scheduler that runs each schedule
     "interleaved-low-memory": "1f1b",
     "looped-bfs": "gpipe",
     "dualpipe-v": "zero_bubble_v",
+    **{name: name for name in ("seqpipe", "seqvpp", "seqsmartvpp")},
 }
 
 
@@ -25,6 +36,10 @@ class MindSpore(Framework):
     family: FrameworkFamily = "mindspore"
     built_in: tuple[str, ...] = tuple(SCHEDULERS)
     empty_stages: bool = False
+    lacks: tuple[str, ...] = (VOCAB_PARALLEL, DISPATCHER, EP_OVERLAP, MODULES)
+
+    def environment(self, job: Job, work: Workload) -> dict[str, str]:
+        return {"ENABLE_LESS_MEM_VPP": "1"} if job.schedule == "interleaved-low-memory" else {}
 
     def refusal(self, name: str, shape: Shape) -> str | None:
         if refusal := super().refusal(name, shape):
@@ -38,6 +53,11 @@ class MindSpore(Framework):
     def _obstacles(self, job: Job, work: Workload) -> Iterator[Obstacle]:
         if work.dtype == "fp8":
             yield Obstacle("training.dtype", "MindFormers does not train in FP8; use bf16")
+        if job.shape.splits > 1 and any(work.recomputed_counts):
+            problem = "MindFormers cannot recompute whole layers of a split sequence; use none"
+            yield Obstacle(RECOMPUTE, problem, (SCHEDULE,))
+        if job.schedule == "seqvpp" and job.shape.splits == 1:
+            yield Obstacle(SCHEDULE, "MindFormers needs splits above 1 for seqvpp; use interleaved")
         if job.shape.ranks == 1 and job.schedule != "1f1b":
             problem = "without a pipeline, MindFormers only accumulates; use 1f1b"
             yield Obstacle(SCHEDULE, problem, (PP,))

@@ -28,7 +28,7 @@ RECORD_VERSION = 1
 REPORTS = {
     "run": "report.html results.csv results.json explanation.json "
     "bubble.png memory.png time-memory.png timeline-{}.png",
-    "plan": "report.html plans.csv plans.json time-memory.png timeline.png",
+    "plan": "report.html plans.csv plans.json time-memory.png timeline.png cost-days.png",
     "sweep": "report.html sweep.csv sweep.json rows.jsonl "
     "time-{0}.png bubble-{0}.png throughput-{0}.png memory-{0}.png",
     "validate": "validation.csv validation.json predicted-measured.png",

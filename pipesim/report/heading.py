@@ -18,7 +18,8 @@ def run_heading(job: Job) -> list[str]:
 def plan_heading(job: Job) -> list[str]:
     """Only what all plans share."""
     work = job.work
-    assert isinstance(work, Workload)
+    if not isinstance(work, Workload):
+        return [setting(job), *_what_if(job)]
     batch = format_count(job.shape.microbatches * work.micro_batch * work.dp, "sequence")
     return [setting(job), f"{batch} of {_tokens(job, work)}", *_what_if(job)]
 

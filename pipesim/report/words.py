@@ -130,7 +130,7 @@ def _searched_split(findings: Findings) -> Iterator[str]:
     searched = [
         result
         for job, result in zip(findings.scenario.jobs, findings.results, strict=True)
-        if isinstance(job.work, Workload) and job.work.is_open
+        if job.layer_costs or (isinstance(job.work, Workload) and job.work.is_open)
     ]
     if searched:
         shown = min(searched, key=lambda r: (r.fits is False, r.step_time_s))
@@ -138,11 +138,9 @@ def _searched_split(findings: Findings) -> Iterator[str]:
 
 
 def split(result: Result) -> str:
-    work = result.workload
-    assert work
-    again = work.recomputed_counts
+    again = result.workload.recomputed_counts if result.workload else ()
     recomputed = f", and recompute {format_counts(again)}" * any(again)
-    return f"hold {format_counts(work.layers_per_stage, 'layers')}{recomputed}"
+    return f"hold {format_counts(result.layers_per_stage or (), 'layers')}{recomputed}"
 
 
 def _time_parts(findings: Findings) -> str:

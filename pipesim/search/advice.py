@@ -5,19 +5,18 @@ A change is tried exactly as its `--set` would apply it, so the stated gain is t
 
 from __future__ import annotations
 
-import json
-import re
-import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from pipesim.balance.search import BALANCE_EFFORT, FULL, ROOMY, ROUNDS, SplitSearch
 from pipesim.errors import InputError
-from pipesim.frameworks import obstacles
+from pipesim.formats.assignments import set_options
+from pipesim.frameworks import framework_of, obstacles
 from pipesim.resolve import simulate_job
-from pipesim.search.changes import Change, last_resorts, memory_savers, speed_ups
+from pipesim.search.changes import Change, last_resorts, memory_savers, speed_ups, spelled_out
 from pipesim.sim.result import Result
-from pipesim.spec.job import Job
+from pipesim.spec.job import Job, Workload
 from pipesim.spec.scenario import Scenario
 
 MOST_SPEED_UPS = 3
@@ -40,8 +39,7 @@ class Advice:
     @property
     def set_options(self) -> str:
         """The changes as shell words."""
-        words = (f"{key}={_as_yaml(value)}" for key, value in self.changes.items())
-        return " ".join(f"--set {shlex.quote(word)}" for word in words)
+        return set_options(self.changes)
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"set": self.set_options}
@@ -57,25 +55,29 @@ def advise(scenario: Scenario, results: Sequence[Result]) -> tuple[Advice, ...]:
         for trial in trials:
             best_of_kind.setdefault(trial[0].kind, trial)
         promising = [trial for trial in best_of_kind.values() if trial[2] >= LEAST_GAIN]
-        confirmed = [_confirm(best, change, job) for change, job, _ in promising[:MOST_SPEED_UPS]]
+        confirmed = [
+            _confirm(scenario, best, change, job) for change, job, _ in promising[:MOST_SPEED_UPS]
+        ]
         advice += sorted((a for a in confirmed if a.gain >= LEAST_GAIN), key=lambda a: -a.gain)
     for result in results:
         if result.fits is False:
             fixes = _ranked(scenario, result, memory_savers(scenario, result))
-            fixes = fixes or _ranked(scenario, result, last_resorts(result))
-            advice += [_confirm(result, change, job) for change, job, _ in fixes[:1]]
+            fixes = fixes or _ranked(scenario, result, last_resorts(scenario, result))
+            advice += [_confirm(scenario, result, change, job) for change, job, _ in fixes[:1]]
     return tuple(advice)
 
 
 def _ranked(
     scenario: Scenario, base: Result, changes: Iterable[Change]
 ) -> list[tuple[Change, Job, float]]:
-    """The changes that fit, by their gain at a first look: fast engine, least searching."""
-    trials = [
-        (change, job, _gain(base, result))
-        for change, job, result in _trials(scenario, base, changes)
-        if result.fits is not False
-    ]
+    """The changes that fit, by their gain at a first look: fast engine, least searching.
+
+    One that barely fits counts only if the schedule is no safer now, and no other has room.
+    """
+    fitting = [trial for trial in _trials(scenario, base, changes) if trial[2].fits is not False]
+    roomy = [trial for trial in fitting if not trial[2].marginal]
+    kept = roomy or fitting * (base.fits is False or bool(base.marginal))
+    trials = ((change, job, _gain(base, result)) for change, job, result in kept)
     return sorted(trials, key=lambda trial: -trial[2])
 
 
@@ -92,21 +94,43 @@ def _trials(
             visits = len(job.placement) * job.shape.microbatches
             if visits <= visits_left and _obstacles(job) <= _obstacles(base.job):
                 visits_left -= visits
-                yield change, job, simulate_job(job, "fast", effort=0)
+                yield change, job, simulate_job(_with_room(job, 2), "fast", effort=0)
         except InputError:  # the change does not suit this scenario
             continue
+
+
+def _with_room(job: Job, rounds: int) -> Job:
+    """What it leaves open, settled as it would launch and with room for the prediction's error."""
+    if not (isinstance(job.work, Workload) and job.work.is_open):
+        return job
+    is_uniform = not framework_of(job.framework).recompute_per_stage
+    for limit in (ROOMY, FULL):
+        search = SplitSearch(job, limit, is_uniform)
+        search.improve(rounds, BALANCE_EFFORT)
+        if search.best.fits:
+            break
+    return replace(job, work=search.best.job.work)
 
 
 def _obstacles(job: Job) -> set[tuple[str, ...]]:
     return {(obstacle.key, *obstacle.involves) for obstacle in obstacles(job)}
 
 
-def _confirm(base: Result, change: Change, job: Job) -> Advice:
-    result = simulate_job(job)
+def _confirm(scenario: Scenario, base: Result, change: Change, job: Job) -> Advice:
+    """Where a search would fill the memory, the advice spells out its split and recomputation."""
+    result, description, changes = simulate_job(job), change.description, change.settings
+    if result.workload and (result.marginal or not _obstacles(result.job) <= _obstacles(base.job)):
+        roomy = simulate_job(_with_room(job, ROUNDS))
+        if roomy.fits and roomy.workload and roomy.workload != result.workload:
+            result, changes = roomy, spelled_out(scenario, base, change, roomy.workload)
+    if result.workload and base.workload:
+        now, before = (sum(work.recomputed_counts) for work in (result.workload, base.workload))
+        if now != before and not description.endswith(("nothing", "every layer")):
+            description += f", recomputing {now} of {result.workload.model.layers} layers"
     return Advice(
         label=base.label,
-        description=change.description,
-        changes=change.settings,
+        description=description + ", which barely fits" * bool(result.marginal),
+        changes=changes,
         new_label=result.label,
         step_time_s=result.step_time_s,
         gain=_gain(base, result),
@@ -119,12 +143,3 @@ def _gain(base: Result, changed: Result) -> float:
         return result.step_time_s / (result.costs.tokens or result.job.shape.microbatches)
 
     return 1 - seconds_per_unit(changed) / seconds_per_unit(base)
-
-
-def _as_yaml(value: Any) -> str:
-    if isinstance(value, dict):
-        return f"{{{', '.join(f'{key}: {_as_yaml(item)}' for key, item in value.items())}}}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_as_yaml, value))}]"
-    is_plain = isinstance(value, str) and re.fullmatch(r"\d?[a-z][\w-]*", value)
-    return value if is_plain else json.dumps(value)

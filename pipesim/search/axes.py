@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from pipesim.errors import ScenarioError, suggest
 from pipesim.spec import values
+from pipesim.spec.document import Parallel, Training
+from pipesim.spec.settings import Settings, value_at
 
 MAX_CANDIDATES = 64
 
@@ -64,6 +66,17 @@ def per_stage_candidates(given: object, key: str) -> list[Any]:
     """A value may itself be a list: `[4, 4]` is one candidate, `[even, [4, 4]]` two."""
     is_counts = isinstance(given, list) and all(map(_is_number, given))
     return [given] if is_counts and given else listed(given, key)
+
+
+def candidates(
+    settings: Settings, key: str, read: Callable[[object, str], list[Any]] = listed
+) -> list[Any]:
+    """The checked values that the scenario lists for a key; none if it leaves the key out."""
+    if (given := value_at(settings, key)) is None:
+        return []
+    section, name = key.split(".")
+    kind, rest = (Parallel, {"pp": 1}) if section == "parallel" else (Training, {})
+    return [getattr(kind.parse(rest | {name: value}, section), name) for value in read(given, key)]
 
 
 def _is_number(value: Any) -> bool:

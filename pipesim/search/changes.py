@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from pipesim.frameworks import framework_of
 from pipesim.schedule.catalog import FAMILIES
+from pipesim.search.options import module_ladder
 from pipesim.sim.result import Result
 from pipesim.spec.job import Workload
 from pipesim.spec.scenario import Scenario
@@ -44,7 +45,11 @@ def speed_ups(scenario: Scenario, result: Result) -> Iterator[Change]:
     else:
         batch = 2 * microbatches * work.dp * work.micro_batch
         yield Change("batch", f"{more}, twice the global batch", {"training.global_batch": batch})
+    yield from _for_experts(work)
     yield from _other_schedules(scenario, result)
+    if not work.vocab_parallel:
+        key = _own_key(scenario, result, "parallel", "vocab_parallel")
+        yield Change("split", "share the embedding and the head among all ranks", {key: True})
     if not work.dp_overlap and work.dp > 1:
         yield Change("overlap", "overlap data-parallel traffic", {"parallel.dp_overlap": True})
     if not work.tp_overlap and work.tp > 1:
@@ -61,6 +66,9 @@ def memory_savers(scenario: Scenario, result: Result) -> Iterator[Change]:
     work = result.workload
     assert work, "only a model can fail to fit"
     yield from _recomputing(scenario, result, "auto", "selective", "full")
+    for modules in module_ladder(work.model) if work.recompute == "none" else ():
+        changes = {"training.recompute_modules": list(modules)}
+        yield Change("recompute", f"recompute {', '.join(modules)}", changes)
     if work.micro_batch % 2 == 0:
         yield Change(
             "batch", "halve the micro-batch size", {"training.micro_batch": work.micro_batch // 2}
@@ -77,11 +85,40 @@ def memory_savers(scenario: Scenario, result: Result) -> Iterator[Change]:
     yield from _resized(result, work, factor=2)
 
 
-def last_resorts(result: Result) -> Iterator[Change]:
+def _for_experts(work: Workload) -> Iterator[Change]:
+    if work.model.experts and not work.grouped_gemm:
+        yield Change("experts", "run the experts in one call", {"training.grouped_gemm": True})
+    if work.model.experts and work.expert_tp > 1:
+        whole = {"parallel.etp": 1, "parallel.ep": work.ep * work.expert_tp}
+        yield Change("folding", "spread whole experts in place of their slices", whole)
+    if work.ep == 1:
+        return
+    for name in sorted({"alltoall", "deepep", "hybridep"} - {work.dispatcher}):
+        yield Change("dispatch", f"use the {name} dispatcher", {"parallel.dispatcher": name})
+    if not work.ep_overlap:
+        yield Change("overlap", "overlap expert traffic", {"parallel.ep_overlap": True})
+
+
+def spelled_out(scenario: Scenario, base: Result, change: Change, work: Workload) -> dict[str, Any]:
+    """The change's settings, with the split and the recomputation of `work` as counts."""
+    counts = {"layers_per_stage": list(work.layers_per_stage), "recompute": work.stated_recompute}
+    if "schedules" in change.settings:
+        return change.settings | {"schedules": [change.settings["schedules"][0] | counts]}
+    if _entry(scenario, base) is not None:
+        return change.settings | {f"{base.job.key}.{key}": value for key, value in counts.items()}
+    entry = {"name": base.job.schedule, "chunks": base.job.shape.chunks} | counts
+    replaced = ("parallel.layers_per_stage", "training.recompute")
+    return {k: v for k, v in change.settings.items() if k not in replaced} | {"schedules": [entry]}
+
+
+def last_resorts(scenario: Scenario, result: Result) -> Iterator[Change]:
     """Larger steps, for a schedule that none of the memory savers makes fit."""
     assert result.workload
     for factor in (4, 8):
         yield from _resized(result, result.workload, factor)
+    key = _own_key(scenario, result, "training", "recompute")
+    offloaded = {"training.offload_optimizer": True, key: "auto"}
+    yield Change("offload", "offload the optimizer to the host", offloaded)
     if result.job.schedule != "1f1b":
         yield Change("schedule", "use 1f1b in its place", {"schedules": [{"name": "1f1b"}]})
 

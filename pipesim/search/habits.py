@@ -10,87 +10,130 @@ from typing import NamedTuple
 import numpy as np
 
 from pipesim.balance.search import with_stand_in
+from pipesim.graph.lower import lower
+from pipesim.graph.tasks import IS_PASS, Kind, StepOptions
 from pipesim.schedule.actions import HELD_CHANGE, KEPT_CHANGE, KIND, PAIRED, STAGE, Pass, Schedule
 from pipesim.schedule.catalog import FAMILIES, generate
 from pipesim.schedule.shape import Shape
+from pipesim.search.options import Mode, Option
 from pipesim.sim.durations import Floats
+from pipesim.sim.fast import run_fast
 from pipesim.spec.job import Job
 
 _MOMENTS = np.array([[1, 1, 0.01], [0.01, 1.5, 1]])  # the peak of either count, and of both
-_SPLIT_IDLE = 1 / 3  # of the bubble is left when weight gradients fill it
-_MINIATURE = Shape(2, 1, 6)
+_MINIATURE_RANKS, _MINIATURE_ROUNDS = 8, 3
 
 
 class Habits(NamedTuple):
     """Read from a schedule's rows. `peaks` count micro-batches of a rank's whole share."""
 
     splits: bool  # most backwards run as an input gradient and a weight gradient
-    pairs: bool
+    pairs: float  # the share of its passes that run in a pair
     peaks: Floats  # by rank, moment, and whether it awaits the input or the weight gradient
-    last_stage_in_flight: int
+    last_stage_in_flight: float
+
+
+class Manner(NamedTuple):
+    """What a small schedule shows of all its family, relative to 1F1B with as many chunks."""
+
+    splits: bool
+    pairs: bool
+    idle: float
+    in_flight: float  # infinite if it holds every micro-batch at once
 
 
 class Outlines(NamedTuple):
-    """Hopeful guesses for schedules of one size, an entry each, without building any that large."""
+    """Hopeful guesses for the options of a layout, an entry each, without building any."""
 
     splits: Floats
     pairs: Floats
     chunks: Floats
+    pieces: Floats
+    copies: Floats  # of each stage's weights
     idle: Floats  # as a number of micro-batches
     in_flight: Floats  # the mean over the ranks
-    selective: Floats
-    recomputes_all: Floats
+    counted: Floats  # whether it recomputes only as many layers as it must
+    mode: Floats  # the place in `modes` of what its layers do if they recompute
+    modes: list[Mode]
 
 
 def habits_of(job: Job) -> Habits:
-    return _in_flight(with_stand_in(job).schedule, job.shape)
+    return _habits(with_stand_in(job).schedule, job.shape)
 
 
-def outlines_of(jobs: Sequence[Job]) -> Outlines:
-    return Outlines(*np.array(list(map(_outline, jobs)), dtype=np.float64).T)
+def outlines_of(options: Sequence[Option]) -> Outlines:
+    leanest = [Mode("full") if each.mode.is_counted else each.mode for each in options]
+    modes = list(dict.fromkeys(leanest))
+    rows = [
+        (*_outline(option.job), option.mode.is_counted, modes.index(mode))
+        for option, mode in zip(options, leanest, strict=True)
+    ]
+    return Outlines(*np.array(rows, dtype=np.float64).T, modes)  # type: ignore[call-arg]
 
 
 def _outline(job: Job) -> tuple[float, ...]:
-    schedule, shape = with_stand_in(job).schedule, job.shape
-    ranks, chunks, microbatches = shape.ranks, shape.chunks, shape.microbatches
-    if isinstance(schedule, str):
-        shape = replace(_MINIATURE, chunks=FAMILIES[schedule].chunks)
-    small = _in_flight(schedule, shape)
-    holds_all = small.last_stage_in_flight == shape.microbatches
-    in_flight = min(microbatches, microbatches if holds_all else ranks - (ranks - 1) / 2 / chunks)
-    recompute = getattr(job.work, "recompute", None)
-    idle = idle_microbatches(job, small)
-    modes = (recompute == "selective", recompute == "full")
-    return small.splits, small.pairs, chunks, idle, in_flight, *modes
+    shape, manner = job.shape, _manner_of(job)
+    in_flight = min(shape.microbatches, manner.in_flight * _usual_in_flight(shape))
+    sizes = shape.chunks, shape.splits, len(job.routes)
+    return manner.splits, manner.pairs, *sizes, idle_microbatches(job), in_flight
 
 
-def idle_microbatches(job: Job, habits: Habits) -> float:
+def _usual_in_flight(shape: Shape) -> float:
+    return shape.ranks - (shape.ranks - 1) / 2 / shape.chunks
+
+
+def idle_microbatches(job: Job) -> float:
     shape = job.shape
-    filling = (shape.ranks - 1) * (_SPLIT_IDLE if habits.splits else 1)
-    starving = (shape.chunks - 1) * max(0, shape.ranks - shape.microbatches)
+    filling = (shape.ranks - 1) * _manner_of(job).idle
+    starving = (shape.chunks - 1) * max(0, shape.ranks / shape.splits - shape.microbatches)
     return (filling + starving) / shape.chunks * job.sync_optimizer
 
 
-@lru_cache(maxsize=4096)
-def _in_flight(schedule: str | Schedule, shape: Shape) -> Habits:
-    """A named schedule repeats itself, so a short one shows the habits of a long one."""
-    enough = 3 * max(shape.ranks, shape.group or 0)
-    if isinstance(schedule, str) and shape.microbatches > enough:
-        short = _in_flight(schedule, replace(shape, microbatches=enough))
-        if short.last_stage_in_flight < enough:
-            return short
-        peaks = short.peaks * (shape.microbatches / enough)  # it holds them all at once
-        return short._replace(peaks=peaks, last_stage_in_flight=shape.microbatches)
+def _manner_of(job: Job) -> Manner:
+    schedule, shape = with_stand_in(job).schedule, job.shape
+    if not isinstance(schedule, str):
+        return _manner(schedule, shape)
+    chunks = min(shape.chunks, 2) if FAMILIES[schedule].any_chunks else shape.chunks
+    ranks = max(_MINIATURE_RANKS, shape.splits)
+    ranks -= ranks % shape.splits
+    flags = {key: getattr(shape, key) for key in ("splits", "paired", "vocab_parallel")}
+    return _manner(schedule, Shape(ranks, chunks, _MINIATURE_ROUNDS * ranks, **flags))
+
+
+@lru_cache(maxsize=256)
+def _manner(schedule: str | Schedule, shape: Shape) -> Manner:
+    """Timed with a forward, an input gradient and a weight gradient of one second each."""
+    habits = _habits(schedule, shape)
     built = generate(schedule, shape) if isinstance(schedule, str) else schedule
-    changes = np.stack([HELD_CHANGE, KEPT_CHANGE], axis=1)
+    graph = lower(replace(built, exchanges=None), StepOptions(buckets=(0,) * built.stages))
+    seconds = (IS_PASS[graph.kind] + 1.0 * (graph.kind == Kind.BACKWARD)) / shape.splits
+    idle_s = run_fast(graph, seconds).max() - seconds.sum() / shape.ranks
+    holds_all = habits.last_stage_in_flight == shape.microbatches
+    in_flight = habits.peaks[..., 0].max(axis=1).mean() / _usual_in_flight(shape)
+    idle = idle_s / 3 / max(shape.ranks - 1, 1)
+    return Manner(habits.splits, habits.pairs > 0, idle, np.inf if holds_all else min(in_flight, 1))
+
+
+@lru_cache(maxsize=4096)
+def _habits(schedule: str | Schedule, shape: Shape) -> Habits:
+    """A named schedule repeats itself, so a short one shows the habits of a long one."""
+    enough = _MINIATURE_ROUNDS * max(shape.ranks, shape.group or 0)
+    if isinstance(schedule, str) and shape.microbatches > enough:
+        short, longer = _habits(schedule, replace(shape, microbatches=enough)), shape.microbatches
+        if short.last_stage_in_flight < enough:
+            return short._replace(pairs=short.pairs and 1 - (1 - short.pairs) * enough / longer)
+        peaks = short.peaks * (longer / enough)  # it holds them all at once
+        return short._replace(peaks=peaks, last_stage_in_flight=longer)
+    built = generate(schedule, shape) if isinstance(schedule, str) else schedule
+    changes = np.stack([HELD_CHANGE, KEPT_CHANGE], axis=1) / built.splits
     counts = (changes[row[:, KIND]].cumsum(axis=0) for row in built.rows)
     peaks = np.array([each[(each @ _MOMENTS).argmax(axis=0)] for each in counts])
     row = built.rows[built.placement[-1]]
-    kinds = np.bincount(row[:, KIND], minlength=len(Pass))
-    at_head = HELD_CHANGE[row[row[:, STAGE] == built.stages - 1, KIND]].cumsum()
+    kinds = np.bincount(built.columns[KIND], minlength=len(Pass))
+    at_head = changes[row[row[:, STAGE] == built.stages - 1, KIND], 0].cumsum()
     return Habits(
         splits=bool(kinds[Pass.INPUT_GRAD] > kinds[Pass.BACKWARD]),
-        pairs=any(row[:, PAIRED].any() for row in built.rows),
+        pairs=float(built.columns[PAIRED].sum() / kinds[Pass.FORWARD]),
         peaks=peaks / np.bincount(built.placement)[:, None, None],
-        last_stage_in_flight=int(at_head.max()),
+        last_stage_in_flight=round(float(at_head.max()), 6),
     )

@@ -9,25 +9,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipesim.balance.rates import sync_seconds
+from pipesim.balance.search import Limit
 from pipesim.cost.price import price
-from pipesim.cost.table import StageCost
-from pipesim.schedule.shape import Shape
+from pipesim.cost.table import Costs, ErrorBars, RankCost, StageCost
+from pipesim.search.options import Mode
 from pipesim.search.space import Layout, Space
-from pipesim.spec.document import Recompute
+from pipesim.sim.durations import Floats
+from pipesim.spec.job import Job, Workload
+
+KEEP, REDO = Mode("none"), Mode("full")
 
 
 class Part(NamedTuple):
-    """One micro-batch through a part of the model."""
+    """One micro-batch through a part of the model. The fields may be arrays."""
 
-    forward_s: float
-    backward_s: float
-    input_s: float
-    weight_s: float
-    hidden_s: float  # in a pair
-    hideable_s: float
-    held_bytes: float
-    kept_bytes: float
-    scratch_bytes: float
+    forward_s: Any
+    backward_s: Any
+    input_s: Any
+    weight_s: Any
+    hidden_s: Any  # in a pair
+    held_bytes: Any
+    kept_bytes: Any
+    scratch_bytes: Any
 
     def seconds(self, splits: Any, pairs: Any) -> Any:
         """Forward and backward, for one schedule's habits or for arrays of them."""
@@ -43,6 +46,8 @@ class Parts(NamedTuple):
     head: Part
     stage: Part
     whole: Part
+    kinds: Floats  # by kind of layer and field of Part
+    kind_of_layer: bytes
 
 
 class State(NamedTuple):
@@ -55,11 +60,13 @@ class State(NamedTuple):
     gathering_s: float  # per layer under ZeRO-2 and 3, for one sequence; more sequences hide it
     send_s: float  # per sequence, as is the next
     message_bytes: float
-    allocatable_bytes: float
-    unfragmented_bytes: float
+    least_bytes: float  # the mean over the ranks under any split, as is the next
+    least_update_s: float
+    rank: RankCost
+    error_bars: ErrorBars | None
 
-    def limit_bytes(self, memory_share: float) -> float:
-        return max(self.allocatable_bytes - (1 - memory_share) * self.unfragmented_bytes, 1.0)
+    def limit_bytes(self, limit: Limit) -> float:
+        return limit.allocatable_bytes(self.rank, self.error_bars)
 
     def closing_s(self, layers: float, chunks: Any) -> Any:
         """What follows the last backward of a rank with this many layers."""
@@ -73,55 +80,79 @@ class Probes:
         self.count = 0  # of the layouts priced, which is most of an estimate's work
         self._parts, self._state = cache(self._priced_parts), cache(self._priced_state)
 
-    def parts(self, layout: Layout, recompute: Recompute) -> Parts:
-        return self._parts(layout.tp, layout.cp, layout.ep, layout.micro_batch, recompute)
+    def parts(self, layout: Layout, mode: Mode = KEEP) -> Parts:
+        return self._parts(layout[1:5], layout[6:], mode)
 
     def state(self, layout: Layout) -> State:
-        return self._state(layout.pp, layout.tp, layout.cp, layout.ep, layout.zero)
+        return self._state(layout[:6], layout.dispatcher)
 
-    def _priced_parts(self, tp: int, cp: int, ep: int, batch: int, recompute: Recompute) -> Parts:
-        """One rank, with a stage for each part."""
+    def _priced_parts(self, sizes: Any, rest: Any, mode: Mode) -> Parts:
+        """One rank, with a stage for the embedding, each kind of layer, nothing, and the head."""
         self.count += 1
-        job, work = self._space.probe(Layout(1, tp, cp, ep, 1, batch))
-        work = replace(work, layers_per_stage=(0, self._layers, 0, 0), recompute=recompute)
-        job = replace(job, work=work, shape=Shape(1, 4, 1), placement=(0,) * 4)
-        embedding, layers, stage, head = np.array(list(map(_part, price(job).stages)))
-        layer = (layers - stage) / self._layers
-        layer[-1] = layers[-1]  # workspace does not add up
-        rows = (
-            embedding - stage,
-            layer,
-            head - stage,
-            stage,
-            embedding + layers + head - 3 * stage,
+        layout = Layout._make((1, *sizes, 1, *rest))
+        job = self._space.probe(layout, layout.micro_batch)
+        work = job.work
+        assert isinstance(work, Workload)
+        spec, modules = work.spec, mode.modules or work.recompute_modules
+        split = (0, *(1,) * len(spec.kinds), 0, 0)
+        work = replace(
+            work, layers_per_stage=split, recompute=mode.recompute, recompute_modules=modules
         )
-        return Parts(*(Part(*row.tolist()) for row in rows))
+        shape = replace(job.shape, chunks=len(split))
+        job = replace(job, work=work, shape=shape, placement=(0,) * len(split))
+        rows = np.array(list(map(_part, price(job, spec.kinds).stages)))
+        stage = rows[-2].copy()
+        rows[:, :-1] -= stage[:-1]  # workspace does not add up
+        kinds = rows[1:-2]
+        kinds[[kind.frozen for kind in spec.kinds], 1:-1] = 0  # as on the first stage: no backward
+        layers = np.bincount(list(spec.kind_of_layer)) @ kinds
+        layer = np.append(layers[:-1] / self._layers, kinds[:, -1].max())
+        found = (rows[0], layer, rows[-1], stage, rows[0] + layers + rows[-1])
+        embedding, mean, head, empty, whole = (Part(*row.tolist()) for row in found)
+        return Parts(embedding, mean, head, empty, whole, kinds, spec.kind_of_layer)
 
-    def _priced_state(self, pp: int, tp: int, cp: int, ep: int, zero: int) -> State:
+    def _priced_state(self, sizes: Any, dispatcher: Any) -> State:
         self.count += 1
         batch = self._space.document.parallel.interleave_num
-        job, work = self._space.probe(Layout(pp, tp, cp, ep, zero, batch))
-        full = price(job)
-        empty = price(replace(job, work=replace(work, layers_per_stage=(0,) * pp)))
+        job = self._space.probe(Layout._make((*sizes, batch, dispatcher)), batch)
+        full, empty = price(job), price(_without_layers(job))
         static = [[sum(r.static_bytes.values()) for r in costs.ranks] for costs in (empty, full)]
         send = max((cost.send_activation for cost in full.stages), key=lambda send: send.seconds)
         gathering_s = sum(time.data_s for cost in full.stages for time in cost.times[:2])
-        rank = full.ranks[0]
+        least_bytes, least_update_s = _least_state(full, empty)
         return State(
             static_bytes=self._triple(*static),
             sync_s=self._triple(sync_seconds(empty), sync_seconds(full)),
-            update_s=rank.update_s + full.tied_exchange_s,
+            update_s=full.ranks[0].update_s + full.tied_exchange_s,
             overlaps=full.overlap_reduce,
             gathering_s=gathering_s / self._layers * batch,
             send_s=send.seconds / batch,
             message_bytes=send.message_bytes / batch,
-            allocatable_bytes=rank.allocatable_bytes or 0.0,
-            unfragmented_bytes=(rank.capacity_bytes or 0.0) / (1 + rank.fragmentation),
+            least_bytes=least_bytes,
+            least_update_s=least_update_s,
+            rank=full.ranks[0],
+            error_bars=full.error_bars,
         )
 
     def _triple(self, empty: list[float], full: list[float]) -> tuple[float, float, float]:
         bare = min(empty) if len(empty) > 2 else 0.0
         return bare, (sum(empty) - bare * len(empty)) / 2, (sum(full) - sum(empty)) / self._layers
+
+
+def _without_layers(job: Job) -> Job:
+    assert isinstance(job.work, Workload)
+    return replace(job, work=replace(job.work, layers_per_stage=(0,) * job.shape.ranks))
+
+
+def _least_state(full: Costs, empty: Costs) -> tuple[float, float]:
+    """Without buffers, which vary with the split, and without a tied table's second copy."""
+
+    def own(rank: RankCost) -> tuple[float, float]:
+        return sum(rank.static_bytes.values()) - rank.static_bytes["buffers"], rank.update_s
+
+    total = np.sum(list(map(own, full.ranks)), axis=0)
+    size, seconds = total - np.multiply(own(empty.ranks[0]), full.tied_exchange_s > 0)
+    return size / len(full.ranks), seconds / len(full.ranks)
 
 
 def _part(cost: StageCost) -> Part:
@@ -132,7 +163,6 @@ def _part(cost: StageCost) -> Part:
         input_s=input_grad.total_s,
         weight_s=weight_grad.total_s,
         hidden_s=sum(cost.hidden_in_pair_s),
-        hideable_s=forward.expert_s + backward.expert_s,
         held_bytes=sum(cost.held),
         kept_bytes=sum(cost.kept_for_weight),
         scratch_bytes=max(map(sum, cost.scratch[:2])),

@@ -1,4 +1,4 @@
-"""Every way to run a scenario that leaves keys open: layouts, each with its schedule options.
+"""Every way to run a scenario on one cluster: layouts, each with its options.
 
 Whether a point is valid is decided by the code that checks any scenario, so plans run as they are.
 """
@@ -7,36 +7,42 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, lru_cache
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from pipesim.cost.price import price
 from pipesim.errors import InputError, ScenarioError
 from pipesim.frameworks import framework_of
-from pipesim.frameworks.framework import RECOMPUTE, SCHEDULE, SPLIT, Framework
-from pipesim.schedule.catalog import AUTO, AUTO_CHUNKS, FAMILIES
-from pipesim.search.axes import Axis, listed, per_stage_candidates
-from pipesim.spec.document import (
-    MAX_CHUNKS,
-    MAX_RANKS,
-    SEARCHED_SIZES,
-    Document,
-    Parallel,
-    ScheduleEntry,
-    Training,
+from pipesim.frameworks.framework import CP, EP, PP, RECOMPUTE, SCHEDULE, SPLIT, TP, ZERO, Framework
+from pipesim.schedule.shape import Shape
+from pipesim.search.axes import Axis, candidates
+from pipesim.search.gate import Gate
+from pipesim.search.options import (
+    MODULES,
+    OPTION_KEYS,
+    OVERLAP,
+    VOCABULARY,
+    Menu,
+    Option,
+    with_values,
 )
+from pipesim.spec.document import MAX_RANKS, Document, ScheduleEntry
 from pipesim.spec.job import Job, Workload, even_split
-from pipesim.spec.scenario import build_job
-from pipesim.spec.settings import Settings, with_changes
+from pipesim.spec.settings import Settings, value_at, with_changes
+from pipesim.spec.techniques import Dispatcher
 from pipesim.spec.what_if import WhatIf
 from pipesim.spec.workload import divisors, required
 
+ETP, DISPATCHER, MICRO_BATCH = "parallel.etp", "parallel.dispatcher", "training.micro_batch"
+LAYOUT_KEYS = (PP, TP, CP, EP, ETP, ZERO, MICRO_BATCH, DISPATCHER)
+SEARCHED_KEYS = (*LAYOUT_KEYS, *OPTION_KEYS)
 MAX_LAYOUTS = 500_000
-EVERY_CHUNK_COUNT_UP_TO = 8  # above it, only counts that give every stage the same load
-LAYOUT_KEYS = tuple(f"{section}.{key}" for section, keys in SEARCHED_SIZES.items() for key in keys)
-SEARCHED_KEYS = (*LAYOUT_KEYS, SPLIT, RECOMPUTE, SCHEDULE)
-_RANGES = {"parallel.pp": (1, MAX_RANKS), "parallel.zero": (0, 3)}
+FEW_SIZES = 5  # with fewer ways to cut the model, plans also differ in their other choices
+MOST_EXPERT_SLICES = 8
+_RANGES = {PP: (1, MAX_RANKS), ZERO: (0, 3)}
+_USUAL_DISPATCHERS: tuple[Dispatcher, ...] = ("alltoall", "deepep", "hybridep")
 
 
 class Layout(NamedTuple):
@@ -46,40 +52,29 @@ class Layout(NamedTuple):
     tp: int
     cp: int
     ep: int
+    etp: int
     zero: int
     micro_batch: int
+    dispatcher: Dispatcher = "alltoall"
 
+    @property
+    def changes(self) -> Settings:
+        etp = None if self.etp == self.tp else self.etp
+        return dict(zip(LAYOUT_KEYS, self, strict=True)) | {ETP: etp}
 
-class Listing(NamedTuple):
-    """An entry of `schedules`, whose chunks may be open."""
-
-    key: str
-    settings: Settings
-    entry: ScheduleEntry
-    chunks: Axis
-
-
-@dataclass(frozen=True, eq=False)
-class Option:
-    """A schedule with its chunks, split and recomputation. `job` is so on a layout of its shape."""
-
-    listing: Listing
-    entry: ScheduleEntry
-    job: Job
-    uniform: bool  # automatic recomputation is one count for all stages
-    rivals: ScheduleEntry  # options that are equal in this yield one plan between them
+    @property
+    def group(self) -> Layout:
+        """One for all the layouts whose passes cost the same at an equal micro-batch."""
+        return Layout(1, self.tp, self.cp, self.ep, self.etp, 1, 1, self.dispatcher)
 
 
 class Space:
     """`any_framework` lifts the limits of the scenario's framework, as listing a value does."""
 
     def __init__(self, settings: Settings, any_framework: bool = False) -> None:
-        if "costs" in settings:
-            problem = "leave no layout to search; give a model and a cluster, or use pipesim sweep"
-            raise ScenarioError(problem, key="costs")
-        searched = dict.fromkeys(SEARCHED_KEYS)
         self.settings, self.any_framework = settings, any_framework
-        self.document = Document.parse(with_changes(settings, searched | {"parallel.pp": 1}))
+        searched = dict.fromkeys(key for key in SEARCHED_KEYS if key != MODULES)
+        self.document = Document.parse(with_changes(settings, searched | {PP: 1}))
         self.model = required(self.document.model, "model", "llama3-8b")
         self.cluster = required(
             self.document.cluster, "cluster", "{accelerator: h100, devices: 64}"
@@ -87,37 +82,23 @@ class Space:
         training = self.document.training
         self.seq_len = required(training.seq_len, "training.seq_len", 8192)
         self.batch = required(training.global_batch, "training.global_batch", 256)
-        self.framework = Framework() if any_framework else framework_of(training.framework)
-        self._open = {key for key in (*LAYOUT_KEYS, SPLIT, RECOMPUTE) if self._given(key) is None}
-        self._open |= {SCHEDULE} - settings.keys()
-        self._is_lenient = False
-        self._axes = [
-            Axis.read(self._given(key), key, *_RANGES.get(key, ())) for key in LAYOUT_KEYS
-        ]
-        self._splits = self._candidates(SPLIT, Parallel, {"pp": 1})
-        self._recomputes = self._candidates(RECOMPUTE, Training, {})
-        self._listings = self._read_listings()
-        self._options: dict[tuple[int, int], list[Option]] = {}
-        self._obstacle: InputError | None = None
-
-    def _given(self, key: str) -> Any:
-        section, name = key.split(".")
-        return self.settings.get(section, {}).get(name)
-
-    def _candidates(self, key: str, kind: type[Parallel | Training], rest: Settings) -> list[Any]:
-        section, name = key.split(".")
-        given = [] if self._given(key) is None else per_stage_candidates(self._given(key), key)
-        return [getattr(kind.parse(rest | {name: value}, section), name) for value in given]
-
-    def _read_listings(self) -> list[Listing]:
-        listings = []
-        names = sorted(self.framework.schedules, key=lambda name: name != "1f1b")
-        for number, given in enumerate(listed(self.settings.get("schedules", names), "schedules")):
-            key = f"schedules.{number}"
-            settings = dict(given) if isinstance(given, dict) else {"name": given}
-            chunks = Axis.read(settings.pop("chunks", None), f"{key}.chunks", high=MAX_CHUNKS)
-            listings.append(Listing(key, settings, ScheduleEntry.parse(settings, key), chunks))
-        return listings
+        self._axes = {
+            key: Axis.read(value_at(settings, key), key, *_RANGES.get(key, ()))
+            for key in LAYOUT_KEYS[:-1]
+        }
+        left_out = {key for key in SEARCHED_KEYS if value_at(settings, key) is None}
+        if self._axes[EP].listed or not self.model.experts:
+            left_out -= {ETP, DISPATCHER, OVERLAP}
+        framework = Framework() if any_framework else framework_of(training.framework)
+        self._gate = Gate(framework, left_out)
+        self._menu = Menu(settings, self.document, self._gate)
+        self._dispatchers = candidates(settings, DISPATCHER)
+        self._plain_document = self.document.model_copy(update={"what_if": WhatIf.parse({})})
+        self._plain_entry = ScheduleEntry.parse("1f1b")
+        self._sized_job = lru_cache(1)(self.plain_job)  # the levels of ZeRO come in turn
+        self._options: dict[object, list[Option]] = {}
+        self._fastest_dispatchers: dict[object, Dispatcher] = {}
+        self._refused_zeros: set[tuple[int, int]] = set()
 
     def replicas(self, layout: Layout) -> int:
         return self.cluster.devices // (layout.pp * layout.tp * layout.cp)
@@ -128,191 +109,190 @@ class Space:
     def sizes(self, devices: int | None = None) -> tuple[list[int], list[int], list[int]]:
         """The pp, tp and cp to try: on this many devices, or on any number."""
         model = self.model
-        heads = model.divisible_heads
         # Causal attention is balanced over a context group by giving each device two pieces.
-        usual = (
-            range(1, model.layers + 1),
-            divisors(math.gcd(heads, model.ffn_hidden, model.expert_ffn_hidden)),
-            divisors(self.seq_len // 2) if self.seq_len % 2 == 0 else [1],
-        )
+        usual = {
+            PP: range(1, model.layers + 1),
+            TP: divisors(
+                math.gcd(model.divisible_heads, model.ffn_hidden, model.expert_ffn_hidden)
+            ),
+            CP: divisors(self.seq_len // 2) if self.seq_len % 2 == 0 else [1],
+        }
         pp, tp, cp = (
-            axis.among(size for size in sizes if (devices or size) % size == 0)
-            for axis, sizes in zip(self._axes, usual, strict=False)
+            self._axes[key].among(size for size in sizes if (devices or size) % size == 0)
+            for key, sizes in usual.items()
         )
         return pp, tp, cp
 
-    @cached_property
-    def layouts(self) -> list[Layout]:
-        """Those with an option. If none would launch, those that a user's value keeps from it."""
-        if not (layouts := self._layouts_with_options()):
-            self._is_lenient, self._options = True, {}
-        return layouts or self._layouts_with_options()
-
-    def _layouts_with_options(self) -> list[Layout]:
-        layouts = []
-        for layout in self._divisible_layouts():
-            layouts += [layout] * bool(self.options(layout))
-            if len(layouts) > MAX_LAYOUTS:
-                problem = (
-                    f"more than {MAX_LAYOUTS:,} layouts to search; bound one, as in {{max: 8}}"
-                )
-                raise ScenarioError(problem, key="training.micro_batch")
-        return layouts
-
-    def _divisible_layouts(self) -> Iterator[Layout]:
-        *_, ep_axis, zero_axis, batch_axis = self._axes
+    def cuts(self) -> Iterator[tuple[Layout, list[int]]]:
+        """Layouts whose sizes divide, not yet checked, each with the sizes of its micro-batch."""
         slices, devices = self.document.parallel.interleave_num, self.cluster.devices
         for pp, tp, cp in product(*self.sizes(devices)):
             dp, spare = divmod(devices, pp * tp * cp)
             if spare or self.batch % dp:
                 continue
             share = self.batch // dp
-            batches = [n for n in batch_axis.among(divisors(share)) if not share % n + n % slices]
-            for ep in ep_axis.among(divisors(math.gcd(self.model.experts or 1, dp))):
-                if not (job := batches and self.plain_job(Layout(pp, tp, cp, ep, 1, batches[-1]))):
-                    continue
-                assert isinstance(job.work, Workload)
-                zeros = [
-                    zero
-                    for zero in zero_axis.among(self.framework.zero_levels(pp))
-                    if self._admits(replace(job, work=replace(job.work, zero=zero)))
-                ]
-                if dp * cp == 1 and not zero_axis.listed:  # with nothing to shard over, all are one
-                    zeros = zeros[:1]
-                yield from (Layout(pp, tp, cp, ep, *rest) for rest in product(zeros, batches))
+            batches = self._axes[MICRO_BATCH].among(divisors(share))
+            batches = [size for size in batches if not share % size + size % slices]
+            zeros = self._axes[ZERO].among(self._gate.framework.zero_levels(pp))
+            for (ep, etp), zero in product(self._foldings(tp, devices // pp) * any(batches), zeros):
+                yield Layout(pp, tp, cp, ep, etp, zero, batches[0]), batches
 
-    def _admits(self, job: Job, listing: Listing | None = None) -> bool:
-        """Whether its obstacles are the user's: those of its layout, or of a listed schedule."""
-        given = {
-            key for key in (SPLIT, RECOMPUTE) if listing and key.split(".")[1] in listing.settings
-        }
-        for obstacle in self.framework.obstacles(job):
-            keys = {obstacle.key, *obstacle.involves}
-            chosen = keys & self._open - given
-            is_asked = keys.isdisjoint((SCHEDULE, SPLIT, RECOMPUTE)) == (listing is None)
-            if is_asked and (chosen == keys if self._is_lenient else chosen):
-                self._obstacle = obstacle.error(job)
-                return False
-        return True
+    def _foldings(self, tp: int, rank_devices: int) -> list[tuple[int, int]]:
+        """Experts are whole or cut as attention is; in other ways too if a device has one."""
+        experts, axis = self.model.experts or 1, self._axes[ETP]
+        is_open = ETP in self._gate.open_keys or isinstance(value_at(self.settings, ETP), dict)
+        slices = [n for n in divisors(self.model.expert_ffn_hidden) if n <= MOST_EXPERT_SLICES]
+        return [
+            (ep, etp)
+            for etp in axis.among(sorted({tp, *slices * is_open}))
+            for ep in self._axes[EP].among(divisors(math.gcd(experts, rank_devices // etp or 1)))
+            if axis.listed or etp in (1, tp) or ep == experts > 1
+        ]
 
-    def options(self, layout: Layout) -> list[Option]:
-        shape = (layout.pp, self.microbatches(layout))
-        if shape not in self._options:
-            distinct = {_unlabelled(option.entry): option for option in self._options_on(layout)}
-            self._options[shape] = list(distinct.values())
-        return self._options[shape]
+    def layouts_of(self, cut: Layout, batches: list[int]) -> list[Layout]:
+        """Those that are valid and that have an option."""
+        job = self._sized_job(cut._replace(zero=1, micro_batch=batches[-1]))
+        if not job:
+            return []
+        return [
+            layout
+            for dispatcher in self._dispatchers or [self._dispatcher(cut, job)]
+            if self._admits(chosen := cut._replace(dispatcher=dispatcher), job)
+            for size in batches
+            if self.options(layout := Layout(*chosen[:6], size, dispatcher))
+        ]
 
-    def _options_on(self, layout: Layout) -> Iterator[Option]:
-        is_open = "schedules" not in self.settings
-        document = self._document(layout, {})
-        # One rank runs every schedule alike, or worse.
-        for listing in self._listings[:1] if is_open and layout.pp == 1 else self._listings:
-            given = listing.entry
-            recomputes = [given.recompute] if given.recompute else self._recomputes
-            for chunks, recompute in product(
-                self._chunks(listing, layout.pp), recomputes or self._usual_recomputes
-            ):
-                for split in self._splits_of(given, layout.pp * (chunks or 1)):
-                    chosen = {"chunks": chunks, "layers_per_stage": split, "recompute": recompute}
-                    entry = given.model_copy(update=chosen)
-                    job = self._built(document, entry, listing.key)
-                    if job and self._admits(job, listing):
-                        uniform = not recomputes and not self.framework.recompute_per_stage
-                        alike = (
-                            entry if recomputes else entry.model_copy(update={"recompute": None})
-                        )
-                        yield Option(listing, entry, job, uniform, _unlabelled(alike))
+    def _dispatcher(self, cut: Layout, job: Job) -> Dispatcher:
+        """Of those that launch, the one with the fastest passes for groups of this size."""
+        key = (cut.ep, cut.etp)
+        if DISPATCHER not in self._gate.open_keys or cut.ep == 1:
+            return _USUAL_DISPATCHERS[0]
+        if key not in self._fastest_dispatchers:
+            seconds = {}
+            for name in _USUAL_DISPATCHERS:
+                probe = self._probe(job, cut._replace(dispatcher=name).group, cut.micro_batch)
+                if not self._gate.refused(probe, lambda keys: DISPATCHER in keys):
+                    seconds[name] = sum(time.total_s for time in price(probe).stages[0].times[:2])
+            self._fastest_dispatchers[key] = min(
+                seconds, key=seconds.__getitem__, default="alltoall"
+            )
+        return self._fastest_dispatchers[key]
 
-    def _chunks(self, listing: Listing, ranks: int) -> list[int | None]:
-        name, layers = listing.entry.name, self.model.layers
-        usual: Any = AUTO_CHUNKS if name == AUTO else [FAMILIES[name].chunks] if name else []
-        if name in FAMILIES and FAMILIES[name].any_chunks:
-            given = (listing.entry.layers_per_stage, *self._splits, *self._recomputes)
-            lengths = [len(counts) for counts in given if isinstance(counts, tuple)]
-            whole = (layers, layers + 1, layers + 2, *lengths)
-            usual = [
-                chunks
-                for chunks in range(2, max(whole) // ranks + 1 if ranks > 1 else 3)
-                if chunks <= EVERY_CHUNK_COUNT_UP_TO
-                or any(n % (ranks * chunks) == 0 for n in whole)
-            ]
-        return [*listing.chunks.among(usual)] or [None] * (name is None)
-
-    def _splits_of(self, entry: ScheduleEntry, stages: int) -> list[Any]:
-        if entry.layers_per_stage or self._splits:
-            return [entry.layers_per_stage] if entry.layers_per_stage else self._splits
-        if self.framework.any_split or not entry.name:
-            return ["balanced"]
-        splits: list[Any] = ["even"] * (self.model.layers % stages == 0)
-        each, rest = divmod(self.model.layers + 2, stages)
-        if stages > 2 and not rest:
-            splits.append((each - 1, *(each,) * (stages - 2), each - 1))
-        return splits
+    def _admits(self, layout: Layout, job: Job) -> bool:
+        if (layout.pp, layout.zero) in self._refused_zeros:
+            return False
+        assert isinstance(job.work, Workload)
+        work = replace(job.work, zero=layout.zero, dispatcher=layout.dispatcher)
+        keys = self._gate.refused(replace(job, work=work), lambda k: k.isdisjoint(OPTION_KEYS))
+        if keys == {ZERO, PP}:  # half of all layouts may have this one, so it is not asked again
+            self._refused_zeros.add((layout.pp, layout.zero))
+        return not keys
 
     @cached_property
-    def _usual_recomputes(self) -> list[str]:
-        """Flash attention leaves selective nothing to drop."""
-        training = self.document.training
-        flash, framework = training.flash_attention, training.framework
-        is_flash = framework.flash_attention if flash is None else flash
-        modes = self.framework.recomputes(training)
-        is_useless = is_flash and framework.selective_recompute == "attention"
-        return [mode for mode in modes if not (is_useless and mode == "selective")]
+    def layouts(self) -> list[Layout]:
+        """If none would launch, those that only a value of the user's keeps from it."""
+        if not (layouts := self._launching_layouts()):
+            self._gate.is_lenient, self._options, self._refused_zeros = True, {}, set()
+        return layouts or self._launching_layouts()
+
+    def _launching_layouts(self) -> list[Layout]:
+        layouts: list[Layout] = []
+        for cut, batches in self.cuts():
+            is_unshared = self.replicas(cut) * cut.cp == 1 and cut.ep * cut.etp == cut.tp
+            is_repeat = is_unshared and layouts and layouts[-1][:5] == cut[:5]
+            if is_repeat and not self._axes[ZERO].listed:  # with no replica, all levels are one
+                continue
+            layouts += self.layouts_of(cut, batches)
+            if len(layouts) > MAX_LAYOUTS:
+                problem = f"more than {MAX_LAYOUTS:,} layouts to search; bound one, as {{max: 8}}"
+                raise ScenarioError(problem, key=MICRO_BATCH)
+        return layouts
+
+    def options(self, layout: Layout) -> list[Option]:
+        named = layout.dispatcher if self._dispatchers else None
+        shape = (layout.pp, self.microbatches(layout), layout.ep > 1, named)
+        if shape not in self._options:
+            self._options[shape] = self._menu.options(with_values(self.document, layout.changes))
+        return self._options[shape]
+
+    @cached_property
+    def shapes(self) -> list[Layout]:
+        """One for each list of options."""
+        return list({id(self.options(layout)): layout for layout in self.layouts}.values())
+
+    @property
+    def size(self) -> int:
+        """The candidates, not counting splits."""
+        return sum(len(self.options(layout)) for layout in self.layouts)
+
+    def substance(self, layout: Layout, option: Option | None = None) -> object:
+        """Candidates that are equal in this yield one plan between them.
+
+        It is how the model is cut, and whatever the user has listed candidates for. It is None if
+        it depends on an option, and none is given.
+        """
+        is_few = self._has_few_sizes
+        if option is None and (is_few or len({o.asked for o in self.options(layout)}) > 1):
+            return None
+        own = option or self.options(layout)[0]
+        rest = (layout.zero, layout.micro_batch, own.listing.key) if is_few else ()
+        return (*layout[:4], *(layout[place] for place in self._listed_places), *own.asked, *rest)
+
+    @cached_property
+    def _has_few_sizes(self) -> bool:
+        return len({layout[:4] for layout in self.layouts}) < FEW_SIZES
+
+    @cached_property
+    def _listed_places(self) -> list[int]:
+        given = (value_at(self.settings, key) for key in LAYOUT_KEYS)
+        return [place for place, value in enumerate(given) if isinstance(value, list)]
 
     def job(self, layout: Layout, option: Option) -> Job | None:
-        return self._built(self._document(layout, {}), option.entry, option.listing.key)
+        """None if it is invalid or would not launch, which an option alone cannot always tell."""
+        document = with_values(self.document, layout.changes | option.changes)
+        entry = option.entry.model_copy(update={"recompute": option.mode.recompute})
+        job = self._gate.built(document, entry, option.listing.key)
+        return job if job and not self._gate.refused(job, given=option.listing.given) else None
+
+    def scenario(self, layout: Layout, option: Option, work: Workload) -> Settings:
+        """The settings that run as `work`, which has the split and the recomputation as counts."""
+        split, recompute = work.layers_per_stage, work.stated_recompute
+        chosen = layout.changes | option.changes
+        for key, default in ((DISPATCHER, "alltoall"), (OVERLAP, False), (VOCABULARY, False)):
+            if chosen[key] == default and value_at(self.settings, key) is None:
+                del chosen[key]
+        chosen |= {SPLIT: split, RECOMPUTE: recompute, SCHEDULE: [option.written], "measured": None}
+        return with_changes(self.settings, chosen)
 
     def plain_job(self, layout: Layout) -> Job | None:
         """The layout under 1F1B, evenly split, with nothing recomputed and no what-ifs."""
-        document, entry = self._plain
-        return self._built(self._document(layout, {"microbatches": None}, document), entry, "")
+        changes = layout.changes | {"training.microbatches": None}
+        return self._gate.built(with_values(self._plain_document, changes), self._plain_entry, "")
 
-    def probe(self, layout: Layout) -> tuple[Job, Workload]:
+    def probe(self, layout: Layout, micro_batch: int) -> Job:
         """A plain job to price, for which the batch need not divide."""
-        job = self._first_plain_job
-        assert job and isinstance(job.work, Workload)
-        sizes, shape = layout._asdict(), replace(job.shape, ranks=layout.pp, microbatches=0)
-        split = even_split(self.model.layers, sizes.pop("pp"))
-        work = replace(job.work, dp=self.replicas(layout), layers_per_stage=split, **sizes)
-        return replace(job, shape=shape, placement=tuple(range(layout.pp)), work=work), work
+        return self._probe(self._some_job, layout, micro_batch)
 
     @cached_property
-    def _first_plain_job(self) -> Job | None:
-        return self.plain_job(self.layouts[0])
+    def _some_job(self) -> Job:
+        return next(
+            filter(None, (self.plain_job(c._replace(micro_batch=b[-1])) for c, b in self.cuts()))
+        )
 
-    @cached_property
-    def _plain(self) -> tuple[Document, ScheduleEntry]:
-        document = self.document.model_copy(update={"what_if": WhatIf.parse({})})
-        return document, ScheduleEntry.parse("1f1b")
-
-    def _document(
-        self, layout: Layout, training: Settings, base: Document | None = None
-    ) -> Document:
-        base, sizes = base or self.document, layout._asdict()
-        training = training | {"micro_batch": sizes.pop("micro_batch")}
-        sections = {
-            "parallel": base.parallel.model_copy(update=sizes),
-            "training": base.training.model_copy(update=training),
-        }
-        return base.model_copy(update=sections)
-
-    def _built(self, document: Document, entry: ScheduleEntry, key: str) -> Job | None:
-        try:
-            return build_job(document, entry, key)
-        except InputError as error:
-            self._obstacle = error
-            return None
+    def _probe(self, job: Job, layout: Layout, micro_batch: int) -> Job:
+        assert isinstance(job.work, Workload)
+        sizes = {key.split(".")[1]: value for key, value in layout.changes.items() if key != PP}
+        sizes |= {"micro_batch": micro_batch, "dp": self.replicas(layout)}
+        work = replace(job.work, layers_per_stage=even_split(self.model.layers, layout.pp), **sizes)
+        shape = Shape(layout.pp, 1, 1, framework=job.shape.framework)
+        return replace(job, shape=shape, placement=tuple(range(layout.pp)), work=work)
 
     def obstacle(self) -> InputError:
         """Why there is no layout: what is wrong with the last that was tried, or with the first."""
-        if self._obstacle is None:
-            first = Layout(*((axis.listed or (axis.low,))[0] for axis in self._axes))
-            self.plain_job(first)
+        if self._gate.last_error is None:
+            pp, tp, cp, ep, etp, zero, size = ((a.listed or (a.low,))[0] for a in self._axes.values())
+            self.plain_job(Layout(pp, tp, cp, ep, etp if self._axes[ETP].listed else tp, zero, size))
         fix = "widen the candidates and bounds, or plan with --any-framework"
-        return self._obstacle or ScenarioError(
+        return self._gate.last_error or ScenarioError(
             f"no layout is left to search; {fix}", key="parallel"
         )
-
-
-def _unlabelled(entry: ScheduleEntry) -> ScheduleEntry:
-    return entry.model_copy(update={"label": None})

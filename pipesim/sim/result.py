@@ -66,7 +66,9 @@ class Result:
 
     @property
     def layers_per_stage(self) -> list[int] | None:
-        return list(self.workload.layers_per_stage) if self.workload else None
+        work = self.job.work
+        counts = work.layers_per_stage if isinstance(work, Workload) else work.layers
+        return list(counts) if isinstance(counts, tuple) else None
 
     @cached_property
     def memory(self) -> tuple[RankMemory, ...]:

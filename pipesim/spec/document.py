@@ -16,6 +16,7 @@ from pipesim.schedule.catalog import AUTO, FAMILIES
 from pipesim.spec import techniques, values
 from pipesim.spec.measured import Measured
 from pipesim.spec.model import Model
+from pipesim.spec.model_keys import MAX_LAYERS
 from pipesim.spec.profiles import Accelerator, Calibration, Framework
 from pipesim.spec.section import Section
 from pipesim.spec.techniques import one_among, some_among
@@ -37,7 +38,11 @@ MAX_RANKS = 1024
 MAX_CHUNKS = 256
 MAX_SPLITS = 256
 MAX_SCHEDULES = 64
-SEARCHED_SIZES = {"parallel": ("pp", "tp", "cp", "ep", "zero"), "training": ("micro_batch",)}
+SEARCHED_SIZES = {
+    "cluster": ("devices",),
+    "parallel": ("pp", "tp", "cp", "ep", "etp", "zero"),
+    "training": ("micro_batch",),
+}
 _MOST_STRAY_KEYS = 4  # a file with more is another program's
 NOT_A_SCENARIO = "is not a scenario; `pipesim import` makes one from a framework's file"
 
@@ -73,6 +78,12 @@ def _name_or_counts(*names: str, aliases: dict[str, str] | None = None) -> Plain
 
 def _seconds(value: Any) -> float | tuple[float, ...]:
     return values.each(value, values.number) if values.is_list(value) else values.number(value)
+
+
+def _layers(value: Any) -> int | tuple[int, ...]:
+    if values.is_list(value := _split_at_commas(value)):
+        return values.each(value, lambda count: values.whole(count, 0, MAX_LAYERS))
+    return values.whole(value, 1, MAX_LAYERS)
 
 
 def _rows(value: Any) -> tuple[str, ...]:
@@ -131,6 +142,9 @@ _Recomputed = Annotated[
 ]
 _Offloaded = Annotated[
     tuple[techniques.OffloadedModule, ...], some_among(techniques.OffloadedModule)
+]
+_Layers = Annotated[
+    int | tuple[int, ...], PlainValidator(_layers, json_schema_input_type=int | list[int])
 ]
 _Seconds = Annotated[
     float | tuple[float, ...], PlainValidator(_seconds, json_schema_input_type=float | list[float])
@@ -238,6 +252,15 @@ class DirectCosts(Section):
     vocabulary: NonNegative | None = Field(
         None, description="a rank's pass under vocab_parallel; default: as long as a forward"
     )
+    layers: _Layers | None = Field(
+        None, description="how many each listed time covers, so that they can be split anew"
+    )
+
+    @property
+    def layer_count(self) -> int:
+        if isinstance(self.layers, tuple):
+            return sum(self.layers)
+        return (self.layers or 0) * (len(self.forward) if isinstance(self.forward, tuple) else 1)
 
 
 class ScheduleEntry(Section):
@@ -316,6 +339,9 @@ def _refuse_misplaced(settings: Mapping[str, object], section: type[Section], pr
 
 
 def _refuse_candidates(settings: Mapping[str, object], section: str) -> None:
+    if isinstance(settings.get("accelerator"), list):
+        problem = "takes one here; `pipesim plan` chooses among several"
+        raise InputError(problem, key="cluster.accelerator")
     for key in SEARCHED_SIZES.get(section, ()):
         if isinstance(settings.get(key), list | Mapping):
             problem = "takes one whole number here; `pipesim plan` chooses among several"

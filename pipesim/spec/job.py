@@ -11,6 +11,7 @@ from pipesim.schedule.catalog import FAMILIES
 from pipesim.schedule.shape import Shape
 from pipesim.spec import techniques
 from pipesim.spec.document import DirectCosts, Dtype, Recompute
+from pipesim.spec.layer_costs import LayerCosts
 from pipesim.spec.model import Model
 from pipesim.spec.profiles import Accelerator, Framework
 from pipesim.spec.what_if import WhatIf
@@ -99,6 +100,14 @@ class Workload:
     def recomputed_counts(self) -> tuple[int, ...]:
         return tuple(map(self.recomputed_layers, range(len(self.layers_per_stage))))
 
+    @property
+    def stated_recompute(self) -> str | list[int]:
+        """As a scenario would write it."""
+        if not isinstance(counts := self.recompute, tuple):
+            return counts
+        is_full = counts == self.layers_per_stage
+        return "none" if not any(counts) else "full" if is_full else list(counts)
+
     def has_dropout(self, framework: Framework) -> bool:
         usual = framework.dropout and not self.model.gated_mlp
         return usual if self.dropout is None else self.dropout
@@ -144,6 +153,7 @@ class Job:
     what_if: WhatIf
     warnings: tuple[str, ...] = ()
     balanced_pieces: bool = False  # a sequence's pieces have equal cost, and not equal length
+    layer_costs: LayerCosts | None = None  # given directly, and still to be balanced
 
     @property
     def routes(self) -> tuple[Route, ...]:

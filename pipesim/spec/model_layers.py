@@ -121,7 +121,8 @@ def _attention(model: ModelKeys, own: LayerChange) -> Part:
     if compressed := model.compressed_attention:
         stride = compressed.stride if own.stride is None else own.stride
         pooling = _compressor(model.hidden, model.head_dim, stride, overlaps=bool(indexer))
-        sizes = dict(compressed) | {"stride": stride, "compressor": pooling if stride else None}
+        sizes: dict[str, Any] = dict(compressed)
+        sizes |= {"stride": stride, "compressor": pooling if stride else None}
         return mixers.CompressedAttentionSpec(**common, **sizes)
     return parts.AttentionSpec(
         **common,
@@ -159,7 +160,7 @@ def _indexer(model: ModelKeys) -> parts.IndexerSpec | None:
 def _mamba(model: ModelKeys, _: LayerChange) -> Part:
     keys = model.mamba or Mamba.parse({})
     heads = keys.heads or max(1, 2 * model.hidden // keys.head_dim)
-    return mixers.MambaSpec(hidden=model.hidden, **dict(keys) | {"heads": heads})
+    return mixers.MambaSpec(hidden=model.hidden, **dict(keys.model_copy(update={"heads": heads})))
 
 
 def _delta_net(model: ModelKeys, _: LayerChange) -> Part:

@@ -129,7 +129,9 @@ class Accelerator(Profile):
     attention_efficiency: Efficiency = Field(0.55, description="kernels made for the chip, of peak")
     portable_attention_efficiency: Efficiency = Field(0.4, description="without Transformer Engine")
     attention_ramp_keys: Amount = Field(384, description="keys lost in starting a row of tiles")
-    softmax_share: Part = Field(0.4, description="of attention at head size 128; no size shortens it")
+    softmax_share: Part = Field(
+        0.4, description="of attention at head size 128; no size shortens it"
+    )
     wide_head_speed: Factor = Field(0.85, description="of attention at head sizes above 128")
     grouped_speed: Factor = Field(0.95, description="of experts' products, against dense ones")
     memory_efficiency: Efficiency = Field(0.75, description="of the memory bandwidth")
@@ -243,10 +245,14 @@ class Framework(Profile):
     expert_cast_traffic: Factor = Field(description="with padding, over that of a dense cast")
     blockwise_speed: Factor = Field(description="of its products, against one scale a tensor")
     mxfp8_speed: Factor = Field(description="the same for MXFP8")
-    frozen_speed: Factor = Field(description="of a frozen matrix's products, against the mean of all")
+    frozen_speed: Factor = Field(
+        description="of a frozen matrix's products, against the mean of all"
+    )
     scan_traffic: Factor = Field(description="of Mamba's scan and the delta rule, over the count")
     expert_us: Amount = Field(description="the device's time for each expert of a grouped product")
-    fused_expert_speed: Factor = Field(description="of the expert kernels of whole-iteration graphs")
+    fused_expert_speed: Factor = Field(
+        description="of the expert kernels of whole-iteration graphs"
+    )
     yearly_traffic: Factor = Field(description="of memory-bound operators, a year earlier")
     scan_launch_cost: Factor = Field(description="host time of one of their kernels, in operators")
     yearly_overhead: Factor = Field(description="of host time and fusable traffic, a year earlier")

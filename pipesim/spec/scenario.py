@@ -14,8 +14,8 @@ from pipesim.schedule.catalog import AUTO, AUTO_CHUNKS, FAMILIES, blocking_obsta
 from pipesim.schedule.shape import Shape
 from pipesim.schedule.torch_csv import parse_schedule, read_schedule
 from pipesim.spec import direct, workload
-from pipesim.spec.document import Document, ScheduleEntry
-from pipesim.spec.job import Job
+from pipesim.spec.document import DirectCosts, Document, ScheduleEntry
+from pipesim.spec.job import Job, Workload
 from pipesim.spec.measured import Measured
 from pipesim.spec.model import Model
 from pipesim.spec.settings import Settings, tidy_settings, with_changes
@@ -76,11 +76,13 @@ def _default_entries(document: Document) -> tuple[ScheduleEntry, ...]:
     ranks = document.parallel.pp
     costs = document.costs
     per_stage: list[object] = [document.parallel.layers_per_stage, document.training.recompute]
-    per_stage += [costs.forward, costs.backward_input, costs.backward_weight] if costs else []
+    if costs and not costs.layers:
+        per_stage += [costs.forward, costs.backward_input, costs.backward_weight]
     lengths = {len(values) for values in per_stage if isinstance(values, tuple)}
     if len(lengths) == 1 and (stages := lengths.pop()) > ranks and stages % ranks == 0:
         return (ScheduleEntry.parse({"name": "interleaved", "chunks": stages // ranks}),)
-    layers_allow = document.model is None or document.model.layers >= 2 * ranks
+    layers = document.model.layers if document.model else costs.layer_count if costs else 0
+    layers_allow = layers == 0 or layers >= 2 * ranks
     interleaves = layers_allow and ranks > 1 and not any(isinstance(v, tuple) for v in per_stage)
     return tuple(map(ScheduleEntry.parse, ["gpipe", "1f1b"] + ["interleaved"] * interleaves))
 
@@ -114,8 +116,10 @@ def build_job(document: Document, entry: ScheduleEntry, key: str) -> Job:
     pieces = entry.pieces or ("balanced" if family and family.balances_pieces else "equal")
 
     document.what_if.check_layout(shape.ranks, len(placement), microbatches)
+    work: Workload | DirectCosts
+    layer_costs = None
     if document.costs:
-        work: Any = direct.costs_of(document, entry, key, len(placement))
+        work, layer_costs = direct.costs_of(document, entry, key, len(placement))
     else:
         assert document.cluster
         accelerator = document.cluster.accelerator
@@ -135,6 +139,7 @@ def build_job(document: Document, entry: ScheduleEntry, key: str) -> Job:
         work=work,
         what_if=document.what_if,
         balanced_pieces=pieces == "balanced" and shape.splits > 1 and not document.costs,
+        layer_costs=layer_costs,
     )
 
 

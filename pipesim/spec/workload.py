@@ -66,17 +66,17 @@ def build_workload(
 
     split = _first_given(entry.layers_per_stage, parallel.layers_per_stage)
     if isinstance(counts := split, tuple):
-        _check_split(
-            counts, model, stages, own_or_common("layers_per_stage", "parallel"), entry_key
+        check_split(
+            counts, model.layers, stages, own_or_common("layers_per_stage", "parallel"), entry_key
         )
     else:
-        counts = _even_counts(model.layers, parallel.pp, stages, entry_key)
+        counts = even_counts(model.layers, parallel.pp, stages, entry_key)
     unstated: Recompute = "auto" if split == "balanced" else "none"
     recompute = _first_given(entry.recompute, _first_given(training.recompute, unstated))
     if isinstance(recompute, tuple):
         limits = (model.layers,) * stages if split == "balanced" else counts
         _check_recomputed(recompute, limits, own_or_common("recompute", "training"))
-    settled = {
+    settled: dict[str, Any] = {
         "model": model,
         "accelerator": accelerator,
         "devices_per_node": cluster.devices_per_node or accelerator.devices_per_node,
@@ -154,22 +154,20 @@ def _check_tp(tp: int, model: Model) -> None:
     _require_divisor(tp, heads, "parallel.tp", what)
 
 
-def _check_split(
-    split: tuple[int, ...], model: Model, stages: int, key: str, entry_key: str
-) -> None:
-    if len(split) == stages and sum(split) == model.layers:
+def check_split(split: tuple[int, ...], layers: int, stages: int, key: str, entry_key: str) -> None:
+    if len(split) == stages and sum(split) == layers:
         return
-    fix = f"use {list(even_split(model.layers, stages))} or even"
+    fix = f"use {list(even_split(layers, stages))} or even"
     if len(split) != stages and not key.startswith(entry_key):
         fix += f", or give {entry_key} a layers_per_stage of its own"
     raise ScenarioError(
-        f"places {sum(split)} layers on {len(split)} stages, but the model has {model.layers} "
+        f"places {sum(split)} layers on {len(split)} stages, but the model has {layers} "
         f"and {entry_key} has {stages} stages (pp × chunks); {fix}",
         key=key,
     )
 
 
-def _even_counts(layers: int, ranks: int, stages: int, entry_key: str) -> tuple[int, ...]:
+def even_counts(layers: int, ranks: int, stages: int, entry_key: str) -> tuple[int, ...]:
     if stages <= layers:
         return even_split(layers, stages)
     if stages <= layers + 2:  # the head, and then the embedding, get a stage to themselves

@@ -30,7 +30,12 @@ def test_each_cause_lands_in_its_own_part():
 
 
 def test_waiting_for_long_microbatches_is_not_blamed_on_the_head():
-    plain = {"cluster.devices": 4, "model.hidden": 4096, "model.vocab": 8192, "training.seq_len": 8192}
+    plain = {
+        "cluster.devices": 4,
+        "model.hidden": 4096,
+        "model.vocab": 8192,
+        "training.seq_len": 8192,
+    }
     fixed = parts_of(small_model(plain))
     varied = parts_of(small_model(plain | {"what_if.seq_lens": [8192, 512, 512, 512]}))
     assert "uneven_microbatches" not in fixed

@@ -21,7 +21,9 @@ MORE_ENTRIES = [
 
 @st.composite
 def pipelines(draw):
-    scenario = draw((model_scenarios() | uneven_scenarios()).filter(lambda s: s["parallel"]["pp"] > 1))
+    scenario = draw(
+        (model_scenarios() | uneven_scenarios()).filter(lambda s: s["parallel"]["pp"] > 1)
+    )
     if "model" in scenario and draw(st.booleans()):
         scenario["schedules"] = [draw(st.sampled_from(MORE_ENTRIES))]
     rank = draw(st.integers(0, scenario["parallel"]["pp"] - 2))

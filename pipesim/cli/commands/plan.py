@@ -15,6 +15,7 @@ from pipesim.cli.console import (
     print_json,
     warn,
 )
+from pipesim.cli.progress import progress
 from pipesim.cli.tables import print_heading, print_item, print_table
 from pipesim.files import claim, write_text
 from pipesim.formats.scenario_yaml import dump_scenario, parse_changes, read_draft
@@ -32,6 +33,15 @@ TokensOption = Annotated[
 AnyFrameworkOption = Annotated[
     bool, typer.Option("--any-framework", help="Also offer what the framework cannot launch.")
 ]
+FillMemoryOption = Annotated[
+    bool, typer.Option("--fill-memory", help="Leave no room for the prediction's error.")
+]
+MinimizeOption = Annotated[
+    str, typer.Option(metavar="time|cost", help="Cost needs cluster.price_per_hour.")
+]
+DeadlineOption = Annotated[
+    float | None, typer.Option(metavar="D", help="List only plans that end within these days.")
+]
 OutputOption = Annotated[
     Path | None,
     typer.Option("-o", "--output", metavar="FILE", help="Write the best plan's scenario here."),
@@ -47,6 +57,9 @@ def command(
     top: TopOption = 5,
     tokens: TokensOption = "1T",
     any_framework: AnyFrameworkOption = False,
+    fill_memory: FillMemoryOption = False,
+    minimize: MinimizeOption = "time",
+    deadline_days: DeadlineOption = None,
     output: OutputOption = None,
     out: OutOption = None,
     no_report: NoReportOption = False,
@@ -56,6 +69,7 @@ def command(
     """Search for the fastest layout that fits.
 
     Whatever the scenario leaves out is searched: sizes, schedule, split and recomputation.
+    Lists of accelerators and device counts are searched too.
     """
     from pipesim.report.plan.words import verdict
     from pipesim.search.planner import plan
@@ -67,7 +81,17 @@ def command(
         folder = out or default_folder(f"{name_of(draft)}-plan")
     claim(output)
     claim_report(folder, "plan")
-    plans = plan(draft, top=top, tokens=budget, any_framework=any_framework)
+    with progress("Planning", "searches", at_once=False) as show:
+        plans = plan(
+            draft,
+            top=top,
+            tokens=budget,
+            any_framework=any_framework,
+            fill_memory=fill_memory,
+            minimize=minimize,
+            deadline_days=deadline_days,
+            progress=show,
+        )
     for warning in dict.fromkeys(words.warnings([each.result for each in plans.plans])):
         warn(warning)
     written = []
@@ -93,11 +117,14 @@ def _print_plans(plans: Plans, written: list[str]) -> None:
     from pipesim.report.plan.table import plan_table, shared_choices
     from pipesim.report.plan.words import observations, verdict
 
-    screen, shown = console(), [plans.closest] if plans.closest else plans.plans
+    screen, shown = console(), plans.shown
     print_heading(screen, plans.name, plan_heading(shown[0].result.job))
     screen.print()
-    sections = [("The closest miss" if plans.closest else "The fastest plans", shown)]
-    if len(plans.frontier) > 1:
+    best = "cheapest" if plans.goal.minimize == "cost" else "fastest"
+    sections = [("The closest miss" if plans.closest else f"The {best} plans", shown)]
+    if plans.clusters:
+        sections.append(("The best on each cluster", plans.clusters))
+    elif len(plans.frontier) > 1:
         sections.append(("Time against memory", plans.frontier))
     for title, listed in sections:
         print_item(screen, title, style="bold")
@@ -106,6 +133,8 @@ def _print_plans(plans: Plans, written: list[str]) -> None:
             print_item(screen, sentence)
         screen.print()
     print_item(screen, verdict(plans), style="bold")
+    for sentence in words.not_modelled(plans.not_modelled):
+        print_item(screen, sentence, style="yellow")
     for sentence in observations(plans) + words.caveats([each.result for each in shown]):
         print_item(screen, sentence, marker="- ")
     if written:

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +16,7 @@ from pipesim.cli.console import (
     console,
     print_json,
 )
+from pipesim.cli.progress import progress
 from pipesim.cli.tables import print_item, print_table
 from pipesim.formats.scenario_yaml import parse_changes, read_draft
 from pipesim.report.folder import claim_report, default_folder, write_folder
@@ -24,7 +24,6 @@ from pipesim.sim.timeline import Engine
 
 INTERRUPTED = 130
 JOURNAL_NAME = "rows.jsonl"
-_LOG_INTERVAL_S = 5
 
 VaryOption = Annotated[
     list[str] | None,
@@ -97,35 +96,19 @@ def command(
 
 @contextmanager
 def _progress(is_saved: bool) -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal, and a line now and then in a log."""
-    from rich.progress import MofNCompleteColumn, Progress
-
-    screen = console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    # Without a refresh thread, since the workers are forked from this process.
-    bar = Progress(*columns, console=screen, transient=True, auto_refresh=False)
-    task = bar.add_task("Sweeping")
-    shown_at: float | None = None
+    is_first = True
 
     def show(done: int, total: int) -> None:
-        nonlocal shown_at
-        if shown_at is None and done:
-            screen.print(f"Resuming: {done:,} of {total:,} points are done.")
-        interval_s = 0.1 if screen.is_terminal else _LOG_INTERVAL_S
-        if shown_at is None or done == total or time.monotonic() - shown_at >= interval_s:
-            shown_at = time.monotonic()
-            if screen.is_terminal:
-                bar.start()
-                bar.update(task, completed=done, total=total, refresh=True)
-            else:
-                screen.print(f"{done:,} of {total:,} points")
+        nonlocal is_first
+        if is_first and done:
+            print(f"Resuming: {done:,} of {total:,} points are done.", file=sys.stderr)
+        is_first = False
+        draw(done, total)
 
     try:
-        yield show
+        with progress("Sweeping", "points") as draw:
+            yield show
     except KeyboardInterrupt:
         advice = " The finished points are saved: run the same command to resume." * is_saved
         print(f"\nInterrupted.{advice}", file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None
-    finally:
-        if screen.is_terminal:
-            bar.stop()

@@ -66,7 +66,7 @@ def add_compressed_attention(tally: Tally, part: CompressedAttentionSpec) -> Non
         add_projections(tally, part.compressor)
     add_core(tally, part, heads)
     sizes = tally.setup.tokens, width / groups, part.output_rank
-    tally.products(*sizes, fp8=tally.setup.fp8, count=groups)
+    tally.products(*sizes, fp8=tally.setup.fp8, experts=groups)
     tally.tensors.append(Tensor(width * part.output_rank))
     tally.saved_bytes += tally.setup.tokens * width * tally.setup.value_bytes * tally.trains
     project(tally, "proj", groups * part.output_rank, [part.hidden], "rows", redone=1)

@@ -12,13 +12,12 @@ from pipesim.formats.megatron.arguments import Arguments
 from pipesim.formats.megatron.job import MOMENTS, ROWS, SHARDING, VOCAB_MULTIPLE, read_job
 from pipesim.formats.megatron.model_flags import blocks_per_layer, model_flags
 from pipesim.formats.megatron.techniques import technique_flags
-from pipesim.frameworks.megatron_techniques import is_hybrid
 from pipesim.formats.rows import written
 from pipesim.frameworks import framework_of
+from pipesim.frameworks.megatron_techniques import is_hybrid
 from pipesim.sim.result import Result
 from pipesim.spec.job import Job, Workload
 from pipesim.units import MIB
-
 
 CHECKED_AGAINST = "megatron-core 0.21"
 Flags = dict[str, list[str]]  # the words after each flag, by its name with underscores

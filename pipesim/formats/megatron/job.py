@@ -13,9 +13,9 @@ from pipesim.formats.megatron.layout import read_chunks, read_split
 from pipesim.formats.megatron.model import read_model
 from pipesim.formats.megatron.pattern import read_hybrid
 from pipesim.formats.megatron.techniques import read_techniques, selected_modules
-from pipesim.frameworks.megatron_techniques import has_paired_blocks
 from pipesim.formats.megatron.unmodelled import unmodelled
 from pipesim.formats.rows import Row, read_rows, switch
+from pipesim.frameworks.megatron_techniques import has_paired_blocks
 from pipesim.spec import values
 from pipesim.units import MIB
 
@@ -91,7 +91,9 @@ class _Job:
                 f"the profile {self._generation}, from the arguments' age"
             )
         multiple = self._arguments.whole("make_vocab_size_divisible_by", VOCAB_MULTIPLE)
-        changes: dict[str, object] = {} if multiple == VOCAB_MULTIPLE else {"vocab_multiple": multiple}
+        changes: dict[str, object] = (
+            {} if multiple == VOCAB_MULTIPLE else {"vocab_multiple": multiple}
+        )
         with suppress(Undecided):  # which is then said of the dtype
             if self._dtype() == "fp8" and not self._arguments.switch("fp8_param_gather|fp8_param"):
                 changes["fp8_weight_copies"] = True

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from pipesim.formats.imported import Imported, Undecided
 from pipesim.formats.megatron.arguments import Arguments
 from pipesim.formats.megatron.layout import noop_layers
-from pipesim.formats.megatron.pattern import HYBRID, format_marks, read_hybrid, read_marks
-from pipesim.formats.rows import Row, read_rows, switch, written
-from pipesim.model.mixers import DeltaNetSpec, MambaSpec
-from pipesim.model.parts import Attending, MlpSpec, MoeSpec
+from pipesim.formats.megatron.pattern import read_hybrid, read_marks
+from pipesim.formats.rows import Row, read_rows, switch
 from pipesim.spec import values
 from pipesim.spec.model_keys import MAX_LAYERS
 
@@ -201,7 +199,9 @@ class _Shape:
 
     def window_period(self) -> int:
         period = _window(self._given) and self._given.word("window_attn_skip_freq")
-        return self._given.whole("window_attn_skip_freq") if str(period).isdecimal() and period else 0
+        return (
+            self._given.whole("window_attn_skip_freq") if str(period).isdecimal() and period else 0
+        )
 
     def layer_changes(self) -> list[dict[str, Any]]:
         dense = [] if self.pattern() else self.dense_layers()

@@ -66,7 +66,9 @@ def model_flags(work: Workload, ranks: int, keys: Mapping[str, Any]) -> dict[str
     linear, routed = (_marks(layers, kind) for kind in (DeltaNetSpec, MoeSpec))
     counts = [count // each for count in work.layers_per_stage]
     return flags | {
-        "experimental_attention_variant": "gated_delta_net" if any(linear) else model.indexer and "dsa",
+        "experimental_attention_variant": "gated_delta_net"
+        if any(linear)
+        else model.indexer and "dsa",
         "linear_attention_freq": any(linear) and format_marks(linear),
         "moe_layer_freq": model.experts and not all(routed) and format_marks(routed),
         **split_flags(counts, ranks, model.mtp_layers),

@@ -183,7 +183,8 @@ def technique_flags(work: Workload, keys: Mapping[str, Any]) -> dict[str, object
     """By argument name; False and None stand for a flag that is left out."""
     is_whole = "full_iteration" in work.cuda_graphs
     flags: dict[str, object] = {
-        "cp_comm_type": work.cp_kind != "ring" and {v: k for k, v in _CP_KINDS.items()}[work.cp_kind],
+        "cp_comm_type": work.cp_kind != "ring"
+        and {v: k for k, v in _CP_KINDS.items()}[work.cp_kind],
         "hierarchical_context_parallel_sizes": work.cp_kind == "hybrid" and _cp_levels(work),
         "fp8_recipe": work.dtype == "fp8" and work.fp8_recipe,
         "optimizer": work.optimizer != "adam" and work.optimizer,

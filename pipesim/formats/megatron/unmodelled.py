@@ -55,7 +55,11 @@ def unmodelled(arguments: Arguments) -> list[str]:
         words = arguments.given.get(name, ["none"])
         value = re.sub(r"[\[\]']", "", unknown.plain("".join(words[:1]))).lower()
         if not words or value not in (*_NO_EFFECT, *neutral):
-            shown = f" {value}" if re.fullmatch(r"[\w.]+", value) and value != "true" and len(words) == 1 else ""
+            shown = (
+                f" {value}"
+                if re.fullmatch(r"[\w.]+", value) and value != "true" and len(words) == 1
+                else ""
+            )
             notes.append(f"{arguments.flag(name)}{shown}: {effect}")
     notes += _combinations(arguments)
     unread = arguments.given.keys() - arguments.consulted - _EFFECTS.keys()

@@ -16,7 +16,7 @@ from pipesim.formats.rows import Row, read_rows, switch
 from pipesim.formats.scenario_yaml import Changes
 from pipesim.formats.yaml_text import MAX_YAML_BYTES, parse_yaml
 from pipesim.spec import values
-from pipesim.spec.document import MAX_CHUNKS, MAX_RANKS
+from pipesim.spec.document import MAX_CHUNKS, MAX_RANKS, MAX_SPLITS
 
 ACCELERATOR = "ascend-910b"
 LOW_MEMORY = "ENABLE_LESS_MEM_VPP=1"
@@ -30,6 +30,12 @@ DEGREES = (
     Row("parallel.pp", "pipeline_stage", 1, partial(values.whole, high=MAX_RANKS)),
     switch("parallel.sequence_parallel", "use_seq_parallel"),
 )
+_LORA_TARGETS = {
+    "qkv": "w[qkv]|qkv|query",
+    "proj": "wo|linear_proj",
+    "fc1": "w[13]|fc1|gating|hidden",
+    "fc2": "w2|fc2",
+}
 _MODEL = "model.model_config."
 _SHARDING = "parallel.parallel_optimizer_config."
 _MTP = "multi-token-prediction layers, which add to the last stage"
@@ -39,12 +45,9 @@ _UNMODELLED: dict[str, tuple[str, str]] = {
     _MODEL + "num_nextn_predict_layers": (_MTP, "0"),
     _MODEL + "fine_grain_interleave": ("slices of the sequence that hide tensor traffic", "1"),
     _MODEL + "fp32_residual_connection": ("float32 between layers and stages", "false"),
-    _MODEL + "pet_config": ("LoRA; every weight is taken as trained", ""),
-    "parallel_config.seq_split_num": ("sequences cut into pieces", "1"),
     "recompute_config.select_comm_recompute": ("recomputed communication", "false"),
     "recompute_config.parallel_optimizer_comm_recompute": ("weights gathered twice", "false"),
     "recompute_config.recompute_slice_activation": ("saved inputs split over devices", "false"),
-    "optimizer.swap": ("optimizer state in host memory", "false"),
     "swap_config.swap": ("activations in host memory", "false"),
     "moe_config.capacity_factor": ("dropped or padded tokens", "-1"),
 }
@@ -99,7 +102,7 @@ class Config:
         imported.decide("cluster.accelerator", self._accelerator)
         read_rows(imported, degrees, DEGREES)
         imported.decide("cluster.devices", self._devices)
-        imported.fit_expert_parallel("expert_parallel")
+        imported.decide("parallel.etp", self._expert_tp)
         self._read_sharding()
         imported.put("parallel.interleave_num", slices if slices > 1 else None)
         imported.put_split(self._split)
@@ -117,6 +120,11 @@ class Config:
             f"{_MODEL}{at}_dropout{end}" for at in ("hidden", "attention") for end in ("", "_rate")
         ]
         imported.put("training.dropout", any(file.read(k, values.number, 0) for k in rates) or None)
+        imported.put("training.offload_optimizer", file.flag("optimizer.swap") or None)
+        imported.put(
+            "training.optimizer", "muon" if file.word("optimizer.type") == "muon" else None
+        )
+        imported.put("training.lora", self._lora())
         imported.decide("schedules", lambda: [self._schedule()])
         self._list_unmodelled()
 
@@ -128,6 +136,19 @@ class Config:
         # The limit is that of MindSpore's pool. The driver and HCCL use the memory outside it.
         pool = {"memory_gib": limit, "context_gib": 0, "communicator_gib": 0}
         return {"preset": ACCELERATOR, **pool} if limit else ACCELERATOR
+
+    def _expert_tp(self) -> int | None:
+        """Experts that outnumber the replicas are spread over the tensor-parallel devices too."""
+        tp, cp, ep = (self._imported.count(f"parallel.{name}") for name in ("tp", "cp", "ep"))
+        return 1 if tp > 1 and self._imported.replicas() * cp % ep else None
+
+    def _lora(self) -> dict[str, Any] | None:
+        config = self._file.section(_MODEL + "pet_config")
+        if config.word("pet_type") != "lora":
+            return None
+        pattern = config.word("target_modules", "wq")
+        targets = [target for target, names in _LORA_TARGETS.items() if re.search(names, pattern)]
+        return {"rank": config.whole("lora_rank", 8)} | ({"targets": targets} if targets else {})
 
     def _devices(self) -> int:
         if self._degrees.word("data_parallel") in ("", "auto", "-1"):
@@ -220,10 +241,8 @@ class Config:
         if self._is_folded:
             return "dualpipe-v"
         if self._scheduler.startswith("seq"):
-            note = (
-                f"pipeline_scheduler {self._scheduler}; it is simulated as 1f1b on whole sequences"
-            )
-            self._imported.unmodelled.append(note)
+            splits = self._degrees.whole("seq_split_num", 1, high=MAX_SPLITS)
+            return {"name": self._scheduler, "chunks": self._chunks, "splits": splits}
         if self._chunks == 1:
             return "gpipe" if self._scheduler == "gpipe" else "1f1b"
         name = "looped-bfs" if self._scheduler == "gpipe" else "interleaved"
@@ -237,7 +256,9 @@ class Config:
             if self._file.word(key) not in ("", "0", neutral):
                 value = shown(self._file.get(key), 40)
                 self._imported.unmodelled.append(f"{key.removeprefix(_MODEL)} {value}: {effect}")
-        if "adam" not in (optimizer := self._file.word("optimizer.type", "adam")):
+        if self._file.word(_MODEL + "pet_config.pet_type", "lora") != "lora":
+            self._imported.unmodelled.append("pet_config: every weight is taken as trained")
+        if not re.search("adam|muon", optimizer := self._file.word("optimizer.type", "adam")):
             self._imported.unmodelled.append(f"optimizer {optimizer}: it is priced as Adam")
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
-from pipesim.formats.exported import Exported, differences, keys_of, launchable
+from pipesim.formats.exported import Exported, finished, keys_of, launchable
 from pipesim.formats.keys import Keys
 from pipesim.formats.mindformers.config import (
     ACCELERATOR,
@@ -23,6 +24,7 @@ from pipesim.spec.job import Workload
 from pipesim.spec.profiles import Accelerator
 from pipesim.units import GIB
 
+CHECKED_AGAINST = "MindFormers fd4deeb, by reading its source"
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
@@ -53,21 +55,24 @@ def export_mindformers(result: Result) -> Exported:
         },
         "parallel_config": {"data_parallel": work.dp}
         | written(DEGREES, keys_of(job))
-        | {"micro_batch_num": job.shape.microbatches if ranks > 1 else 1},
+        | {"micro_batch_num": job.shape.microbatches if ranks > 1 else 1}
+        | ({"seq_split_num": job.shape.splits} if job.shape.splits > 1 else {}),
         "micro_batch_interleave_num": work.interleave_num,
         "parallel": {"parallel_mode": 1, "pipeline_config": pipeline} | _sharding(work),
         "recompute_config": _recompute(work, ranks, folded),
         "model": {"model_config": model},
     }
-    header = "# Merge these keys into the training YAML.\n"
-    warnings = differences(result, "mindspore", lambda to: Config(to, Keys(sections), False).read())
+    header, warnings = "# Merge these keys into the training YAML.\n", []
     if class_of(work.model) is None:
         warnings.append("no MindFormers class has this model's layers; keep your own model_type")
     warnings += [SELECTIVE_DIFFERS] * (work.recompute == "selective")
     if name == "interleaved-low-memory":
         header += f"# Launch with {LOW_MEMORY} in the environment, and jit_level O0 or O1.\n"
-        warnings.append(f"this schedule needs {LOW_MEMORY} in the environment")
-    return Exported(header + dump_yaml(sections), warnings)
+    text = header + dump_yaml(sections)
+    exported = finished(
+        result, "mindspore", text, lambda to: Config(to, Keys(sections), False).read()
+    )
+    return replace(exported, warnings=exported.warnings + warnings, checked_against=CHECKED_AGAINST)
 
 
 def _context(result: Result, accelerator: Accelerator) -> dict[str, Any]:

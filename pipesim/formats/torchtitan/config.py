@@ -88,7 +88,6 @@ class Config:
         imported.put("parallel.pp", self._ranks)
         read_rows(imported, degrees, DEGREES)
         imported.decide("cluster.devices", self._devices)
-        imported.fit_expert_parallel("expert_parallel_degree")
         imported.decide("parallel.zero", self._zero)
         imported.decide("parallel.zero_group", self._zero_group)
         imported.put_split(self._split)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from pipesim.formats.exported import Exported, differences, keys_of, launchable
+from pipesim.formats.exported import Exported, finished, keys_of, launchable
 from pipesim.formats.keys import Keys
 from pipesim.formats.rows import written
 from pipesim.formats.torch_csv import export_torch_csv, torch_csv_warnings
@@ -59,8 +59,11 @@ def export_torchtitan(result: Result, csv_name: str) -> Exported:
         "activation_checkpoint": _recompute(job, work),
     }
     given = {"model": work.model} | ({"schedules": [{"rows": csv}]} if csv else {})
-    warnings += differences(result, "torch", lambda to: Config(to, Keys(sections)).read(), **given)
-    return Exported("\n".join(_section(*item) for item in sections.items()), warnings, csv)
+    text = "\n".join(_section(*item) for item in sections.items())
+    exported = finished(
+        result, "torch", text, lambda to: Config(to, Keys(sections)).read(), **given
+    )
+    return replace(exported, warnings=warnings + exported.warnings, schedule_csv=csv)
 
 
 def _flavour(model: Model) -> dict[str, Any]:

@@ -13,11 +13,13 @@ from pipesim.report.heading import plan_heading
 from pipesim.report.page import render
 from pipesim.report.pictures.timeline import timeline_plot
 from pipesim.report.pictures.tradeoff import Point, tradeoff_plot
+from pipesim.report.plan.plots import cost_plot
 from pipesim.report.plan.table import plan_table, shared_choices
 from pipesim.report.plan.words import observations, verdict
 from pipesim.report.table import Table
 from pipesim.search.plans import Plan, Plans
 from pipesim.sim.breakdown import time_parts
+from pipesim.units import format_bytes
 
 MOST_EXPLORED = 5
 
@@ -29,11 +31,11 @@ def plan_files(plans: Plans) -> Files:
         assert plans.closest
         shown = {"closest": plans.closest}
     label, first = next(iter(shown.items()))
-    tradeoff = tradeoff_plot(
-        _points(plans) or [Point.of(first.result, label)], first.capacity_bytes
-    )
-    return {
-        "report.html": _page(plans, shown, tradeoff),
+    points = _points(plans, first) or [Point.of(first.result, label)]
+    tradeoff = tradeoff_plot(points, first.capacity_bytes)
+    pictures = {"cost-days.png": cost_plot(plans)} if plans.clusters else {}
+    return pictures | {
+        "report.html": _page(plans, shown, tradeoff, pictures.get("cost-days.png")),
         "plans.csv": csv_text(plans.rows()),
         "plans.json": json_text(plans.to_dict()),
         "time-memory.png": tradeoff,
@@ -41,23 +43,32 @@ def plan_files(plans: Plans) -> Files:
     }
 
 
-def _points(plans: Plans) -> list[Point]:
+def _points(plans: Plans, first: Plan) -> list[Point]:
     """The first few plans carry their numbers; more would crowd one another."""
-    ranked = enumerate(plans.plans, 1)
+    ranked = ((n, p) for n, p in enumerate(plans.plans, 1) if p.cluster == first.cluster)
     points = [
         Point.of(plan.result, str(place) * (place <= MOST_EXPLORED)) for place, plan in ranked
     ]
     return points + [Point.of(plan.result, "") for plan in plans.frontier]
 
 
-def _page(plans: Plans, shown: dict[str, Plan], tradeoff: bytes) -> str:
+def _page(plans: Plans, shown: dict[str, Plan], tradeoff: bytes, costs: bytes | None) -> str:
     labels, results = list(shown), [plan.result for plan in shown.values()]
     first = shown[labels[0]]
     listed = plans.plans or (first,)
+    ranked = [plan.scenario for plan in shown.values()]
+    others = [plan for plan in (*plans.frontier, *plans.clusters) if plan.scenario not in ranked]
+    saved = shown | {
+        f"{plan.cluster}, {format_bytes(plan.memory_bytes)}: {plan.summary}": plan
+        for plan in others
+    }
     return render(
         "plan.html",
         title=plans.name,
         subtitles=plan_heading(first.result.job),
+        not_modelled=plans.not_modelled,
+        costs=costs,
+        clusters=plan_table(plans, plans.clusters) if costs else None,
         verdict=verdict(plans),
         is_bad=not plans.plans,
         warnings=list(dict.fromkeys(words.warnings(results))),
@@ -69,7 +80,7 @@ def _page(plans: Plans, shown: dict[str, Plan], tradeoff: bytes) -> str:
         time_bars=[time_bar(k, p.result, time_parts(p.result.timeline)) for k, p in shown.items()],
         explorations=list(map(exploration, labels, results)),
         chosen=0,
-        scenarios={label: dump_scenario(plan.scenario) for label, plan in shown.items()},
+        scenarios={label: dump_scenario(plan.scenario) for label, plan in saved.items()},
         settings=settings(first.result.job),
         schedule_assumptions=schedule_assumptions(labels, results),
         caveats=words.caveats(results),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from pipesim.report.plan.words import figure
 from pipesim.report.run.table import result_columns
@@ -13,11 +14,15 @@ from pipesim.units import format_counts
 _TITLES = {
     "zero": "ZeRO",
     "micro_batch": "Micro",
+    "cluster": "Cluster",
+    "dispatcher": "Dispatch",
     "schedule": "Schedule",
+    "extras": "With",
     "recompute": "Recompute",
     "layers": "Layers a stage",
 }
-_SPARE = {"Bubble": 6, "Tokens/s": 8, "MFU": 4, "Rank": 9, "Median": 5, "99th pct": 5, "Fits": 1}
+_SPARE = {"Bubble": 6, "Tokens/s": 8, "MFU": 4, "Rank": 9, "Median": 5, "99th pct": 5, "Fits": 0}
+_WORDS = ("cluster", "dispatcher", "schedule", "extras", "recompute", "layers")
 
 
 def plan_table(plans: Plans, which: Sequence[Plan] | None = None) -> Table:
@@ -27,23 +32,27 @@ def plan_table(plans: Plans, which: Sequence[Plan] | None = None) -> Table:
     places = [str(ranked.index(p.scenario) + 1) if p.scenario in ranked else "" for p in shown]
     table = column("#", places, str) if any(places) else []
     for key, values in _choices(shown).items():
-        if len(set(values)) > 1 or len(shown) == 1:
-            is_numeric = key not in ("schedule", "recompute", "layers")
+        if len(set(values)) > 1 or (len(shown) == 1 and key != "cluster" and values[0]):
+            is_numeric = key not in _WORDS
             table += column(
                 _TITLES.get(key, key), values, str, numeric=is_numeric, spare=7 * (key == "dp")
             )
     figures = result_columns([plan.result for plan in shown])
-    days, hours = ([per(p, plans.tokens) for p in shown] for per in (Plan.days, Plan.device_hours))
+    days, hours, costs = (
+        [per(plan, plans.tokens) if plan.result.workload else None for plan in shown]
+        for per in (Plan.days, Plan.device_hours, Plan.cost)
+    )
     return (
         table
         + [each._replace(spare=_SPARE.get(each.title, 0)) for each in figures]
-        + column("Days", days, figure, spare=2)
+        + column("Days", days, figure, spare=2 * (not plans.clusters))
         + column("GPU-hours", hours, figure, spare=3)
+        + column("Cost", costs, figure)
     )
 
 
 def _choices(shown: Sequence[Plan]) -> dict[str, list[object]]:
-    rows = [plan.choices for plan in shown]
+    rows: list[dict[str, Any]] = [{"cluster": plan.cluster} | plan.choices for plan in shown]
     for row in rows:
         chunks = row.pop("chunks")
         row["schedule"] += f" ×{chunks}" * (chunks > 1)
@@ -56,10 +65,13 @@ def _choices(shown: Sequence[Plan]) -> dict[str, list[object]]:
 
 def shared_choices(shown: Sequence[Plan]) -> list[str]:
     """A sentence on what the table leaves out, if it leaves anything out."""
-    names = {"zero": "ZeRO", "micro_batch": "micro-batch"}
+    names = {"zero": "ZeRO", "micro_batch": "micro-batch", "extras": "", "dispatcher": ""}
     shared = [
-        f"{names.get(key, key)} {values[0]}"
+        f"{names.get(key, key)} {values[0]}".strip()
         for key, values in _choices(shown).items()
-        if len(set(values)) == 1 and (key != "ep" or values[0] != 1)
+        if len(set(values)) == 1
+        and key != "cluster"
+        and values[0] != ""
+        and (key, values[0]) != ("ep", 1)
     ]
     return [f"All have {', '.join(shared)}."] if shared and len(shown) > 1 else []
