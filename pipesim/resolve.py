@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from pipesim.cost.price import price
 from pipesim.errors import InputError, ScenarioError
+from pipesim.frameworks import framework_of
 from pipesim.graph.deadlock import DeadlockError
 from pipesim.schedule.catalog import AUTO
 from pipesim.sim.graphs import graph_of
@@ -11,6 +14,7 @@ from pipesim.sim.result import Result
 from pipesim.sim.timeline import Engine, time_graph
 from pipesim.spec.job import Job, Workload
 from pipesim.spec.scenario import Scenario
+from pipesim.units import format_seconds
 
 
 def simulate_scenario(scenario: Scenario, engine: Engine = "simpy") -> tuple[Result, ...]:
@@ -43,6 +47,8 @@ def _simulate(job: Job, engine: Engine, effort: float) -> Result:
         from pipesim.balance.direct import balance_direct
 
         job = balance_direct(job)
+    if len(lengths := {*map(sum, job.what_if.seq_lens)}) > 1 and job.shape.ranks > 1:
+        job = _noting_padding(job, max(lengths), engine, effort)
     costs = price(job)
     if job.schedule != AUTO:
         graph = graph_of(job, costs.step_options(job.sync_optimizer))
@@ -50,3 +56,15 @@ def _simulate(job: Job, engine: Engine, effort: float) -> Result:
     from pipesim.synthesis.auto import best_timeline
 
     return Result(job, *best_timeline(job, costs, engine, effort))
+
+
+def _noting_padding(job: Job, longest: int, engine: Engine, effort: float) -> Job:
+    if (framework := framework_of(job.framework)).varies_shapes:
+        return job
+    padding = job.what_if.model_copy(update={"seq_lens": ((longest,),)})
+    padded_s = _simulate(replace(job, what_if=padding), engine, effort).step_time_s
+    warning = (
+        f"{framework.title} fixes the shape of a pipeline's messages, so unequal lengths do not "
+        f"run as simulated; padded to {longest:,} tokens, the step takes {format_seconds(padded_s)}"
+    )
+    return replace(job, warnings=(*job.warnings, warning))

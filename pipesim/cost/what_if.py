@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
-from pipesim.cost.table import Bytes, Costs, PassTime, Send, StageCost
+from pipesim.cost.table import Costs, PassTime, Send, StageCost
 from pipesim.spec.job import Job, Workload
 from pipesim.spec.what_if import SlowLink, StageExtra
 from pipesim.units import BYTES_PER_GBIT, GIB
@@ -26,11 +26,13 @@ def price_with_what_ifs(job: Job, price_uniform: Pricer) -> Costs:
 
 
 def _with_lengths(job: Job, price: Pricer) -> Costs:
-    lengths = job.what_if.seq_lens
-    if not lengths or not isinstance(job.work, Workload):
+    if not isinstance(work := job.work, Workload):
         return price(job)
-    uses = Counter(sorted(lengths, reverse=True))  # the longest first: it sizes the buffers
-    priced = [price(replace(job, work=replace(job.work, seq_len=length))) for length in uses]
+    if not (lengths := job.what_if.sequences(work.seq_len, job.shape.microbatches)):
+        return price(job)
+    uses = Counter(sorted(lengths, key=sum, reverse=True))  # the longest sizes the buffers
+    works = (replace(work, seq_len=sum(each), documents=each * (len(each) > 1)) for each in uses)
+    priced = [price(replace(job, work=each)) for each in works]
     shares = [
         (costs, uses[length] / len(lengths)) for costs, length in zip(priced, uses, strict=True)
     ]
@@ -70,28 +72,36 @@ def _with_accelerators(job: Job, price: Pricer) -> Costs:
 
 def _with_extra(costs: Costs, job: Job, extra: StageExtra) -> Costs:
     stage = extra.stage % len(job.placement)
-    added_s = (extra.forward_s, extra.backward_s, extra.backward_s / 2, extra.backward_s / 2)
+    numbers: dict[tuple[int, tuple[float, ...]], int] = {}  # of each variant and what it gains
+    variant_of = tuple(
+        numbers.setdefault((variant, extra.at(microbatch)), len(numbers))
+        for microbatch, variant in enumerate(costs.variants_of(job.shape.microbatches).tolist())
+    )
 
-    def more(part: Bytes) -> Bytes:
-        return part._replace(activations=part.activations + extra.activations_gib * GIB)
-
-    def loaded(cost: StageCost) -> StageCost:
+    def loaded(cost: StageCost, forward_s: float, backward_s: float, gib: float) -> StageCost:
+        added_s = (forward_s, backward_s, backward_s / 2, backward_s / 2)
         forward, backward, input_grad, weight_grad = (
-            time._replace(compute_s=time.compute_s + seconds)
+            time._replace(compute_s=time.compute_s + seconds / job.shape.splits)
             for time, seconds in zip(cost.times, added_s, strict=True)
         )
-        times = (forward, backward, input_grad, weight_grad)
-        return replace(
-            cost, times=times, held=more(cost.held), kept_for_weight=more(cost.kept_for_weight)
+        held, kept = (
+            part._replace(activations=part.activations + gib * GIB / job.shape.splits)
+            for part in (cost.held, cost.kept_for_weight)
         )
+        times = (forward, backward, input_grad, weight_grad)
+        return replace(cost, times=times, held=held, kept_for_weight=kept)
 
+    variants = tuple(
+        tuple(loaded(c, *more) if s == stage else c for s, c in enumerate(costs.variants[variant]))
+        for variant, more in numbers
+    )
     ranks = list(costs.ranks)
     if extra.weights_gib:
         rank = job.placement[stage]
         static = dict(ranks[rank].static_bytes)
         static["weights"] += extra.weights_gib * GIB
         ranks[rank] = replace(ranks[rank], static_bytes=static)
-    return replace(_with_stages(costs, dict.fromkeys([stage], loaded)), ranks=tuple(ranks))
+    return replace(costs, variants=variants, variant_of_microbatch=variant_of, ranks=tuple(ranks))
 
 
 def _slowed(costs: Costs, job: Job, rank: int, factor: float) -> Costs:

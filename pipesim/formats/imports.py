@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pipesim.errors import InputError, placed_in
 from pipesim.files import MAX_TEXT_BYTES, as_read, is_folder, read_text, sealed
-from pipesim.formats.hf import read_config
+from pipesim.formats.hf.config import read_config
 from pipesim.formats.imported import Imported
 from pipesim.formats.megatron.log import COLOUR_CODE, MAX_LOG_BYTES, import_log, is_log
 from pipesim.formats.megatron.script import import_script
@@ -17,6 +17,7 @@ from pipesim.formats.mindformers.config import import_mindformers
 from pipesim.formats.profiler.traces import import_traces, is_trace
 from pipesim.formats.scenario_yaml import Changes
 from pipesim.formats.torchtitan.config import import_torchtitan
+from pipesim.spec.model import Model
 
 PASTED = Path("pasted")
 _KINDS = (
@@ -97,6 +98,7 @@ def _import(path: Path, text: str, changes: Changes, variables: Mapping[str, str
 def _import_config(path: Path, text: str, changes: Changes) -> Imported:
     imported = Imported(path, "a Hugging Face config", changes)
     model, imported.unmodelled = read_config(text)
+    imported.unmodelled += Model.parse(model).left_out
     imported.put("model", model)
     imported.is_model_only = True
     needed = ("cluster.accelerator", "cluster.devices", "parallel.pp", "training.seq_len")

@@ -124,7 +124,7 @@ def _with_files(settings: Settings, folder_for: Callable[[str, Any], Path]) -> S
         reference = os.fspath(changed.pop("preset"))
         folder = folder_for("model.preset", reference)
         if _names_a_config(reference, folder):
-            from pipesim.formats.hf import model_settings
+            from pipesim.formats.hf.config import model_settings
 
             with _naming("model"):
                 stated, left_out = model_settings(reference, folder)

@@ -44,6 +44,7 @@ class Framework:
     any_split: bool = True  # else equal stages, with the embedding and the head as layers or not
     recompute_per_stage: bool = True  # else one count of layers for all stages
     picks_attention: bool = False  # among kernels, by its version and the chip
+    varies_shapes: bool = True  # of the messages between stages, within a step
     lacks: tuple[str, ...] = ()  # keys that it can launch only at their defaults
 
     @property

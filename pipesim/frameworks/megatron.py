@@ -133,5 +133,7 @@ MEGATRONS = {
     "megatron": Megatron(),
     "megatron-2024": _OF_2024,
     "megatron-2022": _OF_2022,
-    "megatron-deepspeed": replace(_OF_2022, title="Megatron-DeepSpeed", built_in=("1f1b",)),
+    "megatron-deepspeed": replace(
+        _OF_2022, title="Megatron-DeepSpeed", built_in=("1f1b",), varies_shapes=False
+    ),
 }

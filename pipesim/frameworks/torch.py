@@ -31,6 +31,7 @@ class Torch(Framework):
     loads_schedules: bool = True
     empty_stages: bool = False
     picks_attention: bool = True
+    varies_shapes: bool = False
 
     def zero_levels(self, ranks: int) -> tuple[int, ...]:
         """DDP or FSDP. In a pipeline FSDP keeps the weights gathered, at either level."""

@@ -48,11 +48,12 @@ def _layout(job: Job) -> str:
 
 
 def _tokens(job: Job, work: Workload) -> str:
-    lengths = job.what_if.seq_lens or (work.seq_len,)
+    lengths = [*map(sum, job.what_if.seq_lens)] or [work.seq_len]
     span = " to ".join(f"{length:,}" for length in sorted({min(lengths), max(lengths)}))
     tuning = f", LoRA of rank {work.lora.rank}" if work.lora else ""
     tuning += f", {format_count(work.frozen_layers, 'frozen layer')}" * bool(work.frozen_layers)
-    return f"{span} tokens; {work.dtype}, {job.framework.name}{tuning}"
+    is_packed = job.what_if.documents or any(len(each) > 1 for each in job.what_if.seq_lens)
+    return f"{span} tokens{' in packed documents' * bool(is_packed)}; {work.dtype}, {job.framework.name}{tuning}"
 
 
 def _what_if(job: Job) -> list[str]:
@@ -73,7 +74,8 @@ def _changes(job: Job) -> Iterator[str]:
         yield f"link {link.between[0]}–{link.between[1]}{rate}{delay}"
     for extra in job.what_if.stages:
         stage = "the last stage" if extra.stage < 0 else f"stage {extra.stage}"
-        seconds = extra.forward_s + extra.backward_s
-        yield f"{format_seconds(seconds) + ' more' if seconds else 'more memory'} on {stage}"
+        seconds = max(extra.forward_s) + max(extra.backward_s)
+        at_most = "up to " * (len({*extra.forward_s}) * len({*extra.backward_s}) > 1)
+        yield f"{at_most}{format_seconds(seconds) + ' more' if seconds else 'more memory'} on {stage}"
     if jitter := job.what_if.jitter:
         yield f"passes vary by {100 * jitter.spread:g}%"

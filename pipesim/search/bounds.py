@@ -30,7 +30,8 @@ class Bounds:
     def __init__(self, estimator: Estimator, is_loose: bool = False) -> None:
         self.estimator, self.space, self._probes = estimator, estimator.space, estimator.probes
         what_if = self.space.document.what_if
-        is_plain = not what_if.seq_lens and not any(rank.accelerator for rank in what_if.ranks)
+        is_plain = not (what_if.seq_lens or what_if.documents)
+        is_plain &= not any(rank.accelerator for rank in what_if.ranks)
         self._scale = is_plain * (1 - ROUNDING) / max([1, *(rank.speed for rank in what_if.ranks)])
         self.of_group = (lambda group: 0.0) if is_loose else cache(self._of_group)
 

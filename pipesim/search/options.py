@@ -154,7 +154,9 @@ class Menu:
     def _entries(self, listing: Listing, ranks: int) -> Iterator[ScheduleEntry]:
         given, family = listing.entry, FAMILIES.get(listing.entry.name or "")
         recomputes = [given.recompute] if given.recompute else self._recomputes
-        pieces: list[int | None] = [*listing.splits.among(USUAL_SPLITS * bool(family and family.splits))]
+        pieces: list[int | None] = [
+            *listing.splits.among(USUAL_SPLITS * bool(family and family.splits))
+        ]
         for chunks, splits, recompute in product(
             self._chunks(listing, ranks),
             pieces or [None],

@@ -290,8 +290,12 @@ class Space:
     def obstacle(self) -> InputError:
         """Why there is no layout: what is wrong with the last that was tried, or with the first."""
         if self._gate.last_error is None:
-            pp, tp, cp, ep, etp, zero, size = ((a.listed or (a.low,))[0] for a in self._axes.values())
-            self.plain_job(Layout(pp, tp, cp, ep, etp if self._axes[ETP].listed else tp, zero, size))
+            pp, tp, cp, ep, etp, zero, size = (
+                (a.listed or (a.low,))[0] for a in self._axes.values()
+            )
+            self.plain_job(
+                Layout(pp, tp, cp, ep, etp if self._axes[ETP].listed else tp, zero, size)
+            )
         fix = "widen the candidates and bounds, or plan with --any-framework"
         return self._gate.last_error or ScenarioError(
             f"no layout is left to search; {fix}", key="parallel"

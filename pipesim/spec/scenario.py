@@ -63,7 +63,8 @@ def build_scenario(settings: Mapping[str, Any], file: Path | None = None) -> Sce
         jobs = [build_job(document, entry, f"schedules.{n}") for n, entry in enumerate(entries)]
         name = document.name or (file.stem if file else "scenario")
         labelled = _with_distinct_labels(jobs, entries)
-        left_out = document.not_modelled + (document.model.left_out if document.model else ())
+        stated = (note for note in document.not_modelled if "set model.mtp_layers" not in note)
+        left_out = (*stated, *(document.model.left_out if document.model else ()))
         return Scenario(name, tidy, labelled, file, document.measured, left_out)
     except InputError as error:
         raise ScenarioError.of(error, file=file) from None

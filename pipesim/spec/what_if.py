@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections import Counter
 from collections.abc import Iterable
 from typing import Annotated, Any
@@ -22,6 +23,7 @@ from pipesim.spec.values import (
 )
 
 MAX_DISTINCT_LENGTHS = 512
+MAX_DOCUMENTS, DRAWN_PACKS = 4096, 64
 MAX_JITTER_DRAWS = 20_000_000  # samples × stages × micro-batches
 _NEEDS_MODEL = "needs a model and a cluster in place of costs; remove it"
 
@@ -33,6 +35,26 @@ def _two_ranks(value: Any) -> tuple[int, ...]:
     return tuple(sorted(ranks))
 
 
+def _numbers(value: Any) -> tuple[float, ...]:
+    listed = value if values.is_list(value) else [value]
+    if not 1 <= len(listed) <= MAX_DISTINCT_LENGTHS:
+        raise ValueError(f"give a number, or list from 1 to {MAX_DISTINCT_LENGTHS}")
+    return values.each(listed, values.number)
+
+
+def _documents(value: Any) -> tuple[int, ...]:
+    listed = value if values.is_list(value) else [value]
+    if not 1 <= len(listed) <= MAX_DOCUMENTS:
+        raise ValueError(f"give a length, or list from 1 to {MAX_DOCUMENTS:,} documents' lengths")
+    return tuple(map(values.whole, listed))
+
+
+_ByMicrobatch = Annotated[
+    tuple[float, ...], PlainValidator(_numbers, json_schema_input_type=float | list[float])
+]
+_Sequence = Annotated[
+    tuple[int, ...], PlainValidator(_documents, json_schema_input_type=int | list[int])
+]
 _ONE_OR_MANY = BeforeValidator(lambda value: value if values.is_list(value) else [value])
 
 
@@ -58,10 +80,33 @@ class StageExtra(Section):
     stage: Annotated[int, whole_between(-1, values.MAX_COUNT)] = Field(
         examples=[0], description="-1 is the last"
     )
-    forward_s: NonNegative = 0.0
-    backward_s: NonNegative = Field(0.0, description="half input gradient, half weight gradient")
+    forward_s: _ByMicrobatch = Field((0.0,), description="a list repeats over the micro-batches")
+    backward_s: _ByMicrobatch = Field((0.0,), description="half input, half weight gradient")
     weights_gib: NonNegative = Field(0.0, description="with their gradients and optimizer state")
-    activations_gib: NonNegative = Field(0.0, description="for each micro-batch in flight")
+    activations_gib: _ByMicrobatch = Field((0.0,), description="for each micro-batch in flight")
+
+    def at(self, microbatch: int) -> tuple[float, ...]:
+        lists = (self.forward_s, self.backward_s, self.activations_gib)
+        return tuple(each[microbatch % len(each)] for each in lists)
+
+
+class Documents(Section):
+    """Log-normal lengths, packed into sequences of `seq_len`. A document may be cut in two."""
+
+    median: Count = Field(examples=[1024], description="tokens")
+    spread: Annotated[float, number_between(0, 5)] = Field(1, description="of the logarithm")
+    seed: CountOrZero = 0
+
+    def packs(self, seq_len: int, count: int) -> tuple[tuple[int, ...], ...]:
+        generator, packs = random.Random(self.seed), []
+        for _ in range(count):
+            lengths, left = [], seq_len
+            while left:
+                drawn = self.median * generator.lognormvariate(0, self.spread)
+                lengths.append(min(left, max(1, seq_len // MAX_DOCUMENTS, round(drawn))))
+                left -= lengths[-1]
+            packs.append(tuple(lengths))
+        return tuple(packs)
 
 
 class Jitter(Section):
@@ -81,10 +126,18 @@ class WhatIf(Section):
     ranks: Annotated[tuple[RankChange, ...], _ONE_OR_MANY] = ()
     links: Annotated[tuple[SlowLink, ...], _ONE_OR_MANY] = ()
     stages: Annotated[tuple[StageExtra, ...], _ONE_OR_MANY] = ()
-    seq_lens: Annotated[tuple[Count, ...], _ONE_OR_MANY] = Field(
-        (), description="one for each micro-batch; a shorter list repeats"
+    seq_lens: Annotated[tuple[_Sequence, ...], _ONE_OR_MANY] = Field(
+        (), description="for each micro-batch, a length or its documents'; a shorter list repeats"
     )
+    documents: Documents | None = None
     jitter: Jitter | None = None
+
+    def sequences(self, seq_len: int, microbatches: int) -> tuple[tuple[int, ...], ...]:
+        """The documents of the micro-batches in turn; none if each is one of `seq_len`."""
+        if not self.documents:
+            return self.seq_lens
+        count = max(n for n in range(1, DRAWN_PACKS + 1) if microbatches % n == 0)
+        return self.documents.packs(seq_len, count)
 
     def check_layout(self, ranks: int, stages: int, microbatches: int) -> None:
         _check_targets("ranks", "rank", [(change.rank,) for change in self.ranks], ranks)
@@ -108,7 +161,9 @@ class WhatIf(Section):
             raise ScenarioError(problem, key="what_if.jitter.samples")
 
     def check_workload(self, seq_len: int, cp: int, needs_fp8: bool) -> None:
-        for length in self.seq_lens:
+        if self.seq_lens and self.documents:
+            raise ScenarioError("cannot go with seq_lens; remove one", key="what_if.documents")
+        for length in map(sum, self.seq_lens):
             if length > seq_len or length % cp:
                 fix = min(seq_len, length + -length % cp)
                 problem = f"{length} must be a multiple of cp up to training.seq_len; use {fix}"
@@ -120,8 +175,8 @@ class WhatIf(Section):
 
     def check_direct_costs(self) -> None:
         """Refuse what is given in bytes or tokens, of which direct costs know nothing."""
-        if self.seq_lens:
-            raise ScenarioError(_NEEDS_MODEL, key="what_if.seq_lens")
+        for key in filter(self.__dict__.get, ("seq_lens", "documents")):
+            raise ScenarioError(_NEEDS_MODEL, key=f"what_if.{key}")
         in_bytes = {
             "ranks": ("accelerator",),
             "links": ("gbit",),
@@ -129,7 +184,7 @@ class WhatIf(Section):
         }
         for group, keys in in_bytes.items():
             for number, entry in enumerate(getattr(self, group)):
-                for key in (key for key in keys if getattr(entry, key)):
+                for key in (key for key in keys if getattr(entry, key) not in (None, 0, (0,))):
                     raise ScenarioError(_NEEDS_MODEL, key=f"what_if.{group}.{number}.{key}")
 
 

@@ -1,4 +1,6 @@
+import gzip
 import json
+import operator
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -7,8 +9,9 @@ import pytest
 
 import pipesim
 from pipesim.errors import InputError
-from pipesim.formats.hf import model_settings
-from pipesim.formats.hf_families import FAMILIES, LATENT, SAME_LAYERS
+from pipesim.formats.hf.classic import CLASSIC
+from pipesim.formats.hf.config import model_settings
+from pipesim.formats.hf.families import FAMILIES, SAME_LAYERS
 from pipesim.spec.model import Model
 from pipesim.spec.section import preset_names
 
@@ -119,7 +122,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("varied", [False, True], ids=["defaults", "options"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", CLASSIC)
 def test_each_family_counts_as_transformers_does(read, family, varied):
     config = {"model_type": family, **SIZES, "num_attention_heads": 96, "hidden_size": 192}
     config |= {"pad_token_id": 0, "num_experts_per_tok": 2}
@@ -138,28 +141,92 @@ def test_each_family_counts_as_transformers_does(read, family, varied):
 def test_the_text_part_of_a_multimodal_model_counts_as_transformers_does(read, name):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     text = {"model_type": name, **SIZES, "intermediate_size": 80, "num_key_value_heads": 2}
-    text |= {"head_dim": 12, "num_experts": 8, "moe_intermediate_size": 32}
+    text |= {"head_dim": 12, "num_experts": 8, "n_routed_experts": 8, "moe_intermediate_size": 32}
     with torch.device("meta"):
         headless = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**text))
     model = read({"text_config": text, "tie_word_embeddings": True})
     assert model.parameters == headless.num_parameters()
 
 
-@pytest.mark.parametrize("name", preset_names("models"))
-def test_each_preset_counts_as_transformers_does(name):
-    model = Model.parse(name)
-    model = Model.parse({"preset": name, "layers": model.dense_layers + 1})
-    family = {"gpt3": "gpt2", "llam": "llama", "mixt": "mixtral", "deep": "deepseek_v3"}.get(
-        name[:4], "qwen3_moe" if model.experts else "qwen3"
+SHAPES = [
+    json.loads(line)
+    for line in gzip.decompress(
+        (CONFIG.parent.parent / "model-shapes.jsonl.gz").read_bytes()
+    ).splitlines()
+]
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=operator.itemgetter("model"))
+def test_current_families_have_the_counts_that_transformers_gave(read, shape):
+    model = read(shape["config"])
+    assert model.parameters == shape["parameters"]
+    assert (
+        read({"model_type": "any_vl", "text_config": shape["config"]}).spec.layers
+        == model.spec.layers
     )
-    config = {"model_type": family}
-    for field, key in FAMILIES[family].rules.items():
-        if isinstance(key, str):
-            value = getattr(model.latent_attention if field in LATENT else model, field)
-            spellings = key.split("|")[:2] if field == "experts" else key.split("|")[:1]
-            config |= dict.fromkeys(
-                spellings, None if field == "query_rank" and not value else value
-            )
-    if model.latent_attention:
-        config["num_key_value_heads"] = model.heads
-    assert model.parameters == counted_by_transformers(config)
+    job = scenario(model.model_dump(exclude_defaults=True)) | {"schedules": "1f1b"}
+    assert pipesim.simulate(job)[0].step_time_s > 0
+
+
+@pytest.mark.parametrize(
+    "family",
+    sorted(FAMILIES.keys() - CLASSIC.keys() - {"hunyuan_v1_moe", "qwen4_text", "qwen4_moe_text"}),
+)
+def test_a_nested_config_that_states_nothing_has_the_defaults_of_its_class(read, family):
+    shape = next(shape for shape in SHAPES if shape["model"] == f"{family}-1")
+    assert read({"text_config": {"model_type": family}}).parameters == shape["parameters"]
+
+
+def test_an_unknown_type_suggests_no_other(read):
+    with pytest.raises(InputError) as error:
+        read({"model_type": "llama5"} | SIZES)
+    assert "mapping" in str(error.value) and "mixtral" not in str(error.value)
+
+
+def test_prediction_layers_are_off_and_noted():
+    loaded = pipesim.load(scenario("deepseek-v3"))
+    assert loaded.model.mtp_layers == 0 and "mtp_layers: 1" in loaded.not_modelled[0]
+    assert not loaded.changed({"model.mtp_layers": 1}).not_modelled
+
+
+PUBLISHED_BILLIONS = {
+    "deepseek-v2": 236,
+    "deepseek-v2-lite": 15.7,
+    "deepseek-v3": 671,
+    "gpt3-175b": 175,
+    "mixtral-8x7b": 46.7,
+    "mixtral-8x22b": 141,
+    "deepseek-v3.2": 671.9,
+    "kimi-k2": 1026,
+    "glm-4.5": 353,
+    "glm-4.5-air": 106,
+    "gpt-oss-20b": 20.9,
+    "gpt-oss-120b": 116.8,
+    "llama4-scout": 107.8,
+    "llama4-maverick": 400.7,
+    "qwen3-next-80b-a3b": 79.7,
+    "qwen3.5-35b-a3b": 34.7,
+    "minimax-m2": 228.7,
+    "nemotron3-nano-30b-a3b": 31.6,
+    "qwen2.5-7b": 7.62,
+    "qwen2.5-32b": 32.8,
+    "qwen2.5-72b": 72.7,
+    "llama2-7b": 6.74,
+    "llama2-70b": 69,
+    "llama3-8b": 8.03,
+    "llama3-70b": 70.6,
+    "llama3-405b": 405.9,
+    "qwen3-0.6b": 0.596,
+    "qwen3-1.7b": 1.72,
+    "qwen3-4b": 4.02,
+    "qwen3-8b": 8.19,
+    "qwen3-14b": 14.8,
+    "qwen3-32b": 32.8,
+    "qwen3-30b-a3b": 30.5,
+    "qwen3-235b-a22b": 235,
+}
+
+
+@pytest.mark.parametrize("name", preset_names("models"))
+def test_each_preset_has_its_published_size(name):
+    assert Model.parse(name).parameters / 1e9 == pytest.approx(PUBLISHED_BILLIONS[name], rel=0.01)

@@ -38,11 +38,8 @@ _LORA_TARGETS = {
 }
 _MODEL = "model.model_config."
 _SHARDING = "parallel.parallel_optimizer_config."
-_MTP = "multi-token-prediction layers, which add to the last stage"
 # Each key's effect, and the value at which it has none.
 _UNMODELLED: dict[str, tuple[str, str]] = {
-    _MODEL + "mtp_depth": (_MTP, "0"),
-    _MODEL + "num_nextn_predict_layers": (_MTP, "0"),
     _MODEL + "fine_grain_interleave": ("slices of the sequence that hide tensor traffic", "1"),
     _MODEL + "fp32_residual_connection": ("float32 between layers and stages", "false"),
     "recompute_config.select_comm_recompute": ("recomputed communication", "false"),

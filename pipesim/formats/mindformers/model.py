@@ -11,8 +11,8 @@ from typing import Any
 
 from pipesim.errors import placed_in, shown
 from pipesim.files import is_file, read_text
-from pipesim.formats.hf import read_family
-from pipesim.formats.hf_families import FAMILIES, SIZES, Family, Rule
+from pipesim.formats.hf.classic import CLASSIC
+from pipesim.formats.hf.family import SIZES, Family, Rule
 from pipesim.formats.imported import Undecided
 from pipesim.formats.json_text import parse_json
 from pipesim.formats.keys import Keys
@@ -43,18 +43,18 @@ _PLAIN_ATTENTION = {
 _LEGACY_LLAMA = Family({}, {"layers": 32, "hidden": 4096, "heads": 32, "vocab": 32000})
 _UNNAMED = Family({}, {"gated_mlp": True})
 _CLASSES = {
-    **{name: FAMILIES[name] for name in FAMILIES if name.startswith(("deepseek", "qwen", "glm"))},
+    **{name: CLASSIC[name] for name in CLASSIC if name.startswith(("deepseek", "qwen", "glm"))},
     "llamaconfig": _LEGACY_LLAMA.like(gated_mlp=True),
     "mixtralconfig": _LEGACY_LLAMA.like(gated_mlp=True),
-    "qwen2config": FAMILIES["qwen2"],
-    "gpt2config": Family({}, FAMILIES["gpt2"].defaults)
+    "qwen2config": CLASSIC["qwen2"],
+    "gpt2config": Family({}, CLASSIC["gpt2"].defaults)
     .like(reads={"learned_positions": "max_position_embeddings"})
     .limited(expand_ratio=4),
     "telechatconfig": _UNNAMED,
-    "chatglm2config": FAMILIES["glm"].like(layers=28, vocab=65024),
-    "deepseekv2config": FAMILIES["deepseek_v2"],
-    "deepseekv3config": FAMILIES["deepseek_v3"],
-    "llama": FAMILIES["llama"],
+    "chatglm2config": CLASSIC["glm"].like(layers=28, vocab=65024),
+    "deepseekv2config": CLASSIC["deepseek_v2"],
+    "deepseekv3config": CLASSIC["deepseek_v3"],
+    "llama": CLASSIC["llama"],
     "telechat2": _UNNAMED,
     "telechat3": _UNNAMED,
 }
@@ -70,19 +70,30 @@ def read_model(file: Keys, folder: Path) -> dict[str, Any]:
     if name and name not in _CLASSES:
         raise Undecided(f"pipesim does not know the layers of {shown(name)}")
     family = _CLASSES.get(name, _UNNAMED)
-    is_latent = "kv_rank" in family.defaults or config.flag("multi_latent_attention")
+    is_latent = "latent_attention.kv_rank" in family.defaults or config.flag(
+        "multi_latent_attention"
+    )
     rules: dict[str, Rule] = {**_SPELLINGS, **({} if is_latent else _PLAIN_ATTENTION)}
     if is_latent:
-        family = family if "kv_rank" in family.defaults else FAMILIES["deepseek_v3"]
-    model = read_family(family.like(reads=rules), config)
+        family = family if "latent_attention.kv_rank" in family.defaults else CLASSIC["deepseek_v3"]
+    model = family.like(reads=rules).read(config)
     if lacking := [_SPELLINGS[size].partition("|")[0] for size in SIZES if size not in model]:
         raise Undecided(f"model_config has no {', '.join(lacking)}")
     if name in ("llamaconfig", "mixtralconfig") and "ffn_hidden" not in model:
         model["ffn_hidden"] = _llama_ffn_hidden(config, model["hidden"])
     if model.get("experts", 0) <= 1:
-        expert_keys = ("experts", "top_k", "expert_ffn_hidden", "shared_experts", "dense_layers")
+        expert_keys = (
+            "experts",
+            "top_k",
+            "expert_ffn_hidden",
+            "shared_experts",
+            "dense_layers",
+            "expert_groups",
+            "top_groups",
+        )
         model = {key: value for key, value in model.items() if key not in expert_keys}
-    model |= _stated_switches(config)
+    depths = config.whole("mtp_depth", 0, low=0) or model.pop("published_mtp_layers", 0)
+    model |= _stated_switches(config) | {"mtp_layers": depths}
     return {key: model[key] for key in Model.model_fields if model.get(key)}
 
 
@@ -168,6 +179,8 @@ def model_config(model: Model) -> dict[str, Any]:
         if name != "qwen3_moe":
             config["n_shared_experts"] = model.shared_experts
             config["first_k_dense_replace"] = model.dense_layers
+        if model.expert_groups > 1:
+            config |= {"n_group": model.expert_groups, "topk_group": model.top_groups}
     return config
 
 
@@ -186,5 +199,5 @@ def _attention_config(model: Model) -> dict[str, Any]:
         "qk_nope_head_dim": model.head_dim,
         "qk_rope_head_dim": latent.rope_dim,
         "v_head_dim": latent.value_dim,
-        "num_nextn_predict_layers": 0,
+        "num_nextn_predict_layers": model.mtp_layers,
     }

@@ -230,7 +230,7 @@ class Flow:
     def isolated(self, run: Callable[[], Truth]) -> Truth:
         """As in a subshell, whose assignments, functions and exits stay inside it."""
         before = (self.words.variables, self.functions)
-        self.words.spend(sum(map(len, before)))
+        self.words.spend(len(before[0]) + len(before[1]))
         self.words.variables, self.functions = dict(before[0]), dict(before[1])
         try:
             with suppress(Jump):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tree_sitter import Node
 
@@ -12,7 +12,7 @@ from pipesim.formats.shell import unknown
 from pipesim.formats.shell.words import Words, sequence, source_of
 
 FOLDER = "#folder"  # the variable that holds where `cd` has gone
-_OF_PATH = {
+_OF_PATH: dict[str, Callable[[str], str]] = {
     "dirname": lambda path: os.path.dirname(path) or ".",
     "basename": os.path.basename,
     "realpath": os.path.normpath,

@@ -25,7 +25,11 @@ class Places:
         above = own.parents[:_MOST_LEVELS]
         if unknown.is_known(name):
             chosen = [working_folder] if working_folder and unknown.is_known(working_folder) else []
-            near = [*chosen, *(script.parent for script in reversed(self.running)), ""]
+            near: list[str | Path] = [
+                *chosen,
+                *(script.parent for script in reversed(self.running)),
+                "",
+            ]
             for folder in (*near, *(above if "/" in name.removeprefix("./") else ())):
                 if is_file(path := Path(os.path.abspath(os.path.join(folder, name)))):
                     return path

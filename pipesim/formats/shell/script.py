@@ -94,7 +94,7 @@ class Script:
         if _WRITTEN + name in command.written:
             return command.written[_WRITTEN + name]
         path = self.places.find(name, command.folder)
-        return path and unknown.without_reserved(read_text(path))
+        return unknown.without_reserved(read_text(path)) if path else None
 
     def _run_text(self, text: str) -> Truth:
         return self._flow.run(parse(text, self._words.spend))

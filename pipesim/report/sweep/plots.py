@@ -118,7 +118,7 @@ def _draw(
         look = _look(colour_by.index(colour_name), dash_by.index(dash_name))
         line = sorted(line, key=lambda row: place_of[shown(row[along])])
         places = [(place_of[shown(row[along])], row[measure.field] / measure.scale) for row in line]
-        axes.plot(*zip(*places, strict=True), **look | {"marker": ""})
+        axes.plot(*zip(*places, strict=True), **look)[0].set_marker("")
         every = -(-len(line) // MOST_MARKERS)
         marked = list(zip(places, line, strict=True))[::every]
         drawn += [_Mark(*place, row["fits"] is not False, look) for place, row in marked]

@@ -14,7 +14,7 @@ import numpy as np
 from pipesim import nn
 from pipesim.errors import InputError, placed_in, shown
 from pipesim.files import read_text
-from pipesim.formats.hf import model_settings
+from pipesim.formats.hf.config import model_settings
 from pipesim.formats.json_text import parse_json
 from pipesim.formats.keys import Keys
 from pipesim.runtime.precision import Array, is_float

@@ -1,4 +1,4 @@
-"""How each family of Hugging Face models spells its shape, and what it leaves unsaid.
+"""The families whose layers are all alike: how each spells its shape, and what it leaves unsaid.
 
 The defaults are those of the config classes in transformers 5. A family reads only the keys that
 its class honours: Qwen2 has biases on its queries whatever `attention_bias` says.
@@ -6,35 +6,9 @@ its class honours: Qwen2 has biases on its queries whatever `attention_bias` say
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
-
+from pipesim.formats.hf.family import Family, Rule
+from pipesim.formats.hf.layers import wide_shared
 from pipesim.formats.keys import Keys
-
-Rule = str | Callable[[Keys], Any]  # a key of the config, or a function of several
-SIZES = ("layers", "hidden", "heads", "vocab")
-LATENT = ("query_rank", "kv_rank", "rope_dim", "value_dim")
-
-
-@dataclass(frozen=True)
-class Family:
-    """`rules` and `defaults` go by the fields of `Model` and `LatentAttention`.
-
-    `only` has the keys whose other values give an architecture that pipesim cannot describe.
-    """
-
-    rules: Mapping[str, Rule]
-    defaults: Mapping[str, Any]
-    only: Mapping[str, Any] = field(default_factory=dict)
-
-    def like(self, *sizes: int, reads: Mapping[str, Rule] | None = None, **defaults: Any) -> Family:
-        """A relative, with its own default sizes, further rules and other defaults."""
-        defaults |= dict(zip((*SIZES, "ffn_hidden"), sizes, strict=False))
-        return Family({**self.rules, **(reads or {})}, {**self.defaults, **defaults}, self.only)
-
-    def limited(self, **only: Any) -> Family:
-        return Family(self.rules, self.defaults, {**self.only, **only})
 
 
 def _biases(key: str, *fields: str) -> dict[str, Rule]:
@@ -45,15 +19,6 @@ def _qwen_window(config: Keys) -> int | None:
     """Only layers from `max_window_layers` on have the window; some of them count as none."""
     everywhere = config.flag("use_sliding_window") and not config.whole("max_window_layers", 28, 0)
     return config.whole("sliding_window", 4096) if everywhere else None
-
-
-def _qwen_shared_experts(config: Keys) -> int:
-    """One wide shared expert, counted as several of the routed experts' width."""
-    key, routed = "shared_expert_intermediate_size", config.whole("moe_intermediate_size", 1408)
-    count, rest = divmod(config.whole(key, 5632, 0), routed)
-    if rest:
-        raise config.error(key, f"pipesim needs a multiple of moe_intermediate_size, {routed}")
-    return count
 
 
 def _falcon_kv_heads(config: Keys) -> int | None:
@@ -76,19 +41,20 @@ def _opt_positions(config: Keys) -> int:
     return config.whole("max_position_embeddings", 2048) + 2
 
 
-_ATTENTION_BIAS = _biases("attention_bias", "qkv_bias", "attention_output_bias")
-_WINDOW = {"sliding_window": "sliding_window"}
-_ANY = Family(
+ATTENTION_BIAS = _biases("attention_bias", "qkv_bias", "attention_output_bias")
+WINDOW = {"sliding_window": "sliding_window"}
+ANY = Family(
     {
         "layers": "num_hidden_layers|n_layer",
         "hidden": "hidden_size|n_embd|n_embed",
         "heads": "num_attention_heads|n_head",
         "vocab": "vocab_size",
         "tied_embeddings": "tie_word_embeddings",
+        "published_mtp_layers": "num_nextn_predict_layers|num_mtp_layers|mtp_num_hidden_layers",
     },
     {},
 )
-_GPT = _ANY.like(
+_GPT = ANY.like(
     norm="layer", tied_embeddings=True, qkv_bias=True, attention_output_bias=True, mlp_bias=True
 )
 _GPT2 = _GPT.like(
@@ -101,56 +67,58 @@ _GROUPED = {
     "kv_heads": "num_key_value_heads",
     "head_dim": "head_dim",
 }
-_GATED = _ANY.like(reads=_GROUPED, gated_mlp=True)
-_LLAMA = _GATED.like(32, 4096, 32, 32000, 11008, reads=_ATTENTION_BIAS | {"mlp_bias": "mlp_bias"})
-_MISTRAL = _GATED.like(32, 4096, 32, 32000, 14336, reads=_WINDOW, kv_heads=8)
-_QWEN = _GATED.like(
-    32, 4096, 32, 151936, 22016, reads={"sliding_window": _qwen_window}, kv_heads=32
-)
-_GEMMA = _GATED.like(reads=_ATTENTION_BIAS, head_dim=256, tied_embeddings=True)
+GATED = ANY.like(reads=_GROUPED, gated_mlp=True)
+_LLAMA = GATED.like(32, 4096, 32, 32000, 11008, reads=ATTENTION_BIAS | {"mlp_bias": "mlp_bias"})
+_MISTRAL = GATED.like(32, 4096, 32, 32000, 14336, reads=WINDOW, kv_heads=8)
+_QWEN = GATED.like(32, 4096, 32, 151936, 22016, reads={"sliding_window": _qwen_window}, kv_heads=32)
+_GEMMA = GATED.like(reads=ATTENTION_BIAS, head_dim=256, tied_embeddings=True)
 _GEMMA2 = _GEMMA.like(
     *(26, 2304, 8, 256000, 9216),
-    reads=_WINDOW,
+    reads=WINDOW,
     kv_heads=4,
     norms_per_layer=4,
     sliding_window=4096,
     full_attention_every=2,
 )
-_GLM = _GATED.like(
+_GLM = GATED.like(
     *(40, 4096, 32, 151552, 13696),
     reads={"qkv_bias": "attention_bias"},
     kv_heads=2,
     head_dim=128,
     qkv_bias=True,
 )
-_EXPERTS = {
-    "experts": "n_routed_experts|num_experts|num_local_experts",
-    "top_k": "num_experts_per_tok",
+EXPERTS = {
+    "experts": "n_routed_experts|num_experts|num_local_experts|moe_num_experts",
+    "top_k": "num_experts_per_tok|num_experts_per_token|moe_k|moe_topk|top_k_experts",
 }
-_NARROW_EXPERTS = _EXPERTS | {"expert_ffn_hidden": "moe_intermediate_size"}
-_SHARED_EXPERTS = _NARROW_EXPERTS | {
-    "shared_experts": "n_shared_experts",
+NARROW_EXPERTS = EXPERTS | {"expert_ffn_hidden": "moe_intermediate_size"}
+SHARED_EXPERTS = NARROW_EXPERTS | {
+    "shared_experts": "n_shared_experts|num_shared_experts|moe_num_shared_experts",
     "dense_layers": "first_k_dense_replace",
+    "expert_groups": "n_group|num_expert_group",
+    "top_groups": "topk_group",
 }
-_QWEN_MOE = _QWEN.like(reads=_NARROW_EXPERTS).limited(decoder_sparse_step=1, mlp_only_layers=[])
-_DEEPSEEK = _ANY.like(
-    reads=_SHARED_EXPERTS
+_QWEN_MOE = _QWEN.like(reads=NARROW_EXPERTS).limited(decoder_sparse_step=1, mlp_only_layers=[])
+LATENT = {
+    "latent_attention.query_rank": "q_lora_rank",
+    "latent_attention.kv_rank": "kv_lora_rank",
+    "latent_attention.rope_dim": "qk_rope_head_dim",
+    "latent_attention.value_dim": "v_head_dim",
+}
+_DEEPSEEK = ANY.like(
+    reads=SHARED_EXPERTS
     | {"ffn_hidden": "intermediate_size", "head_dim": "qk_nope_head_dim"}
-    | {"query_rank": "q_lora_rank", "kv_rank": "kv_lora_rank"}
-    | {"rope_dim": "qk_rope_head_dim", "value_dim": "v_head_dim"},
+    | LATENT,
     gated_mlp=True,
     head_dim=128,
-    query_rank=1536,
-    kv_rank=512,
-    rope_dim=64,
-    value_dim=128,
+    **dict(zip(LATENT, (1536, 512, 64, 128), strict=True)),
 ).limited(moe_layer_freq=1, attention_bias=False, mlp_bias=False)
 
-FAMILIES: dict[str, Family] = {
+CLASSIC: dict[str, Family] = {
     "bloom": _GPT.like(2, 64, 8, 250880, embedding_norm=True),
-    "cohere": _GATED.like(
+    "cohere": GATED.like(
         *(40, 8192, 64, 256000, 22528),
-        reads=_ATTENTION_BIAS,
+        reads=ATTENTION_BIAS,
         tied_embeddings=True,
         norms_per_layer=1,
     ).limited(use_qk_norm=False),
@@ -165,7 +133,7 @@ FAMILIES: dict[str, Family] = {
         shared_experts=1,
         dense_layers=3,
     ),
-    "falcon": _ANY.like(
+    "falcon": ANY.like(
         *(32, 4544, 71, 65024),
         reads=_biases("bias")
         | {"ffn_hidden": "ffn_hidden_size"}
@@ -183,9 +151,9 @@ FAMILIES: dict[str, Family] = {
     ),
     "glm": _GLM,
     "glm4": _GLM.like(norms_per_layer=4),
-    "glm4_moe": _GATED.like(
+    "glm4_moe": GATED.like(
         *(46, 4096, 96, 151552, 10944),
-        reads=_SHARED_EXPERTS | {"qkv_bias": "attention_bias", "qk_norm": "use_qk_norm"},
+        reads=SHARED_EXPERTS | {"qkv_bias": "attention_bias", "qk_norm": "use_qk_norm"},
         kv_heads=8,
         experts=128,
         top_k=8,
@@ -199,15 +167,15 @@ FAMILIES: dict[str, Family] = {
     ),
     "gpt_neox": _GPT.like(
         *(44, 6144, 64, 50432, 24576),
-        reads=_ATTENTION_BIAS | {"ffn_hidden": "intermediate_size"},
+        reads=ATTENTION_BIAS | {"ffn_hidden": "intermediate_size"},
         tied_embeddings=False,
     ),
     "granite": _LLAMA,
-    "granitemoe": _LLAMA.like(reads=_EXPERTS, experts=8, top_k=2).limited(mlp_bias=False),
+    "granitemoe": _LLAMA.like(reads=EXPERTS, experts=8, top_k=2).limited(mlp_bias=False),
     "llama": _LLAMA,
     "ministral3": _MISTRAL.like(34, 4096, 32, 131072, head_dim=128),
     "mistral": _MISTRAL.like(sliding_window=4096),
-    "mixtral": _MISTRAL.like(reads=_EXPERTS, experts=8, top_k=2),
+    "mixtral": _MISTRAL.like(reads=EXPERTS, experts=8, top_k=2),
     "opt": _GPT.like(
         *(12, 768, 12, 50272, 3072),
         reads=_biases("enable_bias")
@@ -217,22 +185,23 @@ FAMILIES: dict[str, Family] = {
         _remove_final_layer_norm=False,
         layer_norm_elementwise_affine=True,
     ),
-    "phi3": _GATED.like(32, 3072, 32, 32064, 8192, reads=_WINDOW),
+    "phi3": GATED.like(32, 3072, 32, 32064, 8192, reads=WINDOW),
     "qwen2": _QWEN.like(qkv_bias=True),
     "qwen2_moe": _QWEN_MOE.like(
         *(24, 2048, 16, 151936, 5632),
-        reads={"qkv_bias": "qkv_bias", "shared_experts": _qwen_shared_experts},
+        reads={"qkv_bias": "qkv_bias", "shared_ffn_hidden": "shared_expert_intermediate_size"},
+        shared_ffn_hidden=5632,
         kv_heads=16,
         qkv_bias=True,
         experts=60,
         top_k=4,
         expert_ffn_hidden=1408,
         shared_expert_gate=True,
-    ),
-    "qwen3": _QWEN.like(reads=_ATTENTION_BIAS, head_dim=128, qk_norm=True),
+    ).then(wide_shared),
+    "qwen3": _QWEN.like(reads=ATTENTION_BIAS, head_dim=128, qk_norm=True),
     "qwen3_moe": _QWEN_MOE.like(
         *(24, 2048, 32, 151936, 6144),
-        reads=_ATTENTION_BIAS,
+        reads=ATTENTION_BIAS,
         kv_heads=4,
         qk_norm=True,
         experts=128,
@@ -241,14 +210,6 @@ FAMILIES: dict[str, Family] = {
     ),
     "smollm3": _LLAMA.like(36, 2048, 16, 128256, kv_heads=4, tied_embeddings=True),
     "starcoder2": _GPT.like(
-        30, 3072, 24, 49152, 12288, reads=_GROUPED | _WINDOW | _biases("use_bias"), kv_heads=2
+        30, 3072, 24, 49152, 12288, reads=_GROUPED | WINDOW | _biases("use_bias"), kv_heads=2
     ),
-}
-
-# Other names for a family's layers. Their defaults differ, so a config must state its sizes.
-SAME_LAYERS = {
-    "kimi_k2": "deepseek_v3",
-    **dict.fromkeys(("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"), "qwen2"),
-    "qwen3_vl_text": "qwen3",
-    "qwen3_vl_moe_text": "qwen3_moe",
 }

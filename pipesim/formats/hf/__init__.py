@@ -1,0 +1,1 @@
+"""Hugging Face configs: each family of models is a row of rules."""
