@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from pipesim.comparison import Comparison
 from pipesim.errors import suggest
 from pipesim.formats.scenario_yaml import Changes, Source, load_scenario
+from pipesim.measured import simulate_believing
 from pipesim.resolve import simulate_scenario
 from pipesim.sim.timeline import Engine
 from pipesim.spec.scenario import Scenario
@@ -69,7 +70,7 @@ def simulate(scenario: Source, engine: Engine = "simpy") -> Comparison:
     if engine not in get_args(Engine):
         raise ValueError(f"unknown engine {engine!r}; {suggest(str(engine), get_args(Engine))}")
     loaded = load_scenario(scenario)
-    return Comparison(loaded, simulate_scenario(loaded, engine))
+    return Comparison(loaded, simulate_believing(loaded, engine))
 
 
 def load_pretrained(source: str | PathLike[str], **options: Any) -> Transformer:

@@ -11,8 +11,9 @@ from pipesim.errors import InputError, placed_in
 from pipesim.files import MAX_TEXT_BYTES, as_read, is_folder, read_text, sealed
 from pipesim.formats.hf.config import read_config
 from pipesim.formats.imported import Imported
+from pipesim.formats.launchers.recognise import import_printed_settings, import_settings
+from pipesim.formats.launchers.script import import_script
 from pipesim.formats.megatron.log import COLOUR_CODE, MAX_LOG_BYTES, import_log, is_log
-from pipesim.formats.megatron.script import import_script
 from pipesim.formats.mindformers.config import import_mindformers
 from pipesim.formats.profiler.traces import import_traces, is_trace
 from pipesim.formats.scenario_yaml import Changes
@@ -21,8 +22,8 @@ from pipesim.spec.model import Model
 
 PASTED = Path("pasted")
 _KINDS = (
-    "a Hugging Face config.json, Megatron's flags, launch script or log, a MindFormers YAML, "
-    "a torchtitan TOML, or PyTorch profiler traces"
+    "a Hugging Face config.json, the flags, script, YAML or log of Megatron or of a launcher "
+    "built on it, a MindFormers YAML, a torchtitan config, or PyTorch profiler traces"
 )
 _BEGINNING = r"(?im)^[ \t]*+"
 # A few lines of prose above the settings, as in a file pasted from a message.
@@ -34,6 +35,7 @@ _MINDFORMERS = re.compile(
     _BEGINNING + r"[\"']?(\w*parallel_config|model_config|parallelism|runner_config)[\"']? *:"
 )
 _MEGATRON = re.compile(r"(?i)[-–—](num.layers|hidden.size|\w+.model.parallel.size|seq.length)\b")
+_LAUNCH = re.compile(r"\bmegatron +(sft|pt|rlhf)\b|actor_rollout_ref\.|--actor-num-")
 _SCENARIO = re.compile(r"(?im)^(cluster|costs) *:")
 _SCHEDULE = re.compile(r"[\s,]*+\(?\d++(?:[FBIW]\d|UNSHARD|RECV_)")
 
@@ -64,7 +66,8 @@ def import_text(
 
 def import_log_file(path: Path, changes: Changes) -> Imported:
     with placed_in(path):
-        return import_log(path, read_text(path, MAX_LOG_BYTES), changes)
+        text = COLOUR_CODE.sub("", read_text(path, MAX_LOG_BYTES))
+        return import_printed_settings(path, text, changes) or import_log(path, text, changes)
 
 
 def _import(path: Path, text: str, changes: Changes, variables: Mapping[str, str]) -> Imported:
@@ -72,6 +75,8 @@ def _import(path: Path, text: str, changes: Changes, variables: Mapping[str, str
     if not text.strip():
         raise InputError(f"is empty; give {_KINDS}")
     is_shell = text.startswith("#!") or path.suffix.lower() in (".sh", ".slurm", ".sbatch")
+    if not is_shell and (printed := import_printed_settings(path, text, changes)):
+        return printed
     if not is_shell and is_log(text):
         return import_log(path, text, changes)
     if len(text) > MAX_TEXT_BYTES:
@@ -80,6 +85,8 @@ def _import(path: Path, text: str, changes: Changes, variables: Mapping[str, str
         return import_script(path, text, changes, variables)
     untitled = _TITLE.sub(lambda title: "\n" * title[0].count("\n"), text)
     text = untitled if _AFTER_TITLE.match(untitled) else text
+    if launched := import_settings(path, text, changes):
+        return launched
     if _JSON.match(text) and not _MINDFORMERS.search(text):
         return _import_config(path, text, changes)
     if _SCENARIO.search(text) and not _MINDFORMERS.search(text):
@@ -88,7 +95,7 @@ def _import(path: Path, text: str, changes: Changes, variables: Mapping[str, str
         return import_torchtitan(path, text, changes)
     if _MINDFORMERS.search(text):
         return import_mindformers(path, text, changes)
-    if _MEGATRON.search(text):
+    if _MEGATRON.search(text) or _LAUNCH.search(text):
         return import_script(path, text, changes, variables)
     if _SCHEDULE.match(text):
         return _import_schedule(path, text, changes)

@@ -53,7 +53,8 @@ def _tokens(job: Job, work: Workload) -> str:
     tuning = f", LoRA of rank {work.lora.rank}" if work.lora else ""
     tuning += f", {format_count(work.frozen_layers, 'frozen layer')}" * bool(work.frozen_layers)
     is_packed = job.what_if.documents or any(len(each) > 1 for each in job.what_if.seq_lens)
-    return f"{span} tokens{' in packed documents' * bool(is_packed)}; {work.dtype}, {job.framework.name}{tuning}"
+    packed = " in packed documents" * bool(is_packed)
+    return f"{span} tokens{packed}; {work.dtype}, {job.framework.name}{tuning}"
 
 
 def _what_if(job: Job) -> list[str]:
@@ -76,6 +77,7 @@ def _changes(job: Job) -> Iterator[str]:
         stage = "the last stage" if extra.stage < 0 else f"stage {extra.stage}"
         seconds = max(extra.forward_s) + max(extra.backward_s)
         at_most = "up to " * (len({*extra.forward_s}) * len({*extra.backward_s}) > 1)
-        yield f"{at_most}{format_seconds(seconds) + ' more' if seconds else 'more memory'} on {stage}"
+        more = f"{at_most}{format_seconds(seconds)} more" if seconds else "more memory"
+        yield f"{more} on {stage}"
     if jitter := job.what_if.jitter:
         yield f"passes vary by {100 * jitter.spread:g}%"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pipesim.report.findings import SAME_TIME, Findings, memory_use
+from pipesim.report.measured import beside_prediction
 from pipesim.sim.breakdown import time_part_title
 from pipesim.sim.result import Result
 from pipesim.spec.job import Workload
@@ -71,6 +72,7 @@ def _standing(best: Result, results: Sequence[Result]) -> str:
 
 def observations(findings: Findings) -> list[str]:
     return [
+        *beside_prediction(findings),
         *_long_microbatches(findings),
         *_overload(findings),
         *_searched_split(findings),

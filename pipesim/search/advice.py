@@ -51,10 +51,7 @@ def advise(scenario: Scenario, results: Sequence[Result]) -> tuple[Advice, ...]:
     if fitting := [result for result in results if result.fits is not False]:
         best = min(fitting, key=lambda result: result.step_time_s)
         trials = _ranked(scenario, best, speed_ups(scenario, best))
-        best_of_kind: dict[str, tuple[Change, Job, float]] = {}
-        for trial in trials:
-            best_of_kind.setdefault(trial[0].kind, trial)
-        promising = [trial for trial in best_of_kind.values() if trial[2] >= LEAST_GAIN]
+        promising = [trial for trial in _best_of_each_kind(trials) if trial[2] >= LEAST_GAIN]
         confirmed = [
             _confirm(scenario, best, change, job) for change, job, _ in promising[:MOST_SPEED_UPS]
         ]
@@ -63,8 +60,17 @@ def advise(scenario: Scenario, results: Sequence[Result]) -> tuple[Advice, ...]:
         if result.fits is False:
             fixes = _ranked(scenario, result, memory_savers(scenario, result))
             fixes = fixes or _ranked(scenario, result, last_resorts(scenario, result))
-            advice += [_confirm(scenario, result, change, job) for change, job, _ in fixes[:1]]
+            has_crashed = scenario.measured and scenario.measured.out_of_memory
+            cheapest = _best_of_each_kind(fixes)[: MOST_SPEED_UPS if has_crashed else 1]
+            advice += [_confirm(scenario, result, change, job) for change, job, _ in cheapest]
     return tuple(advice)
+
+
+def _best_of_each_kind(trials: list[tuple[Change, Job, float]]) -> list[tuple[Change, Job, float]]:
+    best: dict[str, tuple[Change, Job, float]] = {}
+    for trial in trials:
+        best.setdefault(trial[0].kind, trial)
+    return list(best.values())
 
 
 def _ranked(
@@ -91,6 +97,8 @@ def _trials(
             job = jobs.get("schedules.0" if "schedules" in change.settings else base.job.key)
             if job is None:  # a default schedule that the new layout no longer allows
                 continue
+            if isinstance(job.work, Workload) and base.workload:  # as a real run corrected it
+                job = replace(job, work=replace(job.work, accelerator=base.workload.accelerator))
             visits = len(job.placement) * job.shape.microbatches
             if visits <= visits_left and _obstacles(job) <= _obstacles(base.job):
                 visits_left -= visits

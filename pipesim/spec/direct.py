@@ -58,6 +58,9 @@ def costs_of(
     if document.costs:  # or a slower link would reach only some of the schedules compared
         costs = document.costs.model_copy(update={name: getattr(costs, name) for name in own})
 
+    if "forward" in own and "layers" not in own:  # its own times are already by stage
+        costs = costs.model_copy(update={"layers": None})
+
     def key(name: str) -> str:
         return f"{entry_key}.costs.{name}" if name in own else f"costs.{name}"
 

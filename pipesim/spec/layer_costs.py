@@ -36,6 +36,8 @@ class LayerCosts:
         if not 0 < counts.sum() <= MAX_LAYERS:
             raise ScenarioError(f"must add up to between 1 and {MAX_LAYERS}", key="costs.layers")
         seconds = np.stack(times, axis=1).astype(np.float64)
+        if entries > 1 and not seconds[0, 1] and seconds[1, 1]:  # torch's first stage has only W
+            seconds[0, 1:] = seconds[0, 2] * seconds[1, 1:] / seconds[1, 1:].sum()
         rates, ends_s = seconds / np.maximum(counts, 1)[:, None], np.zeros((2, len(PASSES)))
         for end, neighbour in ((0, 1), (-1, -2)) if entries > 1 else ():
             if counts[end] != 1 and counts[neighbour]:  # a single layer's time is its own

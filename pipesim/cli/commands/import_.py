@@ -24,8 +24,9 @@ def command(
         typer.Argument(
             metavar="FILE",
             readable=False,
-            help="A Hugging Face config; Megatron's flags, script or log; a MindFormers YAML; "
-            "a torchtitan TOML; or the PyTorch profiler traces of one run.",
+            help="A Hugging Face config; the script, YAML or log of Megatron, ms-swift, slime, "
+            "verl, NeMo, Megatron-Bridge, nanotron or GPT-NeoX; a MindFormers or torchtitan "
+            "config; or the PyTorch profiler traces of one run.",
         ),
     ],
     changes: SetOption = None,

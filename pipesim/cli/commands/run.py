@@ -71,7 +71,8 @@ def command(
         )
     else:
         _print_findings(findings, folder)
-        _print_advice(findings, wanted=explain or not no_report)
+        has_crashed = bool(loaded.measured and loaded.measured.out_of_memory)
+        _print_advice(findings, wanted=explain or has_crashed or not no_report)
     if findings.wrong:
         raise typer.Exit(CHECK_FAILED)
 

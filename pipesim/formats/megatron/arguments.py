@@ -19,6 +19,8 @@ _RENAMED = {
     "fp8_format": "fp8",
     "fp4_format": "fp4",
     "num_moe_experts": "num_experts",
+    "num_layers_in_first_pipeline_stage": "decoder_first_pipeline_num_layers",
+    "num_layers_in_last_pipeline_stage": "decoder_last_pipeline_num_layers",
     "overlap_p2p_communication": "overlap_p2p_comm",
     "microbatch_group_size_per_virtual_pipeline_stage": "microbatch_group_size_per_vp_stage",
 }
@@ -41,6 +43,7 @@ class Arguments:
         self.is_log = spelled is None  # so it lists every argument, those left at defaults too
         self.consulted: set[str] = set()
         self.doubts: dict[str, str] = {}  # of flags that may or may not be passed
+        self.open: dict[str, str] = {}  # why a launcher's settings do not give an argument
         self._after: list[tuple[str, int, str]] = []  # unknown words: their flag, and position
         self._switches: set[str] = set()
         self._spelled = spelled or {}
@@ -66,6 +69,18 @@ class Arguments:
                 arguments.doubts[name] = word
         return arguments
 
+    def put(self, name: str, words: list[str], spelled: str) -> None:
+        self.given[name], self._spelled[name] = words, spelled
+
+    def borrow(self, name: str, other: Arguments, own_name: str) -> None:
+        """Another program's setting as one of these arguments. Messages keep its spelling."""
+        words = other.given[own_name]
+        if name in _TURNS_OFF:
+            name, words = _TURNS_OFF[name], [str("".join(words).lower() == "false")]
+        self.put(name := _RENAMED.get(name, name), words, other.flag(own_name))
+        if own_name in other.doubts:
+            self.doubts[name] = other.doubts[own_name]
+
     def loose_words(self) -> list[str]:
         """The unknown words that are not a flag's value, and so may hold further flags."""
         return [word for name, position, word in self._after if position or name in self._switches]
@@ -81,7 +96,13 @@ class Arguments:
     def switch(self, name: str, default: bool = False) -> bool:
         self._switches.update(name.split("|"))
         words = self._words(name)
+        if words and self._is_setting(name) and not unknown.is_known(words[0]):
+            raise self._undecided(name, words[0])
         return default if words is None else "".join(words[:1]).lower() not in _WORDS_FOR_OFF
+
+    def _is_setting(self, name: str) -> bool:
+        """Whether a switch is followed by its value, and not by whatever the command has next."""
+        return not self.flag(name).startswith("--") or "_" in self.flag(name)
 
     def text(self, name: str) -> str | None:
         if (words := self._words(name)) is None:
@@ -103,6 +124,8 @@ class Arguments:
 
     def _words(self, name: str) -> list[str] | None:
         self.consulted.update(name.split("|"))
+        for each in filter(self.open.__contains__, name.split("|")):
+            raise Undecided(self.open[each])
         if (name := self._in_use(name)) in self.doubts:
             raise self._undecided(name, self.doubts[name])
         return self.given.get(name)

@@ -216,7 +216,7 @@ def _with_costs(imported: Imported, given: Any, times: NDArray[np.float64], rank
     entry = ScheduleEntry.parse(given, "schedules")
     family = FAMILIES.get(entry.name or "")
     stages = ranks * (entry.chunks or (family.chunks if family else 1))
-    if not entry.name or entry.costs or stages == len(times):
+    if not entry.name or entry.costs or stages == len(times) or "costs.layers" in imported.changes:
         return given
     note = "schedules with other stages share out the traced times evenly along the model"
     imported.assumed += [note] * (note not in imported.assumed)

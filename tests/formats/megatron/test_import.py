@@ -6,8 +6,8 @@ import pytest
 
 from pipesim.errors import InputError
 from pipesim.formats.imports import import_files
+from pipesim.formats.launchers.script import import_script
 from pipesim.formats.megatron.log import import_log
-from pipesim.formats.megatron.script import import_script
 
 DATA = Path(__file__).parents[2] / "data" / "imports"
 H100 = {"cluster.accelerator": "h100"}

@@ -1,11 +1,11 @@
-"""Reads a Megatron launch script, or a plain list of its flags. Nothing in it is executed."""
+"""Reads a launch script, or a plain list of Megatron's flags. Nothing in it is executed."""
 
 from __future__ import annotations
 
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
 from itertools import chain
@@ -13,6 +13,10 @@ from pathlib import Path
 
 from pipesim.errors import InputError
 from pipesim.formats.imported import Imported, Undecided
+from pipesim.formats.json_text import parse_json
+from pipesim.formats.launchers.launch import flattened
+from pipesim.formats.launchers.recognise import launcher_of, read_launch
+from pipesim.formats.launchers.tuning import SWIFT
 from pipesim.formats.megatron.arguments import Arguments
 from pipesim.formats.megatron.job import read_job
 from pipesim.formats.scenario_yaml import Changes
@@ -20,6 +24,7 @@ from pipesim.formats.shell import unknown
 from pipesim.formats.shell.launcher import Launcher
 from pipesim.formats.shell.script import Script
 from pipesim.formats.shell.syntax import MAX_SCRIPT_BYTES
+from pipesim.formats.yaml_text import parse_yaml
 from pipesim.spec.profiles import Accelerator
 
 _SIGNATURE = {"num_layers", "hidden_size", "seq_length", "micro_batch_size"} | {
@@ -38,13 +43,14 @@ def import_script(
     """`variables` fix shell variables by name and the script's arguments by number."""
     if listed := _plain_flags(text):
         imported = Imported(path, "a list of Megatron flags", changes)
-        _read_launch(imported, listed, {})
+        _read_launch(imported, listed, {}, lambda name: None)
         return imported
     imported = Imported(path, "a Megatron launch script", changes)
     script = Script(path, variables or {}, _is_launch).follow(text)
     words = _launch_words(script)
+    command = (script.commands or [script.command(words)])[0]
     arguments = _read_launch(
-        imported, words, (script.commands or [script.command(words)])[0].environment
+        imported, words, command.environment, lambda name: script.text_of(name, command)
     )
     _note_gaps(imported, script, arguments)
     with suppress(InputError):  # again, to learn which of the script's defaults mattered
@@ -67,7 +73,8 @@ def _plain_flags(text: str) -> list[str] | None:
 
 def _is_launch(words: Sequence[str]) -> bool:
     is_printer = os.path.basename(words[0]) in _PRINTERS
-    return not is_printer and len(_SIGNATURE & Arguments.of_words(words).given.keys()) > 1
+    has_flags = len(_SIGNATURE & Arguments.of_words(words).given.keys()) > 1
+    return not is_printer and (has_flags or launcher_of(words) is not None)
 
 
 def _launch_words(script: Script) -> list[str]:
@@ -85,11 +92,23 @@ def _launch_words(script: Script) -> list[str]:
     return list(reduce(lambda one, other: tuple(unknown.either(one, other, doubt)), launches))
 
 
-def _read_launch(imported: Imported, words: list[str], slurm: Mapping[str, str]) -> Arguments:
+def _read_launch(
+    imported: Imported,
+    words: list[str],
+    environment: Mapping[str, str],
+    text_of: Callable[[str], str | None],
+) -> Arguments:
+    launcher = Launcher(words, environment)
+    if found := launcher_of(words):
+        for name in (word for word in words if word.lower().endswith((".yaml", ".yml"))):
+            listed = flattened(parse_yaml(text_of(name) or "").value) if found[0] is SWIFT else {}
+            for key in listed.keys() - found[1].given.keys():
+                found[1].put(key, listed[key], key)
+        return read_launch(imported, found, launcher.devices, environment)
     arguments = Arguments.of_words(words)
     if not _SIGNATURE & arguments.given.keys():
         raise InputError("has none of Megatron's flags, such as --num-layers; check the file")
-    launcher = Launcher(words, slurm)
+    _read_deepspeed_config(imported, arguments, text_of)
     read_job(imported, arguments, launcher.devices)
     with suppress(Undecided):
         per_node, devices = launcher.devices_per_node(), imported.count("cluster.devices")
@@ -104,17 +123,40 @@ def _read_launch(imported: Imported, words: list[str], slurm: Mapping[str, str])
     return arguments
 
 
+def _read_deepspeed_config(
+    imported: Imported, arguments: Arguments, text_of: Callable[[str], str | None]
+) -> None:
+    """DeepSpeed goes by its JSON, whatever the flags say."""
+    name = "".join(arguments.given.get("deepspeed_config", [])[:1])
+    if not name or not (text := text_of(name)):
+        return
+    try:
+        config = flattened(parse_json(unknown.filled(text, "null")))
+    except InputError as error:
+        raise InputError(f"{unknown.plain(name)} is {error}", key="--deepspeed_config") from None
+    if (stage := config.get("zero_optimization.stage", ["0"])) != ["None"]:
+        arguments.put("zero_stage", stage, f"zero_optimization.stage in {unknown.plain(name)}")
+    if config.get("zero_optimization.offload_optimizer.device", [""])[0].lower() in ("cpu", "nvme"):
+        arguments.put("cpu_optimizer", [], "offload_optimizer")
+    if config.get("zero_optimization.offload_param.device", [""])[0].lower() in ("cpu", "nvme"):
+        imported.unmodelled.append("DeepSpeed's offload_param: weights in host memory")
+
+
 def _note_gaps(imported: Imported, script: Script, arguments: Arguments) -> None:
     if not script.commands and script.held_options():
         imported.assumed.append("every variable that holds flags is passed, as nothing is launched")
     programs = " ".join(word for command in script.commands for word in command.words)
-    if other := re.search(r"pretrain_(bert|t5|vlm|vision|mamba|retro)\w*\.py", programs):
+    if other := re.search(r"pretrain_(bert|t5|vlm|vision|retro)\w*\.py", programs):
         imported.unmodelled.append(f"{other[0]}: its model is simulated as a plain decoder")
     if loose := unknown.causes(*arguments.loose_words()):
         imported.assumed.append(f"no further flags come from {unknown.describe(loose)}")
     if script.unread:
         names = ", ".join(dict.fromkeys(script.unread))
         imported.assumed.append(f"the sourced files that are not here change nothing: {names}")
+    for path in dict.fromkeys(script.places.guessed):
+        imported.assumed.append(
+            f"the file that the script names is {os.path.relpath(path, imported.file.parent)}"
+        )
     for stray in script.strays[:3] if script.commands else ():
         imported.assumed.append(
             f"line {stray.line}, {unknown.plain(stray.words[0])}, is not part of the launch, "

@@ -1,0 +1,1 @@
+"""Programs that drive Megatron under names and defaults of their own."""

@@ -1,0 +1,140 @@
+"""A launcher is a table that turns its settings into Megatron's arguments."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipesim.errors import InputError, shown
+from pipesim.files import is_file
+from pipesim.formats.imported import Imported, Undecided
+from pipesim.formats.megatron.arguments import Arguments
+from pipesim.formats.megatron.job import read_job
+from pipesim.formats.shell import unknown
+from pipesim.spec.section import preset_names
+
+Settings = dict[str, list[str]]  # the words of each setting, by its dotted name in lower case
+_SAME_SHAPE = re.compile(
+    r"^(meta|nvidia)|config|instruct|thinking|base|chat|hf$|bf16|fp8|2507|v0[.]?1$"
+)
+
+
+@dataclass(frozen=True)
+class Launcher:
+    title: str
+    recognises: Callable[[Settings], object]
+    sections: tuple[str, ...] = ("",)  # those whose keys are named as Megatron's arguments
+    names: Mapping[str, str] = field(default_factory=dict)  # its own, for each of Megatron's
+    defaults: str = ""  # as `name=value`, where they are not Megatron's
+    adapt: Callable[[Launch], None] = lambda launch: None
+
+
+class Launch:
+    """`own` has the settings as the launcher names them, and `given` as Megatron does."""
+
+    def __init__(
+        self, launcher: Launcher, imported: Imported, own: Arguments, devices: Callable[[], int]
+    ) -> None:
+        self.imported, self.own, self.devices = imported, own, devices
+        self.given = Arguments({}, {})
+        for section in launcher.sections:
+            for name in own.given:
+                if name.startswith(section) and "." not in (short := name.removeprefix(section)):
+                    self.given.borrow(short, own, name)
+        for ours, theirs in launcher.names.items():
+            for name in reversed(theirs.split("|")):
+                if own.given.get(name, ["None"]) != ["None"]:
+                    self.given.borrow(ours, own, name)
+                    self.given.consulted.add(name.rpartition(".")[2])
+        for name, _, value in (default.partition("=") for default in launcher.defaults.split()):
+            self.default(name, value or "true")
+        self._launcher = launcher
+        self.late: dict[str, Callable[[], object]] = {}  # scenario keys that need the others
+
+    def read(self) -> None:
+        try:
+            self._launcher.adapt(self)
+        except Undecided as undecided:
+            raise InputError(
+                f"{undecided.reason}; write the value into a copy of the file"
+            ) from None
+        self.given.consulted |= {name.rpartition(".")[2] for name in self.own.consulted}
+        read_job(self.imported, self.given, self.devices)
+        for key, read in self.late.items():
+            self.imported.decide(key, read)
+
+    def default(self, name: str, value: object) -> None:
+        if self.given.given.get(name, ["None"]) == ["None"]:
+            self.given.given[name] = [str(value)]
+
+    def derive(self, name: str, read: Callable[[], object]) -> None:
+        """Give one of Megatron's arguments what `read` returns, unless that is None."""
+        try:
+            if (value := read()) is not None:
+                self.given.given[name] = [str(value)]
+        except Undecided as undecided:
+            self.given.open[name] = undecided.reason
+
+    def name_model(self, name: str) -> None:
+        """The model is that of a checkpoint: a folder beside the file, or one with a preset."""
+
+        def read() -> Any:
+            path = "".join(self.own.given.get(name, [""])[:1])
+            folder = self.imported.file.parent / path
+            if path and unknown.is_known(path) and is_file(folder / "config.json"):
+                return str(folder.absolute() / "config.json")
+            if preset := preset_for(unknown.after_last(path)):
+                return preset
+            named = shown(unknown.plain(path)) if unknown.plain(path) else "a model"
+            raise Undecided(f"the file only names {named}; give its config.json or its hub id")
+
+        def with_predictions() -> Any:
+            depths = self.given.whole("mtp_num_layers", low=0)
+            return {"preset": read(), "mtp_layers": depths} if depths else read()
+
+        self.imported.settle("model", with_predictions)
+        for rate in ("hidden_dropout", "attention_dropout"):
+            self.default(rate, 0)
+
+    def note_length_limit(self) -> None:
+        with suppress(Undecided):
+            is_packed = self.given.switch("packing")
+            shorter = "documents packed into each sequence" if is_packed else "shorter sequences"
+            self.imported.unmodelled.append(
+                f"{shorter}: the file gives only a limit on the length, so the time is an upper "
+                "bound; what_if.seq_lens or what_if.documents states the real lengths"
+            )
+
+
+def preset_for(path: str) -> str | None:
+    """Only a name that differs by words that change no size."""
+
+    def bare(name: str) -> str:
+        name = re.sub(r"llama.?3.?[13](?=\D|config)", "llama3", name.lower())
+        return re.sub(r"[\W_]", "", _SAME_SHAPE.sub("", name))
+
+    wanted = bare(path.rstrip("/").rpartition("/")[2])
+    return next((name for name in preset_names("models") if bare(name) == wanted), None)
+
+
+def flattened(value: Any, name: str = "") -> Settings:
+    """Nested settings. OmegaConf's `${a.b}` is followed, and any other is unknown."""
+    flat: Settings = {}
+
+    def walk(node: Any, path: str) -> None:
+        if isinstance(node, Mapping):
+            for key, item in node.items():
+                walk(item, f"{path}.{str(key).strip().lower().lstrip('-').replace('-', '_')}")
+        else:
+            flat[path.lstrip(".")] = [unknown.without_reserved(str(node))]
+
+    walk(value, name)
+    for key, (text,) in flat.items():
+        if "${" in text or text == "???":
+            target = text.strip("${}").lower()
+            found = flat.get(target) or flat.get(target.partition(".")[2])
+            flat[key] = found if found and "${" not in found[0] else [unknown.unset(target[:60])]
+    return flat

@@ -1,0 +1,306 @@
+"""The launchers that take nested settings: NeMo, Megatron-Bridge, nanotron and GPT-NeoX."""
+
+from __future__ import annotations
+
+import math
+
+from pipesim.errors import InputError
+from pipesim.formats.imported import Undecided
+from pipesim.formats.launchers.launch import Launch, Launcher, Settings
+from pipesim.formats.launchers.tuning import set_dtype
+from pipesim.spec import values
+
+
+def _has(own: Settings, *sections: str) -> bool:
+    return all(any(name.startswith(section) for name in own) for section in sections)
+
+
+def _from_model_class(launch: Launch, class_key: str) -> None:
+    """Megatron Core's config classes, as NeMo and Megatron-Bridge print them."""
+    given, own = launch.given, launch.own
+    if "num_layers" not in given.given:
+        launch.own.given.setdefault("checkpoint", [own.word(class_key).rpartition(".")[2]])
+        launch.name_model("checkpoint")
+        launch.imported.assumed.append("the base recipe changes none of the keys that are left out")
+    tied = "share_embeddings_and_output_weights"
+    launch.derive("untie_embeddings_and_output_weights", lambda: not given.switch(tied, True))
+    launch.derive("group_query_attention", lambda: bool(given.whole("num_query_groups")))
+    launch.derive(
+        "swiglu", lambda: given.switch("gated_linear_unit") or "glu" in given.word("activation")
+    )
+    launch.derive(
+        "fp8",
+        lambda: "hybrid" if given.switch("fp8") or "fp8" in given.word("precision") else "None",
+    )
+    launch.derive(
+        "cpu_offloading_num_layers", lambda: None if given.switch("cpu_offloading") else 0
+    )
+    given.given["lora_r"] = given.given.get("lora_r", ["0"])
+    if _has(own.given, "peft.") or "lora" in own.word("model.peft.peft_scheme"):
+        launch.derive("lora_r", lambda: given.whole("lora_r", low=0) or 32)
+    else:
+        launch.derive("lora_r", lambda: 0)
+    if given.given["lora_r"] != ["0"] or own.given.keys() & {"model.data.train_ds.max_seq_length"}:
+        launch.note_length_limit()
+
+
+def _nemo(launch: Launch) -> None:
+    given, own = launch.given, launch.own
+    if _has(own.given, "model.decoder.") or _has(own.given, "model.bert_binary_head"):
+        raise InputError("is not of a decoder-only model, the only kind that pipesim simulates")
+    _from_model_class(launch, "model.config._target_|model.restore_from_path")
+    set_dtype(launch, "trainer.precision|trainer.plugins.precision|model.precision", "")
+    launch.devices = lambda: own.required("trainer.devices") * own.whole("trainer.num_nodes", 1)
+    launch.derive(
+        "use_distributed_optimizer", lambda: "distributed" in own.word("model.optim.name") or None
+    )
+    launch.derive("use_torch_fsdp2", lambda: given.switch("fsdp"))
+    launch.derive("grad_reduce_in_bf16", lambda: own.word("model.optim.grad_sync_dtype") == "bf16")
+    launch.derive("normalization", lambda: given.word("normalization", "layernorm"))
+    if "model.config._target_" not in own.given:  # NeMo 1, which ended in 2024
+        given.given["use_legacy_models"] = []
+        is_older = not own.switch("model.mcore_gpt|model.transformer_engine", default=True)
+        launch.default("attention_backend", "unfused" if is_older else "flash")
+
+
+def _bridge(launch: Launch) -> None:
+    own = launch.own
+    _from_model_class(launch, "model.hf_model_id")
+    if "mixed_precision.bf16" in own.given or "model.bf16" in own.given:
+        launch.derive("bf16", lambda: own.switch("mixed_precision.bf16|model.bf16"))
+        launch.derive("fp16", lambda: own.switch("mixed_precision.fp16|model.fp16"))
+    else:
+        set_dtype(launch, "mixed_precision", "bf16")
+    recipes = {"current": "tensorwise", "mxfp8": "mxfp8", "subchannel": "blockwise"}
+    for word, recipe in recipes.items():
+        if word in own.word("mixed_precision"):
+            launch.default("fp8_recipe", recipe)
+    in_fp32 = (
+        "mixed_precision.grad_reduce_in_fp32"
+        if "mixed_precision.grad_reduce_in_fp32" in own.given
+        else "ddp.grad_reduce_in_fp32"
+    )
+    launch.derive("grad_reduce_in_bf16", lambda: not own.switch(in_fp32, default=True))
+
+
+def _nanotron(launch: Launch) -> None:
+    own, shape = launch.own, "model.model_config."
+    if not own.given.keys() & {f"{shape}is_{kind}_config" for kind in ("llama", "qwen2")}:
+        launch.imported.settle("model", lambda: _refuse("its layers are not Llama's or Qwen2's"))
+
+    def size(*names: str) -> int:
+        return math.prod(own.whole(f"parallelism.{name}", 1) for name in names)
+
+    rounds = "tokens.batch_accumulation_per_replica"
+    launch.devices = lambda: size("dp", "pp", "tp", "context_parallel_size", "expert_parallel_size")
+    set_dtype(launch, "model.dtype", "bf16")
+    derived = {
+        "global_batch_size": lambda: (
+            size("dp") * own.required("tokens.micro_batch_size") * own.whole(rounds, 1)
+        ),
+        "untie_embeddings_and_output_weights": lambda: (
+            not own.switch(f"{shape}tie_word_embeddings")
+        ),
+        "group_query_attention": lambda: bool(launch.given.whole("num_query_groups")),
+        "sequence_parallel": lambda: own.word("parallelism.tp_mode") == "reduce_scatter",
+        "recompute_granularity": lambda: (
+            "full" if own.switch("parallelism.recompute_layer") else None
+        ),
+    }
+    for name, read in derived.items():
+        launch.derive(name, read)
+    is_gpipe = size("pp") > 1 and own.word("parallelism.pp_engine", "afab") == "afab"
+    launch.imported.settle("schedules", lambda: ["gpipe" if is_gpipe else "1f1b"])
+    launch.imported.settle("training.framework", lambda: "megatron-2024")
+    launch.imported.assumed.append("Megatron's kernels and an even split; nanotron splits by FLOPs")
+    if own.switch(f"{shape}moe_config.enable_shared_expert"):
+        launch.default("n_shared_experts", 1)
+
+
+def _neox(launch: Launch) -> None:
+    own, imported = launch.own, launch.imported
+    kinds = own.word("attention_config")
+    if any(kind in kinds for kind in ("mamba", "rwkv", "gmlp", "amlp")):
+        imported.settle(
+            "model", lambda: _refuse(f"attention_config has other layers: {kinds[:40]}")
+        )
+
+    def width() -> int | None:
+        """A gated MLP has a third of the stated width in each matrix."""
+        stated, unit = own.whole("intermediate_size"), own.whole("mlp_multiple_of", 1)
+        factor = own.read("expansion_factor", values.number, 4)
+        size = stated or int(factor * own.required("hidden_size"))
+        size = 2 * size // 3 // 2 if "glu" in own.word("activation") else size
+        return size + -size % unit
+
+    def batch() -> int:
+        per_replica = own.required("train_micro_batch_size_per_gpu") * own.whole(
+            "gradient_accumulation_steps|gas", 1
+        )
+        return own.whole("train_batch_size") or per_replica * imported.replicas()
+
+    def dtype() -> str:
+        is_bf16 = own.switch("bf16.enabled") or own.word("fp16.type") == "bfloat16"
+        return own.word("precision") or (
+            "bf16" if is_bf16 else "fp16" if own.switch("fp16.enabled") else "fp32"
+        )
+
+    derived = {
+        "pipeline_model_parallel_size": lambda: max(1, own.whole("pipe_parallel_size", low=0)),
+        "ffn_hidden_size": width,
+        "swiglu": lambda: "glu" in own.word("activation"),
+        "position_embedding_type": lambda: (
+            "learned_absolute" if own.word("pos_emb", "learned") == "learned" else "rope"
+        ),
+        "normalization": lambda: "rmsnorm" if "rms" in own.word("norm") else "layernorm",
+        "bf16": lambda: dtype().startswith("bf"),
+        "fp16": lambda: dtype() == "fp16",
+        "use_flash_attn": lambda: "flash" in kinds,
+        "num_experts": lambda: own.whole("moe_num_experts", 1),
+    }
+    for name, read in derived.items():
+        launch.derive(name, read)
+    launch.late["training.global_batch"] = batch
+    launch.devices = lambda: (
+        own.whole("global_num_gpus") or own.required("num_gpus") * own.whole("num_nodes", 1)
+    )
+
+
+def _refuse(reason: str) -> None:
+    raise Undecided(reason)
+
+
+NEMO = Launcher(
+    "NeMo",
+    lambda own: (
+        _has(own, "trainer.", "model.")
+        and not _has(own, "model.model_config.")
+        and any(name.endswith(("model_parallel_size", "global_batch_size")) for name in own)
+    ),
+    sections=(
+        "data.",
+        "model.",
+        "model.config.",
+        "optim.config.",
+        "trainer.strategy.",
+        "trainer.strategy.ddp.",
+        "trainer.plugins.",
+    ),
+    names={
+        "seq_length": "data.seq_length|model.data.train_ds.max_seq_length|model.encoder_seq_length",
+        "add_bias_linear": "model.bias",
+        "add_qkv_bias": "model.qkv_bias",
+        "vocab_size": "model.override_vocab_size",
+        "recompute_granularity": "model.activations_checkpoint_granularity",
+        "recompute_method": "model.activations_checkpoint_method",
+        "recompute_num_layers": "model.activations_checkpoint_num_layers",
+        "tp_comm_overlap": "model.ub_tp_comm_overlap",
+        "use_flash_attn": "model.use_flash_attention",
+        "overlap_grad_reduce": "model.optim.overlap_grad_sync",
+        "overlap_param_gather": "model.optim.overlap_param_sync",
+        "fp8_param_gather": "model.fp8_params",
+        "lora_r": "peft.dim|model.peft.lora_tuning.adapter_dim",
+        "lora_target_modules": "peft.target_modules|model.peft.lora_tuning.target_modules",
+    },
+    adapt=_nemo,
+)
+BRIDGE = Launcher(
+    "Megatron-Bridge",
+    lambda own: (
+        "megatron.bridge" in "".join(own.get("_target_", ""))
+        or (
+            _has(own, "model.")
+            and own.keys()
+            & {"train.global_batch_size", "train.micro_batch_size", "train.train_iters"}
+        )
+    ),
+    sections=(
+        "dataset.",
+        "dist.",
+        "optimizer.",
+        "ddp.",
+        "model.",
+        "train.",
+        "mixed_precision.",
+        "comm_overlap.",
+    ),
+    names={
+        "seq_length": "model.seq_length|dataset.seq_length|dataset.sequence_length",
+        "precision": "mixed_precision",
+        "lora_r": "peft.dim",
+        "lora_target_modules": "peft.target_modules",
+    },
+    defaults="use_distributed_optimizer attention_backend=flash seq_length=2048 "
+    "micro_batch_size=1 global_batch_size=128 moe_token_dispatcher_type=alltoall moe_grouped_gemm",
+    adapt=_bridge,
+)
+NANOTRON = Launcher(
+    "nanotron",
+    lambda own: (
+        _has(own, "parallelism.") and (_has(own, "tokens.") or "parallelism.pp_engine" in own)
+    ),
+    sections=(),
+    names={
+        "num_layers": "model.model_config.num_hidden_layers",
+        "hidden_size": "model.model_config.hidden_size",
+        "ffn_hidden_size": "model.model_config.intermediate_size",
+        "num_attention_heads": "model.model_config.num_attention_heads",
+        "num_query_groups": "model.model_config.num_key_value_heads",
+        "vocab_size": "model.model_config.vocab_size",
+        "add_qkv_bias": "model.model_config.attention_bias",
+        "sliding_window": "model.model_config.sliding_window_size",
+        "num_experts": "model.model_config.moe_config.num_experts",
+        "moe_router_topk": "model.model_config.moe_config.top_k",
+        "moe_ffn_hidden_size": "model.model_config.moe_config.moe_intermediate_size",
+        "reset_attention_mask": "model.model_config._use_doc_masking",
+        "pipeline_model_parallel_size": "parallelism.pp",
+        "tensor_model_parallel_size": "parallelism.tp",
+        "context_parallel_size": "parallelism.context_parallel_size",
+        "expert_model_parallel_size": "parallelism.expert_parallel_size",
+        "use_distributed_optimizer": "optimizer.zero_stage",
+        "seq_length": "tokens.sequence_length",
+        "micro_batch_size": "tokens.micro_batch_size",
+    },
+    defaults="swiglu normalization=rmsnorm position_embedding_type=rope add_bias_linear=false "
+    "attention_backend=flash hidden_dropout=0 attention_dropout=0 overlap_grad_reduce "
+    "moe_token_dispatcher_type=alltoall moe_grouped_gemm",
+    adapt=_nanotron,
+)
+NEOX = Launcher(
+    "GPT-NeoX",
+    lambda own: own.keys() & {"pipe_parallel_size", "pos_emb", "no_weight_tying"},
+    names={
+        "tensor_model_parallel_size": "model_parallel_size",
+        "micro_batch_size": "train_micro_batch_size_per_gpu",
+        "untie_embeddings_and_output_weights": "no_weight_tying",
+        "num_key_value_heads": "num_kv_heads",
+        "add_bias_linear": "use_bias_in_attn_linear",
+        "zero_stage": "zero_optimization.stage",
+        "topk": "moe_top_k",
+        "sliding_window": "sliding_window_width",
+        "optimizer": "optimizer.type",
+    },
+    defaults="deepspeed zero_stage=0 hidden_dropout=0 attention_dropout=0",
+    adapt=_neox,
+)
+ARGUMENTS = Launcher(
+    "Megatron",
+    lambda own: (
+        sum(
+            name.endswith(
+                ("num_layers", "num_attention_heads", "seq_length", "model_parallel_size")
+            )
+            for name in own
+        )
+        > 2
+    ),
+    sections=(
+        "",
+        "args.",
+        "model_args.",
+        "language_model.",
+        "model_parallel.",
+        "model.",
+        "training.",
+    ),
+)

@@ -1,0 +1,81 @@
+"""A real run beside its prediction, in sentences."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pipesim.measured import crashed_rank
+from pipesim.report.findings import Findings
+from pipesim.sim.result import Result
+from pipesim.spec.job import Workload
+from pipesim.spec.measured import Measured
+from pipesim.units import GIB, format_bytes, format_seconds
+
+USUAL_SPREAD = (0.9, 1.1)  # for costs that were given, and so have no error bars
+
+
+def beside_prediction(findings: Findings) -> Iterator[str]:
+    if not (measured := findings.scenario.measured):
+        return
+    if measured.changed_since:
+        keys = ", ".join(dict.fromkeys(measured.changed_since))
+        yield f"The measured run had other values of {keys}, so it is not compared."
+        return
+    result, asked = findings.results[0], findings.scenario.jobs[0].work
+    if measured.out_of_memory and result.workload:
+        yield _crash(measured, result)
+    if result.workload and isinstance(asked, Workload):
+        yield from _disagreement(
+            result.workload.accelerator.context_gib - asked.accelerator.context_gib
+        )
+    if measured.step_time_s:
+        yield _pace(measured.step_time_s, result)
+    if measured.peak_memory_gib and result.workload:
+        is_whole = measured.memory_kind == "device"
+        predicted = max(
+            rank.device_bytes if is_whole else rank.peak_bytes for rank in result.memory
+        )
+        sizes = format_bytes(measured.peak_memory_gib * GIB), format_bytes(predicted)
+        yield f"Measured memory: {sizes[0]}{' allocated' * (not is_whole)}; predicted: {sizes[1]}."
+
+
+def _crash(measured: Measured, result: Result) -> str:
+    rank = crashed_rank(measured, result)
+    parts = sorted(result.memory[rank].peak_parts.items(), key=lambda part: -part[1])
+    (name, size), *others = (
+        (name.replace("optimizer", "optimizer state"), format_bytes(size))
+        for name, size in parts[:3]
+    )
+    is_named = measured.crash and measured.crash.rank == rank
+    where = f"on rank {rank}" if is_named else f"probably on rank {rank}, the fullest"
+    rest = " and ".join(f"{size} of {name}" for name, size in others)
+    largest = f"The largest part there is {name}, at {size}, beside {rest}"
+    return f"The run ran out of memory {where}. {largest}."
+
+
+def _disagreement(gib: float) -> Iterator[str]:
+    if gib > 0:
+        yield (
+            f"The prediction said that it fits, and the log is believed: at least {gib:.1f} GiB "
+            "is unexplained, and is added to every device here and in the advice."
+        )
+    elif gib < 0:
+        yield (
+            "The prediction said that it does not fit, but it ran, and the log is believed: "
+            f"{-gib:.1f} GiB is taken off every device here and in the advice."
+        )
+
+
+def _pace(measured_s: float, result: Result) -> str:
+    low_s, high_s = result.step_time_range_s or [f * result.step_time_s for f in USUAL_SPREAD]
+    both = f"Measured: {format_seconds(measured_s)} a step; predicted: {format_seconds(result.step_time_s)}"
+    if measured_s > high_s:
+        return (
+            f"{both}. The job is {measured_s / result.step_time_s - 1:.0%} slower than it should "
+            "be: look at data loading, a slow device or link, and what is not modelled."
+        )
+    if measured_s < low_s:
+        return (
+            f"{both}. The prediction is too slow: believe the log, and calibrate on it."
+        )
+    return f"{both}. The job is as fast as it should be, within the prediction's error."
