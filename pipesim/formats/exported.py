@@ -35,6 +35,7 @@ class Exported:
     environment: dict[str, str] = field(default_factory=dict)  # variables that the launch needs
     checked_against: str | None = None  # the framework and its version
     not_modelled: list[str] = field(default_factory=list)
+    changes: dict[str, list[str]] | None = None  # to a user's script: add, change and remove
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": EXPORT_VERSION, **asdict(self)}
@@ -74,6 +75,7 @@ def keys_of(job: Job) -> dict[str, Any]:
         "training.fused_loss": setup.fused_loss,
         "training.dropout": setup.dropout,
         "training.sync_optimizer": job.sync_optimizer,
+        "weights stored in FP8": work.stores_fp8_weights(job.framework),
         "pieces": job.shape.splits > 1 and ("balanced" if job.balanced_pieces else "equal"),
     }
 

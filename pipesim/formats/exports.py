@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from pkgutil import resolve_name
 
 from pipesim.errors import InputError, shown, suggest
@@ -16,23 +18,32 @@ FORMATS = {  # each writer is loaded when asked for, so that other commands star
     "megatron": "megatron.export:export_megatron",
     "mindformers": "mindformers.export:export_mindformers",
     "torchtitan": "torchtitan.export:export_torchtitan",
+    "torchtitan-config": "torchtitan.recipe_export:export_recipe",
     "chrome-trace": "chrome_trace:export_chrome_trace",
     "graphml": "graphml:export_graphml",
 }
-LAUNCH_FORMATS = ("megatron", "mindformers", "torchtitan")
+LAUNCH_FORMATS = ("megatron", "mindformers", "torchtitan", "torchtitan-config")
 
 
-def export(scenario: Scenario, to: str, label: str | None, csv_name: str) -> Exported:
+def export(
+    scenario: Scenario, to: str, label: str | None, csv_name: str, script: Path | None = None
+) -> Exported:
     """Without a label: of the schedules that the format can hold, the fastest that fits."""
     try:
         write = resolve_name(f"pipesim.formats.{FORMATS[values.choice(to, FORMATS)]}")
     except ValueError as error:
         raise InputError(str(error), key="--to") from None
+    if script and write.__name__ != "export_megatron":
+        raise InputError("goes only with --to megatron; remove it", key="--changes")
+    if script:
+        write = partial(
+            resolve_name("pipesim.formats.megatron_changes:export_changes"), script=script
+        )
     results = simulate_scenario(scenario if label is None else _only(scenario, label))
     refusals = []
     for result in sorted(results, key=lambda result: (result.fits is False, result.step_time_s)):
         try:
-            written = write(result, csv_name) if "torchtitan" in write.__module__ else write(result)
+            written = write(result, csv_name) if "torchtitan" in to.lower() else write(result)
         except InputError as refusal:
             refusals.append(refusal)
             continue

@@ -18,6 +18,7 @@ from pipesim.formats.mindformers.config import import_mindformers
 from pipesim.formats.profiler.traces import import_traces, is_trace
 from pipesim.formats.scenario_yaml import Changes
 from pipesim.formats.torchtitan.config import import_torchtitan
+from pipesim.formats.torchtitan.recipe import read_recipe
 from pipesim.spec.model import Model
 
 PASTED = Path("pasted")
@@ -36,6 +37,7 @@ _MINDFORMERS = re.compile(
 )
 _MEGATRON = re.compile(r"(?i)[-–—](num.layers|hidden.size|\w+.model.parallel.size|seq.length)\b")
 _LAUNCH = re.compile(r"\bmegatron +(sft|pt|rlhf)\b|actor_rollout_ref\.|--actor-num-")
+_RECIPE = re.compile(r"(?m)^(from|import) torchtitan")
 _SCENARIO = re.compile(r"(?im)^(cluster|costs) *:")
 _SCHEDULE = re.compile(r"[\s,]*+\(?\d++(?:[FBIW]\d|UNSHARD|RECV_)")
 
@@ -83,6 +85,10 @@ def _import(path: Path, text: str, changes: Changes, variables: Mapping[str, str
         raise InputError(f"is too large for a config, and is not a Megatron log; give {_KINDS}")
     if is_shell:
         return import_script(path, text, changes, variables)
+    if _RECIPE.search(text) and re.search(r"(?m)^def ", text):
+        imported = Imported(path, "a torchtitan recipe, which is a script", changes)
+        read_recipe(imported, text, variables.get("config"))
+        return imported
     untitled = _TITLE.sub(lambda title: "\n" * title[0].count("\n"), text)
     text = untitled if _AFTER_TITLE.match(untitled) else text
     if launched := import_settings(path, text, changes):

@@ -6,7 +6,22 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from pipesim.frameworks.framework import CP, EP, PP, RECOMPUTE, SCHEDULE, ZERO, Framework, Obstacle
+from pipesim.frameworks.framework import (
+    CP,
+    DISPATCHER,
+    EP,
+    EP_OVERLAP,
+    ETP,
+    MODULES,
+    PP,
+    RECOMPUTE,
+    SCHEDULE,
+    TP,
+    VOCAB_PARALLEL,
+    ZERO,
+    Framework,
+    Obstacle,
+)
 from pipesim.schedule.actions import looped_placement, v_placement
 from pipesim.schedule.shape import FrameworkFamily, Shape
 from pipesim.spec.document import Training
@@ -32,6 +47,7 @@ class Torch(Framework):
     empty_stages: bool = False
     picks_attention: bool = True
     varies_shapes: bool = False
+    lacks: tuple[str, ...] = (VOCAB_PARALLEL, EP_OVERLAP, MODULES)
 
     def zero_levels(self, ranks: int) -> tuple[int, ...]:
         """DDP or FSDP. In a pipeline FSDP keeps the weights gathered, at either level."""
@@ -72,9 +88,25 @@ class Torch(Framework):
         if sharers(work) % work.cp:
             problem = f"torchtitan always shards over the {work.cp} context devices; use a multiple"
             yield Obstacle("parallel.zero_group", problem, (CP,))
-        elif sharers(work) // work.cp % work.ep:
+        elif work.model.experts and sharers(work) * work.tp % (work.ep * work.expert_tp):
             problem = f"torchtitan takes ep = {work.ep} out of the replicas that shard; use zero 3"
-            yield Obstacle(ZERO, problem, (EP,))
+            yield Obstacle(ZERO, problem, (EP, ETP))
+        if work.model.experts and work.expert_tp not in (work.tp, 1 if work.ep > 1 else work.tp):
+            problem = "torchtitan splits experts tp ways, or with ep not at all; use tp or 1"
+            yield Obstacle(ETP, problem, (TP, EP))
+        if work.dispatcher not in ("alltoall", "deepep") or (
+            work.dispatcher == "deepep" and (work.expert_tp > 1 or work.ep == 1)
+        ):
+            problem = "torchtitan has alltoall, and deepep for whole experts under ep; use alltoall"
+            yield Obstacle(DISPATCHER, problem, (EP, ETP, TP))
+        if work.model.divisible_heads % work.tp:
+            yield Obstacle(TP, f"torchtitan needs a divisor of {work.model.divisible_heads} heads")
+        if work.seq_len % (work.tp * (2 * work.cp if work.cp > 1 else 1)):
+            problem = "torchtitan needs a multiple of tp, and with cp of tp × 2 × cp; change it"
+            yield Obstacle("training.seq_len", problem, (TP, CP))
+        if work.model.mtp_layers and ranks > 1:
+            problem = "torchtitan has no prediction layers in a pipeline; use 0, or pp 1"
+            yield Obstacle("model.mtp_layers", problem, (PP,))
         if not work.balance and recompute_period(job, work) is None:
             yield Obstacle(
                 RECOMPUTE,

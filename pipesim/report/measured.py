@@ -75,7 +75,5 @@ def _pace(measured_s: float, result: Result) -> str:
             "be: look at data loading, a slow device or link, and what is not modelled."
         )
     if measured_s < low_s:
-        return (
-            f"{both}. The prediction is too slow: believe the log, and calibrate on it."
-        )
+        return f"{both}. The prediction is too slow: believe the log, and calibrate on it."
     return f"{both}. The job is as fast as it should be, within the prediction's error."

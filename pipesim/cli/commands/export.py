@@ -15,7 +15,7 @@ from pipesim.cli.console import (
     deliver,
     warn,
 )
-from pipesim.files import claim, write_companion
+from pipesim.files import claim, note_input, write_companion
 from pipesim.formats.exports import FORMATS, export
 from pipesim.formats.scenario_yaml import load_scenario, parse_changes
 
@@ -23,12 +23,22 @@ FormatOption = Annotated[str, typer.Option("--to", metavar="FORMAT", help=", ".j
 ScheduleOption = Annotated[
     str | None, typer.Option(metavar="LABEL", help="Default: the fastest that the format can hold.")
 ]
+ScriptOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--changes",
+        metavar="FILE",
+        readable=False,
+        help="Print only what to edit in this Megatron script.",
+    ),
+]
 
 
 def command(
     scenario: ScenarioArgument,
     to: FormatOption,
     schedule: ScheduleOption = None,
+    script: ScriptOption = None,
     output: OutputOption = None,
     changes: SetOption = None,
     as_json: JsonOption = False,
@@ -39,10 +49,18 @@ def command(
     if output and to_file:
         csv_file = output.parent / f"{output.stem}.schedule.csv"
     loaded = load_scenario(scenario, parse_changes(changes or []))
+    if script:
+        note_input(script)
     claim(output)
-    exported = export(loaded, to, schedule, str(csv_file))
+    exported = export(loaded, to, schedule, str(csv_file), script)
     for warning in exported.warnings:
         warn(warning)
+    for sentence in exported.not_modelled:
+        warn(f"not modelled, so not written: {sentence}")
+    if variables := " ".join(f"{name}={value}" for name, value in exported.environment.items()):
+        print(f"launch with {variables} in the environment", file=sys.stderr)
+    if exported.checked_against:
+        print(f"checked against {exported.checked_against}", file=sys.stderr)
     text = exported.text
     if exported.schedule_csv and output and to_file:
         text += write_companion(csv_file, exported.schedule_csv, named_in=output)

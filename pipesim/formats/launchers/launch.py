@@ -17,8 +17,9 @@ from pipesim.formats.shell import unknown
 from pipesim.spec.section import preset_names
 
 Settings = dict[str, list[str]]  # the words of each setting, by its dotted name in lower case
+_MOST_LINKS = 3
 _SAME_SHAPE = re.compile(
-    r"^(meta|nvidia)|config|instruct|thinking|base|chat|hf$|bf16|fp8|2507|v0[.]?1$"
+    r"^(meta|nvidia)|config|instruct|thinking|base|chat|hf$|bf16|fp8|2507|_(pretrain|finetune|sft|peft|lora)\w*|v0[.]?1$"
 )
 
 
@@ -39,7 +40,7 @@ class Launch:
         self, launcher: Launcher, imported: Imported, own: Arguments, devices: Callable[[], int]
     ) -> None:
         self.imported, self.own, self.devices = imported, own, devices
-        self.given = Arguments({}, {})
+        self.given = Arguments({}, {}, own.dashes)
         for section in launcher.sections:
             for name in own.given:
                 if name.startswith(section) and "." not in (short := name.removeprefix(section)):
@@ -132,9 +133,22 @@ def flattened(value: Any, name: str = "") -> Settings:
             flat[path.lstrip(".")] = [unknown.without_reserved(str(node))]
 
     walk(value, name)
-    for key, (text,) in flat.items():
-        if "${" in text or text == "???":
-            target = text.strip("${}").lower()
-            found = flat.get(target) or flat.get(target.partition(".")[2])
-            flat[key] = found if found and "${" not in found[0] else [unknown.unset(target[:60])]
-    return flat
+    for _ in range(_MOST_LINKS):
+        flat = {key: [_followed(text, key, flat)] for key, (text,) in flat.items()}
+    return {
+        key: [unknown.unset(text.strip("${.}")[:60]) if "${" in text or text == "???" else text]
+        for key, (text,) in flat.items()
+    }
+
+
+def _followed(text: str, key: str, flat: Settings) -> str:
+    def target(link: re.Match[str]) -> str:
+        path = link[1].lower()
+        beside = key.rpartition(".")[0] + path
+        places = (beside,) if path.startswith(".") else (path, path.partition(".")[2])
+        found = next((flat[place][0] for place in places if place in flat), "${")
+        return link[0] if "${" in found else found[:200]
+
+    text = re.sub(r"\$\{([\w.]+)\}", target, text) if "${" in text and len(text) < 500 else text
+    product = re.fullmatch(r"\$\{multiply: *(\d{1,9}), *(\d{1,9})\}", text)
+    return str(int(product[1]) * int(product[2])) if product else text

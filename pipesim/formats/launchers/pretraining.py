@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 
 from pipesim.errors import InputError
 from pipesim.formats.imported import Undecided
@@ -19,7 +20,8 @@ def _from_model_class(launch: Launch, class_key: str) -> None:
     """Megatron Core's config classes, as NeMo and Megatron-Bridge print them."""
     given, own = launch.given, launch.own
     if "num_layers" not in given.given:
-        launch.own.given.setdefault("checkpoint", [own.word(class_key).rpartition(".")[2]])
+        named = next((own.given[key] for key in class_key.split("|") if key in own.given), [""])
+        own.given["checkpoint"] = [re.sub(r"^nemo\.[\w.]*\.", "", "".join(named[:1]))]
         launch.name_model("checkpoint")
         launch.imported.assumed.append("the base recipe changes none of the keys that are left out")
     tied = "share_embeddings_and_output_weights"
@@ -36,7 +38,11 @@ def _from_model_class(launch: Launch, class_key: str) -> None:
         "cpu_offloading_num_layers", lambda: None if given.switch("cpu_offloading") else 0
     )
     given.given["lora_r"] = given.given.get("lora_r", ["0"])
-    if _has(own.given, "peft.") or "lora" in own.word("model.peft.peft_scheme"):
+    schemes = (
+        own.given.get(key, [])
+        for key in ("model.peft.peft_scheme", "peft_scheme", "peft", "recipe")
+    )
+    if _has(own.given, "peft.") or re.search("[ld]ora|peft", str(list(schemes)).lower()):
         launch.derive("lora_r", lambda: given.whole("lora_r", low=0) or 32)
     else:
         launch.derive("lora_r", lambda: 0)
@@ -54,6 +60,14 @@ def _nemo(launch: Launch) -> None:
     launch.derive(
         "use_distributed_optimizer", lambda: "distributed" in own.word("model.optim.name") or None
     )
+    if given.given.get("recompute_num_layers") == ["0"]:  # a block of no layers
+        given.given["recompute_num_layers"] = given.given["activations_checkpoint_num_layers"] = [
+            "1"
+        ]
+        launch.derive(
+            "recompute_granularity",
+            lambda: "None" if given.word("recompute_granularity") == "full" else None,
+        )
     launch.derive("use_torch_fsdp2", lambda: given.switch("fsdp"))
     launch.derive("grad_reduce_in_bf16", lambda: own.word("model.optim.grad_sync_dtype") == "bf16")
     launch.derive("normalization", lambda: given.word("normalization", "layernorm"))
@@ -65,7 +79,7 @@ def _nemo(launch: Launch) -> None:
 
 def _bridge(launch: Launch) -> None:
     own = launch.own
-    _from_model_class(launch, "model.hf_model_id")
+    _from_model_class(launch, "model.hf_model_id|hf_path|recipe")
     if "mixed_precision.bf16" in own.given or "model.bf16" in own.given:
         launch.derive("bf16", lambda: own.switch("mixed_precision.bf16|model.bf16"))
         launch.derive("fp16", lambda: own.switch("mixed_precision.fp16|model.fp16"))

@@ -38,7 +38,7 @@ def launcher_of(words: Sequence[str]) -> tuple[Launcher, Arguments] | None:
         return SWIFT, flags
     if SLIME.recognises(flags.given):
         return SLIME, flags
-    overrides = Arguments({}, {})
+    overrides = Arguments({}, {}, dashes=False)
     for word in words:
         if match := _OVERRIDE.fullmatch(word):
             value = "None" if match[2] == "null" else match[2].strip("'\"")
@@ -46,6 +46,8 @@ def launcher_of(words: Sequence[str]) -> tuple[Launcher, Arguments] | None:
         elif "=" in word and (match := _OVERRIDE.fullmatch(unknown.plain(word))):
             overrides.put(match[1].lower(), [word], match[1])  # passed only under a condition
     overrides.put("command", [w for w in words if "megatron" in w.lower()][:1], "")
+    for name in flags.given.keys() & {"recipe", "peft_scheme", "peft", "hf_path"}:
+        overrides.borrow(name, flags, name)
     found = next((one for one in (VERL, BRIDGE, NEMO) if one.recognises(overrides.given)), None)
     return (found, overrides) if found else None
 
@@ -71,7 +73,7 @@ def import_settings(path: Path, text: str, changes: Changes) -> Imported | None:
         return None
     if not isinstance(value, dict) or value.keys() & {"model_type", "parallel_config", "cluster"}:
         return None
-    own = Arguments({}, {})
+    own = Arguments({}, {}, dashes=False)
     for name, words in flattened(value).items():
         own.put(name, words, name)
     launchers = (VERL, SWIFT, NANOTRON, NEOX, BRIDGE, NEMO, SLIME, ARGUMENTS)

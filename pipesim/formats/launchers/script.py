@@ -74,7 +74,8 @@ def _plain_flags(text: str) -> list[str] | None:
 def _is_launch(words: Sequence[str]) -> bool:
     is_printer = os.path.basename(words[0]) in _PRINTERS
     has_flags = len(_SIGNATURE & Arguments.of_words(words).given.keys()) > 1
-    return not is_printer and (has_flags or launcher_of(words) is not None)
+    is_conversion = list(words[:2]) == ["megatron", "export"]  # of ms-swift
+    return not (is_printer or is_conversion) and (has_flags or launcher_of(words) is not None)
 
 
 def _launch_words(script: Script) -> list[str]:

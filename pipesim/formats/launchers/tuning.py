@@ -103,7 +103,7 @@ def _verl(launch: Launch) -> None:
     is_loop = any(name.startswith("actor_rollout_ref.") for name in own.given)
     words = " ".join(f"{name} {' '.join(value)}" for name, value in own.given.items())
     if "megatron" not in words and "engine.pipeline_model" not in words:
-        problem = "runs verl's FSDP engine, which has no pipeline; write a scenario with pp: 1"
+        problem = "does not use verl's Megatron engine; for FSDP, write a scenario with pp: 1"
         raise InputError(f"{problem}, zero: 3 and framework: torch")
 
     def length() -> int:

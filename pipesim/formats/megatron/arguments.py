@@ -38,8 +38,13 @@ _WORDS_FOR_OFF = ("false", "none", "0")
 class Arguments:
     """Reading a value that the script leaves open raises Undecided."""
 
-    def __init__(self, given: dict[str, list[str]], spelled: dict[str, str] | None = None) -> None:
-        self.given = given
+    def __init__(
+        self,
+        given: dict[str, list[str]],
+        spelled: dict[str, str] | None = None,
+        dashes: bool = True,
+    ) -> None:
+        self.given, self.dashes = given, dashes
         self.is_log = spelled is None  # so it lists every argument, those left at defaults too
         self.consulted: set[str] = set()
         self.doubts: dict[str, str] = {}  # of flags that may or may not be passed
@@ -88,7 +93,8 @@ class Arguments:
     def flag(self, name: str) -> str:
         """The argument as its file spells it, for messages."""
         name = self._in_use(name)
-        return name if self.is_log else self._spelled.get(name, f"--{name.replace('_', '-')}")
+        usual = f"--{name.replace('_', '-')}" if self.dashes else name
+        return name if self.is_log else self._spelled.get(name, usual)
 
     def error(self, name: str, problem: str) -> InputError:
         return InputError(problem, key=self.flag(name))

@@ -184,7 +184,7 @@ class _Job:
 
     def _recompute(self) -> str | list[int]:
         given = self._arguments
-        granularity = given.word("recompute_granularity")
+        granularity = given.word("recompute_granularity").replace("none", "")
         if granularity not in ("", "full", "selective"):
             raise given.error("recompute_granularity", "is unknown; use full or selective")
         modules = selected_modules(given)

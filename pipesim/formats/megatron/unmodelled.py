@@ -44,6 +44,8 @@ _HARMLESS = re.compile(
     r"ckpt|timers|overlap_param_gather|overlap_p2p_comm$|recompute_(method|num)|dispatcher|"
     r"recompute_activations|expert_(tensor_)?parallel|capacity_factor|hierarchical_context|"
     r"cuda_graph_warmup|max_inflight_offloads|op_fuser|moe_(permute|router)_fusion|no_rope_fusion|"
+    r"^(?!no_)(bias_|apply_rope|rope_|layernorm_|.*masked_softmax|grad\w*_fusion|get_attention)|"
+    r"^sglang|^fsdp_|^vllm|output_layer_parallelism|overlap_p2p_communication|"
     r"megatron_fsdp_main_grads|overlap_cpu_optimizer|optimizer_for_cpu_offload"
 )
 
@@ -63,6 +65,9 @@ def unmodelled(arguments: Arguments) -> list[str]:
             notes.append(f"{arguments.flag(name)}{shown}: {effect}")
     notes += _combinations(arguments)
     unread = arguments.given.keys() - arguments.consulted - _EFFECTS.keys()
+    unread = {
+        name for name in unread if "".join(arguments.given[name] or "1").lower() not in _NO_EFFECT
+    }
     suspects = sorted(
         name for name in unread if _SUSPECT.search(name) and not _HARMLESS.search(name)
     )

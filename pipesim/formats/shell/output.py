@@ -24,6 +24,8 @@ def output_of(substitution: Node, words: Words) -> str:
     inner = substitution.named_children
     is_piped = len(inner) == 1 and inner[0].type == "pipeline"
     steps = inner[0].named_children if is_piped else list(_in_turn(inner))
+    if steps and steps[0].type == "variable_assignment" and source_of(steps[0]).startswith("IFS="):
+        words.assign("IFS", words.text(steps.pop(0).child_by_field_name("value")))
     if not steps or any(step.type != "command" for step in steps):
         return unknown.output_of(source_of(substitution).strip("$(` \n").partition(" ")[0])
     name, *arguments = words.of_command(steps[0]) or [""]

@@ -32,6 +32,7 @@ _READERS = ("read", "mapfile", "readarray", "getopts")
 _BUILTINS = {*_READERS, "exit", "return", "break", "continue", "eval", "source", ".", "shift"}
 _BUILTINS |= {"let", "cd", "set", "test", "true", "false", ":", "echo", "printf"}
 _ASSIGNMENT = re.compile(r"\w+=")
+_ONE_STRING = re.compile(r"-v [^%\\]*%s[^%\\]*")
 _WRITTEN = "#file "  # and its name: the variable that holds what the script wrote there
 
 
@@ -223,6 +224,12 @@ class Script:
             self._words.assign(unknown.ARGUMENTS, tuple(arguments[1:]))
         elif name == "set" and (sign := re.match(r"([-+])(\w*a|o allexport)", " ".join(arguments))):
             self._words.assign(EXPORTS_ALL, "1" * (sign[1] == "-"))
+        elif (
+            name == "printf"
+            and len(arguments) == 4
+            and _ONE_STRING.fullmatch(f"{arguments[0]} {arguments[2]}")
+        ):
+            self._words.assign(arguments[1], arguments[2].replace("%s", arguments[3]))
         elif name in _READERS or [name, *arguments[:1]] == ["printf", "-v"]:
             for variable in filter(str.isidentifier, arguments):
                 self._words.assign(variable, unknown.output_of(name))

@@ -104,9 +104,15 @@ class Words:
     def split(self, nodes: Iterable[Node]) -> list[str]:
         """The words of a command line or of an array."""
         words: list[str] = []
+        dangling_end = None
         for node in nodes:
             if node.type != "comment":
-                parts = self._expand(node, split=True).split(_BREAK)
+                text = self._expand(node, split=True)
+                # The parser ends a word at the `$` of `[0]*$A`.
+                if node.start_byte == dangling_end and (name := re.match(r"[A-Za-z_]\w*", text)):
+                    text = words.pop()[:-1] + self.scalar(name[0]) + text[name.end() :]
+                dangling_end = node.end_byte if source_of(node).endswith("$") else None
+                parts = text.split(_BREAK)
                 is_quoted = node.type in ("string", "raw_string") and "@" not in source_of(node)
                 words += parts if is_quoted else filter(None, parts)
         return words
@@ -178,7 +184,8 @@ class Words:
         if len(parts) == 2 and not parts[0].is_named:
             return self._prefixed(parts[0].type, self._parameter(parts[1]))
         value = self._parameter(parts[0])
-        text = value if isinstance(value, str) else _BREAK.join(value)
+        joint = self.variables.get("IFS", "")[:1] if source_of(parts[0]).endswith("[*]") else ""
+        text = value if isinstance(value, str) else (str(joint).strip() or _BREAK).join(value)
         return self._operate(source_of(parts[0]), text, parts[1:]) if parts[1:] else text
 
     def _parameter(self, node: Node) -> Value:

@@ -22,6 +22,7 @@ from pipesim.formats.torchtitan.layers import (
 )
 from pipesim.frameworks.torch import CLASSES, every_nth_layer
 from pipesim.schedule.catalog import FAMILIES
+from pipesim.spec import values
 from pipesim.spec.document import MAX_CHUNKS, MAX_RANKS
 
 _MAX_BYTES = 256 * 1024
@@ -43,7 +44,6 @@ _UNMODELLED = {
     "optimizer.early_step_in_backward": "an optimizer step inside the backward",
     "parallelism.disable_loss_parallel": "whole logits on every tensor-parallel device",
     "quantize.linear.float8.enable_fsdp_float8_all_gather": "weights gathered in FP8",
-    "compile.enable|training.compile": "the profile lies between eager and compiled kernels",
 }
 
 
@@ -88,6 +88,14 @@ class Config:
         imported.put("parallel.pp", self._ranks)
         read_rows(imported, degrees, DEGREES)
         imported.decide("cluster.devices", self._devices)
+        if degrees.whole("expert_parallel_degree", 1) > 1:
+            imported.put("parallel.etp", degrees.whole("expert_tensor_parallel_degree", 1))
+            is_deep = degrees.word("expert_parallel_comm_backend") == "deepep"
+            imported.put("parallel.dispatcher", "deepep" if is_deep else None)
+        imported.put(
+            "parallel.sequence_parallel",
+            degrees.read("enable_sequence_parallel", values.flag, None),
+        )
         imported.decide("parallel.zero", self._zero)
         imported.decide("parallel.zero_group", self._zero_group)
         imported.put_split(self._split)
@@ -96,6 +104,11 @@ class Config:
         imported.decide("training.micro_batch", self._micro_batch)
         imported.decide("training.global_batch", self._global_batch)
         imported.put("training.dtype", self._dtype())
+        imported.put("training.fp8_recipe", self._fp8_recipe())
+        reduced = self._file.word("training.mixed_precision_reduce")
+        imported.put("training.reduce_dtype", "bf16" if reduced == "bfloat16" else None)
+        imported.put("training.compile", self._file.flag("compile.enable|training.compile") or None)
+        imported.put("training.fused_loss", self._file.flag("loss.chunked") or None)
         imported.decide("training.recompute", self._recompute)
         imported.decide("schedules", lambda: [self._schedule()])
         self._list_unmodelled()
@@ -157,9 +170,19 @@ class Config:
 
     def _dtype(self) -> str:
         converters = self._file.word("model.converters")
-        if "float8" in converters or self._file.flag("float8.enable_float8_linear"):
+        if (
+            "float8" in converters
+            or ".mx" in converters
+            or self._file.flag("float8.enable_float8_linear")
+        ):
             return "fp8"
         return "fp32" if self._file.word("training.mixed_precision_param") == "float32" else "bf16"
+
+    def _fp8_recipe(self) -> str | None:
+        if ".mx" in self._file.word("model.converters"):
+            return "mxfp8"
+        is_named = self._file.word("quantize.linear.float8.recipe_name") == "tensorwise"
+        return "tensorwise" if is_named and self._dtype() == "fp8" else None
 
     def _split(self) -> tuple[int, ...]:
         imported, degrees = self._imported, self._degrees
@@ -238,9 +261,5 @@ class Config:
             notes.append("training.dtype bfloat16: weights and optimizer state without float32")
         if self._ranks > 1 and degrees.word("fsdp_reshard_after_forward") == "always":
             notes.append("fsdp_reshard_after_forward always: a gather for every micro-batch")
-        if degrees.word("expert_parallel_comm_backend", "standard") != "standard":
+        if degrees.word("expert_parallel_comm_backend", "standard") not in ("standard", "deepep"):
             notes.append("expert_parallel_comm_backend: the all-to-all is priced as NCCL's")
-        tensor = degrees.whole("tensor_parallel_degree", 1)
-        has_experts = degrees.whole("expert_parallel_degree", 1) > 1
-        if has_experts and degrees.whole("expert_tensor_parallel_degree", 1) != tensor:
-            notes.append("expert_tensor_parallel_degree: experts are split tp ways")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import tomllib
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
@@ -25,49 +26,73 @@ from pipesim.sim.result import Result
 from pipesim.spec.job import Job, Workload
 from pipesim.spec.model import Model
 
+CHECKED_AGAINST = "torchtitan 0.2.2"
 _END_WEIGHTS = sorted(product(range(5), repeat=2), key=lambda ends: ends != (1, 1))
 
 
 def export_torchtitan(result: Result, csv_name: str) -> Exported:
     job, work = result.job, launchable(result, "torch")
-    warnings, csv = (
-        ["async tensor parallelism needs [compile] enable = true"] * work.tp_overlap,
-        None,
-    )
-    pipeline: dict[str, Any] = {"pipeline_parallel_degree": job.shape.ranks}
+    parallelism, csv, warnings = parallelism_of(result, work, csv_name, "output")
     if job.shape.ranks > 1:
-        built_in = _class_of(job)
-        pipeline["pipeline_parallel_schedule"] = built_in or _class_with_placement(job)
-        if not built_in:
-            pipeline["pipeline_parallel_schedule_csv"], csv = csv_name, export_torch_csv(result)
-            warnings += torch_csv_warnings(result)
-        pipeline["pipeline_parallel_microbatch_size"] = work.micro_batch
-        pipeline |= _split(work.layers_per_stage, job.shape.chunks)
-    model: dict[str, Any] = _flavour(work.model)
+        parallelism["pipeline_parallel_microbatch_size"] = work.micro_batch
+    if work.ep > 1:
+        parallelism["expert_tensor_parallel_degree"] = work.expert_tp
+    if work.dispatcher == "deepep":
+        parallelism["expert_parallel_comm_backend"] = "deepep"
+    if work.tp_overlap and not work.compile:
+        warnings.append("async tensor parallelism needs training.compile: true")
+    model: dict[str, Any] = flavour_of(work.model)
     if not model:
         warnings.append("no torchtitan flavour is this model; name your own under [model]")
+    if work.dtype == "fp8":
+        kind = "mx" if work.fp8_recipe == "mxfp8" else "float8"
+        layers = ("linear", "grouped_mm")[: 1 + bool(work.model.experts)]
+        model["converters"] = [f"quantize.{layer}.{kind}" for layer in layers]
     batch = work.micro_batch * job.shape.microbatches
     sections: dict[str, dict[str, Any]] = {
-        "model": model | ({"converters": ["float8"]} if work.dtype == "fp8" else {}),
+        "model": model,
         "training": {
             "local_batch_size": batch if job.shape.ranks > 1 else work.micro_batch,
             "global_batch_size": batch * work.dp,
             "seq_len": work.seq_len,
             "mixed_precision_param": "float32" if work.dtype == "fp32" else "bfloat16",
         },
-        "parallelism": _degrees(job, work) | pipeline,
+        "parallelism": parallelism,
         "activation_checkpoint": _recompute(job, work),
     }
-    given = {"model": work.model} | ({"schedules": [{"rows": csv}]} if csv else {})
-    text = "\n".join(_section(*item) for item in sections.items())
-    exported = finished(
-        result, "torch", text, lambda to: Config(to, Keys(sections)).read(), **given
+    if work.compile:
+        sections["compile"] = {"enable": True}
+    if work.fp8_recipe == "tensorwise":
+        sections["quantize.linear.float8"] = {"recipe_name": "tensorwise"}
+    text = (
+        f"# For {CHECKED_AGAINST}. Versions from 0.3 on read no TOML: use --to torchtitan-config.\n"
     )
-    return replace(exported, warnings=warnings + exported.warnings, schedule_csv=csv)
+    text += "\n".join(_section(*item) for item in sections.items())
+    given = {"model": work.model} | ({"schedules": [{"rows": csv}]} if csv else {})
+    exported = finished(
+        result, "torch", text, lambda to: Config(to, Keys(tomllib.loads(text))).read(), **given
+    )
+    warnings += exported.warnings
+    return replace(exported, warnings=warnings, schedule_csv=csv, checked_against=CHECKED_AGAINST)
 
 
-def _flavour(model: Model) -> dict[str, Any]:
-    labels = {"name", "source"}
+def parallelism_of(
+    result: Result, work: Workload, csv_name: str, head: str
+) -> tuple[dict[str, Any], str | None, list[str]]:
+    """The keys that all versions share, the schedule file if there is one, and its warnings."""
+    job, csv = result.job, None
+    keys = _degrees(job, work) | {"pipeline_parallel_degree": job.shape.ranks}
+    if job.shape.ranks > 1:
+        built_in = _class_of(job)
+        keys["pipeline_parallel_schedule"] = built_in or _class_with_placement(job)
+        if not built_in:
+            keys["pipeline_parallel_schedule_csv"], csv = csv_name, export_torch_csv(result)
+        keys |= _split(work.layers_per_stage, job.shape.chunks, head)
+    return keys, csv, torch_csv_warnings(result) if csv else []
+
+
+def flavour_of(model: Model) -> dict[str, Any]:
+    labels = {"name", "source", "published_mtp_layers", "expert_groups", "top_groups"}
     for preset, (name, flavour) in FLAVOURS.items():
         if Model.parse(preset).model_dump(exclude=labels) == model.model_dump(exclude=labels):
             return {"name": name, "flavor": flavour}
@@ -92,7 +117,7 @@ def _class_with_placement(job: Job) -> str:
     return CLASSES["zb-v"]
 
 
-def _split(counts: tuple[int, ...], chunks: int) -> dict[str, Any]:
+def _split(counts: tuple[int, ...], chunks: int, head: str) -> dict[str, Any]:
     for first, last in _END_WEIGHTS if chunks <= 2 else ():
         with suppress(ValueError):
             if weighted_split(sum(counts), len(counts), first, last) == counts:
@@ -100,7 +125,7 @@ def _split(counts: tuple[int, ...], chunks: int) -> dict[str, Any]:
                     "pipeline_parallel_first_stage_less_layers": first,
                     "pipeline_parallel_last_stage_less_layers": last,
                 }
-    return {"module_fqns_per_model_part": module_names(counts)}
+    return {"module_fqns_per_model_part": module_names(counts, head)}
 
 
 def _degrees(job: Job, work: Workload) -> dict[str, Any]:
@@ -110,7 +135,6 @@ def _degrees(job: Job, work: Workload) -> dict[str, Any]:
         "data_parallel_shard_degree": shards,
         "fsdp_reshard_after_forward": "never" if work.zero in (1, 2) else "default",
         **written(DEGREES[: 3 + (work.ep > 1)], keys_of(job)),
-        **({"expert_tensor_parallel_degree": work.tp} if work.ep > 1 else {}),
     }
 
 

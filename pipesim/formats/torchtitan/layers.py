@@ -16,6 +16,7 @@ FLAVOURS = {
     "deepseek-v2-lite": ("deepseek_v3", "16B"),
     "deepseek-v2": ("deepseek_v3", "236B"),
     "deepseek-v3": ("deepseek_v3", "671B"),
+    **{f"gpt-oss-{size}": ("gpt_oss", size) for size in ("20b", "120b")},
 }
 SINGLE_STAGE = ("gpipe", "1f1b")
 
@@ -33,14 +34,14 @@ def weighted_split(layers: int, stages: int, first_less: int, last_less: int) ->
     return tuple(counts)
 
 
-def module_names(counts: Sequence[int]) -> list[list[str]]:
+def module_names(counts: Sequence[int], head: str) -> list[list[str]]:
     ends = accumulate(counts)
     parts = [
         [f"layers.{n}" for n in range(end - count, end)]
         for count, end in zip(counts, ends, strict=True)
     ]
     parts[0].insert(0, "tok_embeddings")
-    parts[-1] += ["norm", "output"]
+    parts[-1] += ["norm", head]
     return parts
 
 
