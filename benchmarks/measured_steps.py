@@ -1,4 +1,4 @@
-"""Predicted against measured step times on two MPI ranks, one thread each. Needs two idle cores.
+"""Predicted against measured step times on two processes, one thread each. Needs two idle cores.
 
 python benchmarks/measured_steps.py [--repeats 60] [--plot FILE.png]
 

@@ -3,7 +3,7 @@
 The names here and those of `pipesim.nn` are the public API. All other modules may change.
 """
 
-from pipesim.api import load, load_pretrained, plan, simulate, verify
+from pipesim.api import load, load_pretrained, plan, simulate, verify, verify_torch
 from pipesim.comparison import Comparison
 from pipesim.errors import ScenarioError
 from pipesim.spec.scenario import Scenario
@@ -17,4 +17,5 @@ __all__ = [
     "plan",
     "simulate",
     "verify",
+    "verify_torch",
 ]

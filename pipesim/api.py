@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
+from importlib.util import find_spec
 from os import PathLike
 from typing import TYPE_CHECKING, Any, get_args
 
 from pipesim.comparison import Comparison
-from pipesim.errors import suggest
+from pipesim.errors import ScenarioError, suggest
 from pipesim.formats.scenario_yaml import Changes, Source, load_scenario
 from pipesim.measured import simulate_believing
 from pipesim.resolve import simulate_scenario
@@ -16,6 +18,7 @@ from pipesim.spec.scenario import Scenario
 if TYPE_CHECKING:
     from pipesim.nn import Transformer
     from pipesim.search.plans import Plans
+    from pipesim.verification.torch_stages import TorchVerification
     from pipesim.verification.verify import Verification
 
 
@@ -63,6 +66,25 @@ def verify(scenario: Source) -> Verification:
     from pipesim.verification.verify import verify_results
 
     return verify_results(simulate_scenario(load_scenario(scenario)))
+
+
+def verify_torch(
+    stages: Sequence[Any],
+    loss_fn: Callable[[Any, Any], Any],
+    inputs: Any,
+    labels: Any,
+    microbatches: int = 4,
+    schedule: str | Mapping[str, Any] = "1f1b",
+) -> TorchVerification:
+    """Run PyTorch modules, in model order, under a schedule, and compare with the unsplit batch.
+
+    `loss_fn(output, labels)` is a mean. `schedule` is a name, or an entry of a scenario's list.
+    """
+    if not find_spec("torch"):
+        raise ScenarioError('PyTorch is not installed; pip install ".[torch]"')
+    from pipesim.verification import torch_stages
+
+    return torch_stages.verify_torch(stages, loss_fn, inputs, labels, microbatches, schedule)
 
 
 def simulate(scenario: Source, engine: Engine = "simpy") -> Comparison:

@@ -226,9 +226,7 @@ def torchtitan(folder: Path) -> None:
         right += (is_right := "trained" in output and found == expected)
         if not is_right:
             print("  differs:", changes, found[:1], expected[:1])
-    print(
-        f"torchtitan 0.2.2 trains {right} of {len(options)} with pipesim's order and parameters"
-    )
+    print(f"torchtitan 0.2.2 trains {right} of {len(options)} with pipesim's order and parameters")
 
 
 def recipes(folder: Path) -> None:

@@ -10,6 +10,7 @@ from statistics import median
 from pipesim.diff.boundaries import explain_boundaries, stage_ratios
 from pipesim.diff.factors import NO_CAUSE, explain_factor, group_by_ratio
 from pipesim.diff.findings import Diagnosis, Finding, Kind
+from pipesim.diff.kinds import explain_kinds
 from pipesim.diff.microbatches import explain_weights, open_microbatches
 from pipesim.diff.names import layer_of, stage_of
 from pipesim.diff.noise import outliers, vanishing_biases
@@ -72,6 +73,8 @@ class _Case:
         self._excuse_noise()
         self._claim_absent()
         self._claim_scaled()
+        right = [name for name, one in self.found.items() if self.tolerances[name].accepts(one)]
+        self._claim([explain_kinds(tuple(self.open), right, self.setting) if self.open else None])
         if parts:
             self._claim_weighted(parts)
         self._claim_tied_remainder()
@@ -132,7 +135,8 @@ class _Case:
             copies = {name: self.found[name] for name in self.tied}
             self._claim([explain_tied(self.pairing, copies, groups[0].ratio, self.loosest)])
         scaled = {name: ratio for name, ratio in self.ratios.items() if name in self.open}
-        self._claim(explain_factor(group, self.setting) for group in group_by_ratio(scaled))
+        for group in group_by_ratio(scaled):
+            self._claim([explain_factor(group, self.setting, len(group.names) == len(self.found))])
 
     def _tied_can_be_judged(self) -> bool:
         """One copy alone is suspect only if nothing else is wrong."""

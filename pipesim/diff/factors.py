@@ -8,6 +8,7 @@ from statistics import median
 from typing import NamedTuple
 
 from pipesim.diff.findings import Finding, Kind
+from pipesim.diff.names import is_expert, is_replicated
 from pipesim.diff.setting import Setting
 from pipesim.diff.tolerance import Ratio
 
@@ -38,9 +39,17 @@ def typical(ratios: list[Ratio]) -> Ratio:
     return Ratio(median(r.value for r in ratios), median(r.slack for r in ratios))
 
 
-def explain_factor(group: Group, setting: Setting | None) -> Finding:
-    """Where sizes coincide, every mistake that gives the factor is named, the commonest first."""
-    causes = list(_causes(group.ratio, setting))
+def explain_factor(group: Group, setting: Setting | None, is_all: bool = True) -> Finding:
+    """Where sizes coincide, every mistake that gives the factor is named, the commonest first.
+
+    A mistake of the whole step would reach every gradient, so it is no cause for one kind alone.
+    """
+    if not is_all and all(map(is_expert, group.names)):
+        causes = list(_of_experts(group.ratio, setting))
+    elif not is_all and all(map(is_replicated, group.names)):
+        causes = _matching(group.ratio, _of_group(setting.tp, "tensor") if setting else [])
+    else:
+        causes = list(_causes(group.ratio, setting))
     if causes:
         text = "; or ".join(cause for _, cause in causes)
         return Finding(group.names, group.ratio.value, causes[0][0], text)
@@ -49,8 +58,36 @@ def explain_factor(group: Group, setting: Setting | None) -> Finding:
     return Finding(group.names, group.ratio.value, "unknown", cause)
 
 
+def _matching(ratio: Ratio, sized: list[tuple[float, Kind, str]]) -> list[tuple[Kind, str]]:
+    return [(kind, text) for factor, kind, text in sized if factor != 1 and ratio.matches(factor)]
+
+
+def _of_experts(ratio: Ratio, setting: Setting | None) -> Iterator[tuple[Kind, str]]:
+    if setting is None:
+        yield "expert_factor", f"only the experts are scaled, by {ratio}; is that ep, or 1/ep?"
+        return
+    ep, replicas = setting.ep, setting.dp * setting.cp
+    own = replicas * setting.tp / (ep * setting.expert_tp)
+    short = f"the experts' gradients lack the division by the expert-parallel size {ep}"
+    sized: list[tuple[float, Kind, str]] = [
+        (ep, "expert_factor", f"{short}: each has the tokens of that many devices"),
+        (
+            1 / ep,
+            "expert_factor",
+            f"the experts have an extra division by the expert-parallel size {ep}",
+        ),
+        (replicas, "expert_factor", f"the experts were not divided by the {replicas} replicas"),
+    ]
+    if replicas / own != ep:
+        averaged = (
+            f"the experts were averaged over their {own:g} copies, not all {replicas} replicas"
+        )
+        sized.append((replicas / own, "expert_factor", averaged))
+    yield from _matching(ratio, sized + _of_group(setting.expert_tp, "tensor"))
+
+
 def _causes(ratio: Ratio, setting: Setting | None) -> Iterator[tuple[Kind, str]]:
-    sized = [(k, text) for factor, k, text in _by_size(setting) if ratio.matches(factor)]
+    sized = _matching(ratio, _by_size(setting))
     yield from sized
     if ratio.value <= 0:
         return
@@ -61,12 +98,25 @@ def _causes(ratio: Ratio, setting: Setting | None) -> Iterator[tuple[Kind, str]]
         yield "loss_scale", f"a loss scale of {scale:,} was left in"
     elif scale > 1 and is_likely and ratio.matches(1 / scale):
         yield "loss_scale", f"a loss scale of {scale:,} was removed twice"
-    if setting and setting.microbatch_tokens:
-        tokens = setting.microbatch_tokens * setting.microbatches * setting.dp
-        # Masks leave out some of the tokens, but seldom most.
-        is_count = ratio.matches(round(ratio.value)) and tokens / 4 < ratio.value < tokens
-        if ratio.matches(tokens) or (is_count and not sized and not ratio.matches(scale)):
-            yield "token_count", f"the loss was not divided by its {ratio} unmasked tokens"
+    if setting is None:
+        return
+    tokens = (setting.microbatch_tokens or 0) * setting.microbatches * setting.dp
+    # Masks leave out some of the tokens, but seldom most.
+    is_count = ratio.matches(round(ratio.value)) and tokens / 4 < ratio.value < tokens
+    if is_count and not sized and not ratio.matches(scale):
+        yield "token_count", f"the loss was not divided by its {ratio} unmasked tokens"
+    own, other = setting.microbatches, round(setting.microbatches / ratio.value)
+    if other > 1 and ratio.matches(own / other) and (setting.sequences or other) % other == 0:
+        both = "both runs sum their micro-batches without averaging"
+        yield "microbatch_count", f"{both}, {own:,} here and {other:,} in the reference"
+
+
+def _of_group(size: int, group: str) -> list[tuple[float, Kind, str]]:
+    ranks = f"the {size} {group}-parallel devices"
+    return [
+        (size, "group_factor", f"equal gradients were summed over {ranks}"),
+        (1 / size, "group_factor", f"parts were averaged over {ranks}, not summed"),
+    ]
 
 
 def _by_size(setting: Setting | None) -> list[tuple[float, Kind, str]]:
@@ -86,8 +136,14 @@ def _by_size(setting: Setting | None) -> list[tuple[float, Kind, str]]:
     if count > 1 and dp > 1:
         causes.append((count * dp, "microbatches_summed", f"{summed}, and {undivided}"))
         causes.append((1 / (count * dp), "microbatches_divided_twice", f"{twice}, and {extra}"))
-    for size, group in ((setting.tp, "tensor"), (setting.cp, "context")):
-        ranks = f"the {size} {group}-parallel devices"
-        causes.append((size, "group_factor", f"equal gradients were summed over {ranks}"))
-        causes.append((1 / size, "group_factor", f"parts were averaged over {ranks}, not summed"))
-    return [cause for cause in causes if cause[0] != 1]
+    if tokens := setting.microbatch_tokens:
+        spans = {
+            tokens: "a micro-batch",
+            tokens * count: "a replica",
+            tokens * count * dp: "the batch",
+        }
+        for size, span in spans.items():
+            counted = f"the {size:,} tokens of {span}"
+            causes.append((size, "token_count", f"the loss was not divided by {counted}"))
+            causes.append((1 / size, "token_count", f"the loss was divided twice by {counted}"))
+    return causes + _of_group(setting.tp, "tensor") + _of_group(setting.cp, "context")

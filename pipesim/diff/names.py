@@ -20,6 +20,23 @@ _HEAD = re.compile(r"(?:^|[._/])(?:head|output|embed_out|unembed)|_for_head", re
 _INPUT = re.compile(r"embed|(?:^|[./])w[tp]e(?:[./]|$)", re.I)
 _NOT_TOKENS = re.compile(r"pos|wpe|norm|bias|type", re.I)
 _FINAL = re.compile(r"norm|ln_f|final", re.I)
+_ROUTER = re.compile(r"router|(?:mlp|moe|feed_forward|ffn)\.gate\.(?:wg\.)?(?:weight|bias)", re.I)
+_EXPERT = re.compile(r"(?<!shared_)expert", re.I)
+_NORM = re.compile(r"norm|(?:^|[./])ln_?\w?(?:[./]|$)|gamma|beta", re.I)
+
+
+def is_router(name: str) -> bool:
+    return bool(_ROUTER.search(name))
+
+
+def is_expert(name: str) -> bool:
+    """A routed one."""
+    return bool(_EXPERT.search(name)) and not is_router(name)
+
+
+def is_replicated(name: str) -> bool:
+    """Whether tensor parallelism leaves it whole, with a part of its gradient on each device."""
+    return bool(_NORM.search(name)) or is_router(name) or name.endswith("bias")
 
 
 def unwrapped(name: str) -> str:

@@ -17,6 +17,9 @@ class Setting:
     dp: int = 1
     tp: int = 1
     cp: int = 1
+    ep: int = 1
+    expert_tp: int = 1
+    sequences: int | None = None  # of the global batch
     microbatch_tokens: int | None = None
     dtype: str | None = None
     tied: bool | None = None
@@ -34,6 +37,9 @@ def setting_of(scenario: Scenario, layers: int) -> Setting:
         dp=work.dp,
         tp=work.tp,
         cp=work.cp,
+        ep=work.ep,
+        expert_tp=work.expert_tp,
+        sequences=job.shape.microbatches * work.micro_batch * work.dp,
         microbatch_tokens=work.seq_len * work.micro_batch,
         dtype=SCENARIO_DTYPES[work.dtype],
         tied=work.model.tied_embeddings,

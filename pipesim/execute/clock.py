@@ -12,7 +12,7 @@ from typing import NamedTuple
 from pipesim import nn
 from pipesim.graph.tasks import Task
 from pipesim.runtime.processes.launch import run_processes
-from pipesim.runtime.processes.watched import Span, WatchedTransport
+from pipesim.runtime.processes.mailbox import MailboxTransport, Span
 from pipesim.verification.twin import Twin
 
 WARM_UP_ROUNDS = 1
@@ -52,7 +52,7 @@ def time_steps(twins: Sequence[Twin], repeats: int, timeout_s: float) -> list[li
 
 
 def _run_rounds(
-    twins: Sequence[Twin], repeats: int, transport: WatchedTransport
+    twins: Sequence[Twin], repeats: int, transport: MailboxTransport
 ) -> list[list[_RankStep]]:
     keep_weights = partial(nn.SGD, learning_rate=0.0)  # every repeat does the same arithmetic
     steps = [twin.step(keep_weights, transport=transport) for twin in twins]

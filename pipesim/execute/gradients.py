@@ -1,4 +1,4 @@
-"""Runs twins on one MPI process per device, and compares them with the same run in one process."""
+"""Runs twins on one process per device, and compares them with the same run in one process."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from functools import partial
 from pipesim.errors import ScenarioError
 from pipesim.runtime.execution import Execution
 from pipesim.runtime.processes.launch import TIMEOUT_S, run_processes
-from pipesim.runtime.processes.watched import WatchedTransport
+from pipesim.runtime.processes.mailbox import MailboxTransport
 from pipesim.verification import checks
 from pipesim.verification.twin import Twin
 
@@ -48,7 +48,7 @@ def check_processes(
     return tuple(_check(*twin, parts) for twin, parts in zip(twins, by_twin, strict=True))
 
 
-def _execute_all(twins: Sequence[Twin], transport: WatchedTransport) -> list[Execution]:
+def _execute_all(twins: Sequence[Twin], transport: MailboxTransport) -> list[Execution]:
     executions = []
     for twin in twins:
         executions.append(checks.execute(twin, transport=transport))

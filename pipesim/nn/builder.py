@@ -11,7 +11,8 @@ from pipesim.runtime.blocks import Block, Cast, Chain, Leaf, Recompute
 from pipesim.runtime.devices import Device
 from pipesim.runtime.lockstep import Group
 from pipesim.runtime.precision import Array
-from pipesim.runtime.weights import Sharding, Weight, WeightSpec
+from pipesim.runtime.site import Site
+from pipesim.runtime.weights import Home, Sharding, Weight, WeightSpec
 
 Cell = Any  # cells know their builder, and it knows only their `build` and their settings
 
@@ -21,8 +22,10 @@ class Builder:
 
     group = Group()  # for tensor parallelism
     in_split_region = False
+    home: Home = None  # of the weights that it meets
 
     def __init__(self, dropouts: Iterable[Cell] = ()) -> None:
+        self.site = Site()
         self.dropouts = list(dropouts)  # each use so far, from the start of the network
         self.copies: list[tuple[Cell, Cell]] = []  # each layer, and the copy that computes
 
@@ -34,7 +37,7 @@ class Builder:
         dtype = layer.compute_dtype or parameter.dtype
         spec = WeightSpec(parameter.name, parameter.shape, parameter.dtype, dtype, dtype)
         weight = Weight(spec, Device(), 1, Sharding())
-        weight.store(parameter.data.asnumpy())
+        weight.store(parameter.array)
         return weight
 
     def block(self, cell: Cell) -> Block:
@@ -52,10 +55,22 @@ class Builder:
                 blocks.append(self.block(cell))
         return Chain(*blocks)
 
+    def after(self, dropouts: int) -> Self:
+        """The builder for a cell that follows this many uses of dropout."""
+        later = copy.copy(self)
+        later.dropouts = [None] * dropouts
+        return later
+
     def split(self) -> Self:
         """The builder for layers that each see a part of the width."""
         inside = copy.copy(self)
         inside.in_split_region = True
+        return inside
+
+    def split_at(self, home: Home) -> Self:
+        """Likewise, for weights that another set of devices than the stage's shares out."""
+        inside = self.split()
+        inside.home, inside.group = home, self.site.groups_of(home).tensor
         return inside
 
     def leaf(self, layer: Cell) -> Block:

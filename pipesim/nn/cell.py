@@ -3,30 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from textwrap import indent
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pipesim.errors import shown
+from pipesim.errors import InputError, shown
 from pipesim.nn.builder import Builder
-from pipesim.nn.parameter import UNNAMED, Parameter, dotted
-from pipesim.nn.tensor import as_tensor
-from pipesim.nn.tracing import HOW_TO_ADD_A_LAYER, Trace, cells_called_by
+from pipesim.nn.parameter import UNNAMED, Parameter, ParameterTuple, dotted
+from pipesim.nn.tape.recording import cast_for, inside
+from pipesim.nn.tensor import RECORDING, Tensor, as_tensor
 from pipesim.runtime.blocks import Block
 from pipesim.runtime.lockstep import run_alone
 from pipesim.runtime.precision import Array, Dtype, float_dtype
 
+NO_SHARDING_SEARCH = (
+    "needs a search for operators' sharding; use TensorParallel or Transformer(tp=)"
+)
+
 
 class Cell:
-    """A layer defines `forward`, `backward_input` and, if it has parameters, `backward_weight`.
+    """A cell defines `construct`, with `ops` and other cells. Or it brings its own backward: it
+    then defines `forward`, `backward_input` and, if it has parameters, `backward_weight`.
 
-    Every device runs its own shallow copy of the layer, in which `self.weight.data` is that
+    Every device runs its own shallow copy of such a layer, in which `self.weight.data` is that
     device's array. These methods must not change their arguments or keep anything on `self`.
     """
 
     auto_prefix = True
+    has_script = False  # a `construct` that is differentiated by recording it
+    feature_axis: int | None = None  # of its output, if the layer settles that
     elementwise = False  # so it can stand inside `TensorParallel`
     is_loss = False  # so its forward also takes the labels
     tp = 1
@@ -43,8 +51,10 @@ class Cell:
 
     def __init_subclass__(cls) -> None:
         """A class that brings only a `construct` is trained as that says, not as its base is."""
-        if "construct" in vars(cls) and not {"forward", "build", "chain"} & set(vars(cls)):
-            cls.chain, cls.build = _calls_of_construct, Cell.build  # type: ignore[method-assign]
+        if {"forward", "build", "chain"} & set(vars(cls)):
+            cls.has_script = False
+        elif "construct" in vars(cls):
+            cls.has_script = True
 
     def forward(self, x: Any, /, *labels: Any) -> tuple[Any, Any]:
         """The output, and the arrays to save for `backward_input`."""
@@ -59,18 +69,39 @@ class Cell:
         raise self._incomplete("backward_weight")
 
     def _incomplete(self, method: str) -> NotImplementedError:
-        return NotImplementedError(f"{type(self).__name__} has no {method}; {HOW_TO_ADD_A_LAYER}")
+        return NotImplementedError(
+            f"{type(self).__name__} has no {method}; a cell defines construct, or else forward, "
+            "backward_input and backward_weight"
+        )
 
     def construct(self, *inputs: Any) -> Any:
         """The output on one device."""
         check_inputs(self, len(inputs))
-        x, *labels = (np.asarray(given) for given in inputs)
-        return as_tensor(run_alone(Builder().block(self).forward(x, tuple(labels)))[0])
+        if (links := self.chain()) is not None and RECORDING.get():
+            return reduce(
+                lambda x, link: link(x, *inputs[1:] * bool(loss_of(link))), links, inputs[0]
+            )
+        if recording := RECORDING.get():
+            check_uncut(self, recording.label, recording.staged)
+            y = recording.call(self, inputs)
+        else:
+            x, *labels = (np.asarray(given) for given in inputs)
+            y = as_tensor(run_alone(Builder().block(self).forward(x, tuple(labels)))[0])
+        if isinstance(y, Tensor):
+            y.feature_axis = last_of(self).feature_axis
+        return y
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
-        if inputs and isinstance(inputs[0], Trace):
-            return inputs[0].through(self, (*inputs[1:], *named.values()))
-        return self.construct(*inputs, **named)
+        if not (self.has_script or RECORDING.get()):
+            return self.construct(*inputs, **named)
+        with inside(self):
+            inputs, named = cast_for(self, (inputs, named)) if self.has_script else (inputs, named)
+            return self.construct(*inputs, **named)
+
+    @property
+    def is_scripted(self) -> bool:
+        """Whether it, or a cell in it, has to be recorded to be differentiated."""
+        return any(cell.has_script for _, cell in self.cells_and_names())
 
     def chain(self) -> Sequence[Cell] | None:
         """The cells that this one merely runs in turn, between which a pipeline may be cut."""
@@ -78,6 +109,8 @@ class Cell:
 
     def build(self, builder: Builder) -> Block:
         """How one device computes this cell."""
+        if self.has_script:
+            raise TypeError(f"{type(self).__name__} has a construct, so it cannot stand in a layer")
         links = self.chain()
         return builder.leaf(self) if links is None else builder.chain(*links)
 
@@ -117,6 +150,19 @@ class Cell:
         """Changes nothing: any cell can be differentiated."""
         return self
 
+    def add_flags(self, **flags: object) -> Self:
+        """They steer MindSpore's compiler, so here they are only set as attributes."""
+        vars(self).update(flags)
+        return self
+
+    def add_flags_recursive(self, **flags: object) -> Self:
+        for _, cell in self.cells_and_names():
+            cell.add_flags(**flags)
+        return self
+
+    def shard(self, *_: object, **__: object) -> NoReturn:
+        raise InputError(NO_SHARDING_SEARCH, key="shard")
+
     def __repr__(self) -> str:
         lines = [
             f"({name}): {value!r}"
@@ -127,7 +173,11 @@ class Cell:
         return f"{type(self).__name__}({inside})"
 
     def __setattr__(self, name: str, value: object) -> None:
-        if isinstance(value, Parameter):
+        if isinstance(value, ParameterTuple):
+            for number, each in enumerate(value):
+                if each.name == UNNAMED:
+                    setattr(self, f"{name}_{number}", each)
+        elif isinstance(value, Parameter):
             self._adopt({value: dotted(self._path, name) if value.name == UNNAMED else value.name})
         elif isinstance(value, Cell) and (self.auto_prefix or self._path):
             cells, names = _walk(value, dotted(self._path, name))
@@ -193,18 +243,28 @@ def require_cell(value: object, name: str) -> Cell:
     return value
 
 
+def last_of(network: Cell) -> Cell:
+    while not network.has_script and (links := network.chain()):
+        network = links[-1]
+    return network
+
+
 def loss_of(network: Cell) -> Cell | None:
     """The loss in which the network ends, if it does."""
-    while links := network.chain():
-        network = links[-1]
-    return network if network.is_loss else None
+    return last if (last := last_of(network)).is_loss else None
 
 
 def check_inputs(network: Cell, count: int) -> None:
-    if count == 0 or (count > 1 and loss_of(network) is None):
+    if count == 0 or (count > 1 and not (loss_of(network) or network.is_scripted)):
         name = type(network).__name__
         raise TypeError(f"{name} takes one input, and labels if it ends in a loss; got {count}")
 
 
-def _calls_of_construct(self: Cell) -> Sequence[Cell]:
-    return cells_called_by(self.construct)
+def check_uncut(cell: Cell, label: int, staged: bool) -> None:
+    for path, inner in cell.cells_and_names() if staged else ():
+        if inner.pipeline_stage not in (None, label):
+            raise InputError(
+                f"{path} is on stage {inner.pipeline_stage}, but its {type(cell).__name__} is "
+                f"on stage {label} and cannot be cut; place that as a whole",
+                key="pipeline_stage",
+            )

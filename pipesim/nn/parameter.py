@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import zlib
 from collections.abc import Callable
@@ -12,13 +13,14 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from pipesim.nn import checks
-from pipesim.nn.tensor import Tensor
+from pipesim.nn.tensor import RECORDING, Operand, Tensor
 from pipesim.runtime.devices import Region, whole
 from pipesim.runtime.precision import Array, float_dtype, is_float, wide_dtype
 
 Initializer = Callable[[np.random.Generator, tuple[int, ...]], ArrayLike]
 Init = ArrayLike | Initializer | str
 UNNAMED = "Parameter"
+_DRAWS = itertools.count()
 
 
 def normal(deviation: float) -> Initializer:
@@ -54,7 +56,8 @@ _NAMED: dict[str, Callable[[tuple[int, ...]], Initializer]] = {
 _SPELLINGS = {name.replace("_", ""): name for name in _NAMED} | {"zero": "zeros", "one": "ones"}
 
 
-class Parameter:
+@Tensor.register
+class Parameter(Operand):
     """`default_input` is an array or, with `shape`, a number, an initializer or the name of one.
 
     An initializer draws the whole tensor from a generator seeded by `seed` and the name, so the
@@ -96,7 +99,8 @@ class Parameter:
         own_dtype = given.dtype if is_float(given.dtype) else np.float32
         self.shape = given.shape if shape is None else tuple(shape)
         self.dtype = float_dtype(dtype or own_dtype)
-        self.set_data(given)
+        value = self._fitting(given).astype(wide_dtype(self.dtype))
+        self.read_from(lambda: value)
 
     def _read(self) -> ArrayLike:
         if self._source:
@@ -121,11 +125,15 @@ class Parameter:
 
     @property
     def data(self) -> Tensor:
-        """The value, for reading only."""
+        """The value, for reading only. In a `construct`, its gradient is kept."""
+        return recording.read(self) if (recording := RECORDING.get()) else self.array.view(Tensor)
+
+    @property
+    def array(self) -> Array:
         if self._value is None:
             self._value = self.peek().astype(self.dtype, copy=False).view()
             self._value.flags.writeable = False
-        return self._value.view(Tensor)
+        return self._value
 
     def peek(self) -> Array:
         """The value in at least float32, for reading only. Unlike `data`, it is not kept."""
@@ -135,9 +143,25 @@ class Parameter:
 
     def asnumpy(self) -> Array:
         """A copy of the whole tensor, wherever its shards are."""
-        return np.array(self.data)
+        return np.array(self.array)
 
-    def set_data(self, data: ArrayLike) -> Parameter:
+    def init_data(self, *_: object, **__: object) -> Parameter:
+        """Changes nothing, since the value is made when it is first read."""
+        return self
+
+    def clone(self, init: Init = "same") -> Parameter:
+        is_same = isinstance(init, str) and init == "same"
+        given = self.asnumpy() if is_same else init
+        return Parameter(given, self.name, self.requires_grad, shape=self.shape, dtype=self.dtype)
+
+    def set_data(self, data: ArrayLike, slice_shape: bool = False) -> Parameter:
+        """With `slice_shape`, the shape may change too."""
+        if RECORDING.get() and self.requires_grad:
+            raise ValueError(f"{self.name} is trained, so a construct cannot assign to it")
+        data = data.asnumpy() if isinstance(data, Operand) else data
+        if slice_shape or np.isscalar(data):
+            data = data if slice_shape else np.full(self.shape, data)
+            self.shape = np.shape(data)
         value = self._fitting(np.asarray(data)).astype(wide_dtype(self.dtype))
         self.read_from(lambda: value)
         return self
@@ -158,13 +182,33 @@ class Parameter:
         return vars(self) | {"_value": None, "_source": source}
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
-        return np.array(self.data, dtype=dtype)
+        if RECORDING.get() and self.requires_grad:
+            raise TypeError(f"numpy would drop the gradient of {self.name}; use pipesim.nn.ops")
+        return np.array(self.array, dtype=dtype)
+
+    def __bool__(self) -> bool:
+        """As in `if self.bias`. An untrained number has its own truth."""
+        return self.requires_grad or self.shape != () or bool(self.array)
 
     def __float__(self) -> float:
-        return float(self.data.item())
+        return float(self.array.item())
 
     def __repr__(self) -> str:
         return f"Parameter(name={self.name}, shape={self.shape}, dtype={self.dtype})"
+
+
+class ParameterTuple(tuple[Parameter, ...]):
+    def clone(self, prefix: str, init: Init = "same") -> ParameterTuple:
+        clones = ParameterTuple(parameter.clone(init) for parameter in self)
+        for clone in clones:
+            clone.name = dotted(prefix, clone.name)
+        return clones
+
+
+def initializer(init: Init, shape: int | tuple[int, ...], dtype: DTypeLike = np.float32) -> Tensor:
+    """A Tensor to make a Parameter from. The nth call in a process always draws the same."""
+    sizes = tuple(np.atleast_1d(shape).tolist())
+    return Tensor(Parameter(init, shape=sizes, dtype=dtype, seed=next(_DRAWS)).array)
 
 
 def _initializer(init: Init, shape: tuple[int, ...]) -> Initializer | None:

@@ -68,7 +68,8 @@ def _disagreement(gib: float) -> Iterator[str]:
 
 def _pace(measured_s: float, result: Result) -> str:
     low_s, high_s = result.step_time_range_s or [f * result.step_time_s for f in USUAL_SPREAD]
-    both = f"Measured: {format_seconds(measured_s)} a step; predicted: {format_seconds(result.step_time_s)}"
+    measured, predicted = map(format_seconds, (measured_s, result.step_time_s))
+    both = f"Measured: {measured} a step; predicted: {predicted}"
     if measured_s > high_s:
         return (
             f"{both}. The job is {measured_s / result.step_time_s - 1:.0%} slower than it should "

@@ -184,6 +184,8 @@ def gradients(findings: Findings) -> Iterator[str]:
             f"Every schedule gives the gradients of the unsplit batch, {closeness}. "
             "This ran on a scaled-down twin, not on the real model."
         )
+        if left := dict.fromkeys(n for one in findings.verifications for n in one.not_executed):
+            yield f"The twin did not execute: {'; '.join(left)}."
     pairs = zip(findings.results, findings.verifications, strict=False)
     if cut := [result for result, verification in pairs if verification.cut]:
         yield f"Only the first micro-batches of {_listing(cut)} were verified; see pipesim verify."

@@ -16,7 +16,13 @@ from pipesim.runtime.precision import Array, Dtype, is_float
 from pipesim.runtime.weights import Weight
 
 Labels = tuple[Array, ...]  # the inputs after the first, which only a loss reads
-Pending = tuple["Leaf", Any]  # a layer, and what it keeps for its weight gradient
+
+
+class Trained(Protocol):
+    def add_weight_gradients(self, arrays: Any, /) -> None: ...
+
+
+Pending = tuple[Trained, Any]  # a layer, and what it keeps for its weight gradient
 
 
 class Layer(Protocol):
@@ -92,6 +98,8 @@ class Chain:
 
     async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
         for block in reversed(self.blocks):
+            if dy is None:  # as for token ids
+                break
             dy = await block.backward(saved.pop(), dy, pending)
         return dy
 
@@ -113,6 +121,18 @@ class Branches:
     async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
         branches = zip(self.blocks, saved, dy, strict=True)
         return _total([await block.backward(kept, d, pending) for block, kept, d in branches])
+
+
+class Each(Branches):
+    """Gives each branch its own element of the input."""
+
+    async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
+        results = [await b.forward(one, labels) for b, one in zip(self.blocks, x, strict=True)]
+        return [y for y, _ in results], [kept for _, kept in results]
+
+    async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
+        branches = zip(self.blocks, saved, dy, strict=True)
+        return [await block.backward(kept, d, pending) for block, kept, d in branches]
 
 
 class Sum(Branches):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
+from pipesim.errors import InputError
 from pipesim.runtime.precision import Array
 
 Region = tuple[slice, ...]  # one slice per axis, each with its start and stop
@@ -37,6 +39,62 @@ class Grid(NamedTuple):
     def devices(self) -> tuple[Device, ...]:
         """In the order of MindSpore's `global_rank`: the pipeline is the outermost axis."""
         return tuple(Device(*position) for position in product(*map(range, self)))
+
+    def number_of(self, device: Device) -> int:
+        return (device.rank * self.dp + device.replica) * self.tp + device.tensor
+
+
+class Numbering(NamedTuple):
+    """The devices of a rank as replicas × slots × `tp` shards. Each slot has other experts."""
+
+    grid: Grid
+    replicas: int
+    slots: int
+    tp: int
+
+    def of(self, device: Device) -> tuple[int, int, int]:
+        rest, tensor = divmod(device.replica * self.grid.tp + device.tensor, self.tp)
+        return (*divmod(rest, self.slots), tensor)
+
+    def at(self, peer: Device, replica: int, slot: int, tensor: int) -> Device:
+        """The device of the peer's rank that has these numbers."""
+        number = (replica * self.slots + slot) * self.tp + tensor
+        return Device(peer.rank, *divmod(number, self.grid.tp))
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """How a model uses its grid beyond pipeline, data and tensor parallelism."""
+
+    cp: int = 1  # this many consecutive replicas share the tokens of the same rows
+    trades_heads: bool = False  # they exchange heads for tokens, and do not gather keys
+    ep: int = 1
+    etp: int | None = None  # default: tp
+    vocabulary: bool = False  # all ranks share the embedding and the head
+    pieces: tuple[int, ...] = ()  # the relative lengths of a sequence's pieces; default: equal
+
+    @property
+    def dispatches(self) -> bool:
+        """Whether tokens travel to their experts."""
+        return self.ep > 1 or self.etp is not None
+
+    def least_replicas(self, tp: int) -> int:
+        """What a grid's `dp` must be a multiple of."""
+        return math.lcm(self.cp * tp, self.ep * (self.etp or tp)) // tp
+
+    def numbering(self, grid: Grid, of_experts: bool) -> Numbering:
+        """Experts number the devices of a rank afresh, as in Megatron's parallel folding."""
+        slots, tp = (self.ep, self.etp or grid.tp) if of_experts else (1, grid.tp)
+        return Numbering(grid, grid.dp * grid.tp // (slots * tp), slots, tp)
+
+    def check(self, grid: Grid) -> None:
+        devices = grid.dp * grid.tp
+        needed = self.least_replicas(grid.tp) * grid.tp
+        if devices % needed:
+            problem = (
+                f"a rank has {devices} devices, and cp, ep and etp need a multiple of {needed}"
+            )
+            raise InputError(f"{problem}; use {grid.pp * needed}", key="device_num")
 
 
 class Piece(NamedTuple):

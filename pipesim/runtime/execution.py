@@ -88,19 +88,19 @@ class Execution:
     @property
     def held_bytes(self) -> tuple[int, ...]:
         """Per stage, what one forward leaves for its backward."""
-        return self._largest_change(Kind.FORWARD, sign=1)
+        return self.largest_change(Kind.FORWARD, sign=1)
 
     @property
     def kept_bytes(self) -> tuple[int, ...]:
         """Per stage, what an input gradient leaves for its weight gradient; 0 if never split."""
-        return self._largest_change(Kind.WEIGHT_GRAD, sign=-1)
+        return self.largest_change(Kind.WEIGHT_GRAD, sign=-1)
 
-    def _largest_change(self, kind: Kind, sign: int) -> tuple[int, ...]:
+    def largest_change(self, kind: Kind, sign: int, piece: int | None = None) -> tuple[int, ...]:
         changes = [0] * (1 + max(task.stage for task in self.order))
         for report in self.reports.values():
             before = 0
             for task, after in report.live_bytes:
-                if task.kind == kind:
+                if task.kind == kind and piece in (None, task.piece):
                     changes[task.stage] = max(changes[task.stage], sign * (after - before))
                 before = after
         return tuple(changes)

@@ -7,9 +7,9 @@ the same point in it. So a device waits only for tasks that come earlier, and no
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 
-from pipesim.graph.tasks import Task
-from pipesim.runtime.batch import check_batch
+from pipesim.graph.tasks import Kind, Task
 from pipesim.runtime.devices import Device
 from pipesim.runtime.execution import DeviceReport
 from pipesim.runtime.holding import Holding
@@ -17,7 +17,18 @@ from pipesim.runtime.lockstep import Lockstep
 from pipesim.runtime.plan import Plan, StepRule
 from pipesim.runtime.precision import Array
 from pipesim.runtime.transport import Transport
+from pipesim.runtime.vocabulary import VocabularyWorker
 from pipesim.runtime.worker import Worker
+
+
+def inference_order(plan: Plan) -> tuple[Task, ...]:
+    order, pieces = [], plan.schedule.splits
+    for microbatch, piece in product(range(plan.microbatches), range(pieces)):
+        for stage, ranks in enumerate(plan.ranks_of):
+            order.append(Task(Kind.FORWARD, stage, microbatch, ranks[microbatch], piece, pieces))
+        for rank in range(plan.grid.pp) if plan.mesh.vocabulary else ():
+            order.append(Task(Kind.VOCAB, rank, microbatch, rank))
+    return tuple(order)
 
 
 def execute(
@@ -31,17 +42,19 @@ def execute(
     broadcast_weights: Sequence[str] = (),
     broadcast_result: bool = True,
 ) -> dict[Device, DeviceReport]:
-    check_batch(inputs, plan)
-    workers = [Worker(holding, transport, inputs, rule) for holding in holdings.values()]
+    plan.batching.check(inputs)
+    kind = VocabularyWorker if plan.mesh.vocabulary else Worker
+    workers = [kind(holding, transport, inputs, rule) for holding in holdings.values()]
     on_rank: list[list[Worker]] = [[] for _ in range(plan.grid.pp)]
     for worker in workers:
         on_rank[worker.device.rank].append(worker)
     with Lockstep(transport, holdings) as lockstep:
-        for device, holding in holdings.items():
-            lockstep.submit(device, holding.copy_from_first_replica(broadcast_weights))
+        for worker in workers:
+            lockstep.submit(worker.device, worker.start(broadcast_weights))
         for task in order:
             for worker in on_rank[task.rank]:
                 lockstep.submit(worker.device, worker.run(task))
-        for worker in sorted(workers, key=lambda w: w.device.rank != plan.placement[-1]):
-            lockstep.submit(worker.device, worker.report_result(broadcast_result))
+        last_ranks = set(plan.ranks_of[-1])
+        for worker in sorted(workers, key=lambda worker: worker.device.rank not in last_ranks):
+            lockstep.submit(worker.device, worker.finish(broadcast_result))
     return {worker.device: worker.report for worker in workers}

@@ -51,6 +51,10 @@ class Group:
     async def broadcast(self, array: Array, purpose: Purpose) -> Array:
         return await self._call("broadcast", array, purpose)
 
+    async def all_to_all(self, array: Array, purpose: Purpose) -> Array:
+        """Block i of axis 0 goes to member i, and comes from it."""
+        return await self._call("all_to_all", array, purpose)
+
     async def all_gather(self, array: Array, purpose: Purpose, axis: int = 0) -> Array:
         gathered = await self._call("all_gather", array.swapaxes(0, axis), purpose)
         return np.ascontiguousarray(gathered.swapaxes(0, axis))

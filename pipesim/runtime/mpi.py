@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -16,17 +15,14 @@ from pipesim.graph.tasks import Task
 from pipesim.runtime.devices import Device, Grid
 from pipesim.runtime.precision import Array, like, wide
 from pipesim.runtime.transport import Collective, Tag
+from pipesim.runtime.waiting import wait_for
 
 T = TypeVar("T")
 _MESSAGE, _GREETING, _CREATION = range(3)  # MPI tags
-INSTALL_ADVICE = (
+_INSTALL_ADVICE = (
     'install the mpi extra (pip install ".[mpi]") and an MPI library, such as '
     "`apt install openmpi-bin`, `brew install open-mpi` or `pip install mpich`"
 )
-# MPI's own waits spin, which starves the others when there are more processes than cores. These
-# sleep instead, each time for a share of the wait so far, so that they overshoot by that share.
-_NAP_SHARE = 0.01
-_SHORTEST_NAP_S, _LONGEST_NAP_S = 2e-5, 5e-3
 
 
 class MpiTransport:
@@ -39,7 +35,7 @@ class MpiTransport:
         try:
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
-            raise InputError(f"MPI cannot be loaded; {INSTALL_ADVICE}") from error
+            raise InputError(f"MPI cannot be loaded; {_INSTALL_ADVICE}") from error
         self._mpi: Any = MPI
         self._world: Any = (MPI.COMM_WORLD if communicator is None else communicator).Dup()
         self._timeout_s = timeout_s
@@ -87,6 +83,9 @@ class MpiTransport:
         elif call.operation == "all_gather":
             result = np.empty((len(members) * len(array), *array.shape[1:]), array.dtype)
             group.Allgather(_raw(array), _raw(result))
+        elif call.operation == "all_to_all":
+            result = np.empty_like(array)
+            group.Alltoall(_raw(array), _raw(result))
         else:
             result = like(self._reduce(group, call, wide(array)), array)  # MPI has no 16-bit sums
         return [result]
@@ -123,13 +122,7 @@ class MpiTransport:
         return self._communicators[members]
 
     def _wait(self, poll: Callable[[], T], what: str) -> T:
-        start = time.perf_counter()
-        while not (outcome := poll()):
-            waited_s = time.perf_counter() - start
-            if waited_s > self._timeout_s:
-                raise TimeoutError(f"process {self.process} waited {waited_s:.0f} s for {what}")
-            time.sleep(min(max(_NAP_SHARE * waited_s, _SHORTEST_NAP_S), _LONGEST_NAP_S))
-        return outcome
+        return wait_for(poll, what, self.process, self._timeout_s)  # MPI's own waits spin
 
 
 def _raw(array: Array) -> Array:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from pipesim.errors import InputError
+from pipesim.runtime.batch import Batching
 from pipesim.runtime.blocks import Labels
-from pipesim.runtime.devices import Device, Grid
-from pipesim.runtime.lockstep import Group
+from pipesim.runtime.devices import Device, Grid, Mesh, Numbering
 from pipesim.runtime.precision import Array, Dtype, wide_dtype
-from pipesim.runtime.weights import Sharding, Weight
+from pipesim.runtime.weights import ALL_RANKS, Home, Sharding, Weight, WeightSpec
+from pipesim.schedule.actions import Schedule
 
 Bucket = tuple[str, ...]  # the names of the weights whose gradients travel as one message
 
@@ -18,8 +21,7 @@ Bucket = tuple[str, ...]  # the names of the weights whose gradients travel as o
 @dataclass(frozen=True)
 class Plan:
     grid: Grid
-    placement: tuple[int, ...]  # the rank of each stage
-    microbatches: int
+    schedule: Schedule
     slices: int  # of each micro-batch
     full_batch: bool  # cut the batch into micro-batches first, and among the replicas second
     sharding: Sharding
@@ -29,19 +31,74 @@ class Plan:
     reduces_in_fp32: bool = True  # gradients, where `reduce_dtype` is None
     sums_in_fp32: bool = False  # everything
     count_tokens: Callable[[Labels], float] | None = None  # weights each slice's mean loss
+    count_terms: Callable[[Labels], float] | None = None  # of any loss that is a mean
+    mesh: Mesh = field(default_factory=Mesh)
+
+    def __post_init__(self) -> None:
+        self.mesh.check(self.grid)
+        if len(self.mesh.pieces) not in (0, splits := self.schedule.splits):
+            raise InputError(f"the schedule has {splits} pieces; list that many", key="pieces")
+        if self.mesh.vocabulary != (self.schedule.vocab_slots is not None):
+            problem = "a Transformer with vocab_parallel and a schedule with vocabulary passes"
+            raise InputError(f"{problem} need each other; give both or neither", key="schedule")
+
+    @property
+    def placement(self) -> tuple[int, ...]:
+        """The rank of each stage, for the first micro-batch."""
+        return self.schedule.placement
+
+    @property
+    def microbatches(self) -> int:
+        return self.schedule.microbatches
+
+    @cached_property
+    def batching(self) -> Batching:
+        cp, pieces = self.mesh.cp, self.mesh.pieces or (1,) * self.schedule.splits
+        return Batching(
+            self.grid.dp // cp, self.microbatches, self.slices, self.full_batch, cp, pieces
+        )
+
+    @cached_property
+    def ranks_of(self) -> list[list[int]]:
+        """By stage and micro-batch, the rank that runs it."""
+        return self.schedule.homes.tolist()  # type: ignore[no-any-return]
 
     def holders(self, name: str) -> tuple[int, ...]:
         """The ranks that hold a copy of the weight."""
-        return tuple(dict.fromkeys(self.placement[stage] for stage in self.users[name]))
+        return self._holders[name]
 
     @cached_property
-    def tied(self) -> tuple[str, ...]:
-        """The weights that several ranks hold."""
-        return tuple(name for name in self.users if len(self.holders(name)) > 1)
+    def _holders(self) -> dict[str, tuple[int, ...]]:
+        of_stage = [dict.fromkeys(ranks) for ranks in self.ranks_of]
+        return {
+            name: tuple(dict.fromkeys(rank for stage in stages for rank in of_stage[stage]))
+            for name, stages in self.users.items()
+        }
 
     @cached_property
     def devices(self) -> tuple[Device, ...]:
         return self.grid.devices
+
+    def numbering(self, home: Home) -> Numbering:
+        return self.mesh.numbering(self.grid, of_experts=isinstance(home, int))
+
+    def sharding_of(self, home: Home) -> Sharding:
+        """Experts have fewer replicas to shard over."""
+        size = math.gcd(self.sharding.size, self.numbering(home).replicas)
+        return replace(self.sharding, size=size)
+
+    def weight(self, spec: WeightSpec, device: Device) -> Weight:
+        """The device's share, still without values."""
+        if spec.home is None:
+            return Weight(spec, device, self.grid.tp, self.sharding)
+        pp, _, tp = self.grid
+        if spec.home == ALL_RANKS:
+            place = device._replace(tensor=device.rank * tp + device.tensor)
+            return Weight(spec, place, pp * tp, self.sharding)
+        folded = self.numbering(spec.home)
+        replica, _, tensor = folded.of(device)
+        place = Device(device.rank, replica, tensor)
+        return Weight(spec, place, folded.tp, self.sharding_of(spec.home))
 
     def message_dtype(self, gradient_dtype: Dtype) -> Dtype:
         """The type in which replicas exchange gradients."""
@@ -60,27 +117,3 @@ class StepRule:
     measures_norm: bool = False
     skips_overflow: bool = False
     update: Callable[[Weight, Array, float | None], None] | None = None
-
-
-@dataclass(frozen=True)
-class Groups:
-    """The groups of one device. `shard` × `across_shards` = `replicas`."""
-
-    tensor: Group
-    replicas: Group
-    shard: Group
-    across_shards: Group
-    world: Group
-
-    @classmethod
-    def of(cls, device: Device, plan: Plan, join: Callable[[Sequence[Device]], Group]) -> Groups:
-        replicas = [device._replace(replica=replica) for replica in range(plan.grid.dp)]
-        size = plan.sharding.size
-        within = device.replica % size
-        return cls(
-            tensor=join([device._replace(tensor=tensor) for tensor in range(plan.grid.tp)]),
-            replicas=join(replicas),
-            shard=join(replicas[device.replica - within :][:size]),
-            across_shards=join(replicas[within::size]),
-            world=join(plan.devices),
-        )

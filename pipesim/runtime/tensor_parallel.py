@@ -33,12 +33,16 @@ class _Border:
     async def _collect(self, array: Array) -> Array:
         if not self.splits_sequence:
             return await self.group.all_reduce(array, "tensor")
-        if (length := array.shape[SEQUENCE_AXIS]) % len(self.group):
-            raise ValueError(
-                f"sequence parallelism cannot share {length} tokens among tp = {len(self.group)} "
-                f"devices; pad to {length + -length % len(self.group)}"
-            )
+        _check_length(array, self.group)
         return await self.group.reduce_scatter(array, "tensor", SEQUENCE_AXIS)
+
+
+def _check_length(array: Array, group: Group) -> None:
+    if (length := array.shape[SEQUENCE_AXIS]) % len(group):
+        raise ValueError(
+            f"sequence parallelism cannot share {length} tokens among tp = {len(group)} "
+            f"devices; pad to {length + -length % len(group)}"
+        )
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,26 @@ class Leave(_Border):
 
     async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
         return await self._spread(dy)
+
+
+@dataclass(frozen=True)
+class OnOwnTokens:
+    """Without sequence parallelism all devices have all tokens. Each runs `body` on its share."""
+
+    group: Group
+    body: Block
+
+    def _own(self, x: Array) -> Array:
+        _check_length(x, self.group)
+        return np.split(x, len(self.group), SEQUENCE_AXIS)[self.group.index]
+
+    async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
+        y, saved = await self.body.forward(self._own(x), labels)
+        return await self.group.all_gather(y, "tensor", SEQUENCE_AXIS), saved
+
+    async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
+        dx = await self.body.backward(saved, self._own(dy), pending)
+        return await self.group.all_gather(dx, "tensor", SEQUENCE_AXIS)
 
 
 class GatherColumns:

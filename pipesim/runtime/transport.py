@@ -13,15 +13,20 @@ from pipesim.graph.tasks import Task
 from pipesim.runtime.devices import Device, Grid
 from pipesim.runtime.precision import Array, like, wide
 
-Operation = Literal["all_reduce", "all_max", "all_gather", "reduce_scatter", "broadcast"]
+Operation = Literal[
+    "all_reduce", "all_max", "all_gather", "reduce_scatter", "all_to_all", "broadcast"
+]
 Purpose = Literal[
     "activation",  # to the next stage
     "gradient",  # to the stage before
     "result",  # the loss or output, from the last stage
     "tensor",  # tensor and sequence parallelism, inside a pass
+    "context",  # keys and values, or heads, between context-parallel devices
+    "experts",  # tokens to their experts and back
+    "vocabulary",  # between the ranks' shares of the embedding and the head
     "partial",  # gradients of weights that a tensor-parallel group holds whole
     "reduce",  # gradients, over the replicas
-    "tied",  # gradients of a weight that several ranks hold
+    "tied",  # gradients of a weight that several ranks hold: tied, or of a stage held twice
     "gather",  # sharded weights
     "initial",  # replica 0's weights, under `parameter_broadcast`
     "tokens",  # the count of labelled tokens, and the loss per token
@@ -35,6 +40,7 @@ class Tag(NamedTuple):
     purpose: Purpose
     stage: int = 0
     microbatch: int = 0
+    piece: int = 0
 
 
 class Collective(NamedTuple):
@@ -65,7 +71,7 @@ class Transport(Protocol):
 
 
 class InProcessTransport:
-    """All devices in one process. Sums run in the group's order, so that a run can be repeated."""
+    """All devices in one process."""
 
     def __init__(self) -> None:
         self._messages: dict[tuple[Device, Device, Tag], Array] = {}
@@ -80,18 +86,26 @@ class InProcessTransport:
         return self._messages.pop((source, target, tag))
 
     def collective(self, call: Collective, arrays: Sequence[Array]) -> Sequence[Array]:
-        match call.operation:
-            case "all_gather":
-                result = np.concatenate(arrays)
-            case "all_max":
-                result = reduce(np.maximum, arrays)
-            case "broadcast":
-                result = arrays[0]
-            case _:
-                result = like(reduce(np.add, map(wide, arrays)), arrays[0])
-        if call.operation == "reduce_scatter":
-            return [block.copy() for block in np.split(result, len(arrays))]
-        return [result.copy() for _ in arrays]
+        return results_of(call.operation, arrays)
 
     def running(self, device: Device, task: Task) -> AbstractContextManager[object]:
         return nullcontext()
+
+
+def results_of(operation: Operation, arrays: Sequence[Array]) -> list[Array]:
+    """Each member's result. Sums run in the members' order, so that a run can be repeated."""
+    match operation:
+        case "all_to_all":
+            blocks = [np.split(array, len(arrays)) for array in arrays]
+            return [np.concatenate(received) for received in zip(*blocks, strict=True)]
+        case "all_gather":
+            result = np.concatenate(arrays)
+        case "all_max":
+            result = reduce(np.maximum, arrays)
+        case "broadcast":
+            result = arrays[0]
+        case _:
+            result = like(reduce(np.add, map(wide, arrays)), arrays[0])
+    if operation == "reduce_scatter":
+        return [block.copy() for block in np.split(result, len(arrays))]
+    return [result.copy() for _ in arrays]

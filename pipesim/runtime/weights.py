@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Final, Literal
 
 import numpy as np
 
 from pipesim.runtime.devices import Device, Piece, cut, shape_of, whole
 from pipesim.runtime.precision import Array, Dtype, wide_dtype
+
+ALL_RANKS: Final = "all ranks"
+# Which devices hold a weight: all of its stage's, those of one slot of experts, or every rank's.
+Home = int | Literal["all ranks"] | None
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,12 @@ class WeightSpec:
     partial: bool = False  # held whole by a tensor-parallel group that shares out its gradient
     layerwise: bool = False  # every replica has its own values
     shardable: bool = True
+    home: Home = None
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether each rank has another part of it."""
+        return self.home == ALL_RANKS and self.split_axis is not None
 
 
 @dataclass(frozen=True)
@@ -102,7 +113,7 @@ class Weight:
 
     def take_sum(self) -> Array:
         """What has been accumulated. The buffers are dropped, so an inf cannot linger."""
-        total, *others = self._sums.values()
+        total, *others = self._sums.values() or [np.zeros(self.shape, self.spec.gradient_dtype)]
         self._sums = {}
         for other in others:
             total += other

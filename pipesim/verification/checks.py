@@ -1,4 +1,4 @@
-"""The three checks of one executed twin, each against something that does not use its schedule."""
+"""The checks of one executed twin, each against something that does not use its schedule."""
 
 from __future__ import annotations
 
@@ -34,14 +34,35 @@ def execute(twin: Twin, **step_options: Any) -> Execution:
     return step.execution
 
 
-def unsplit_gradients(twin: Twin) -> Gradients:
+class Unsplit:
     """One device, one batch, a plain mean over its labelled tokens, and no wrapper."""
-    network = twin.on_one_stage(tp=1).network()
-    with_loss = nn.WithLossCell(network, nn.CrossEntropyLoss())
-    differentiate = nn.value_and_grad(with_loss, context=ParallelContext())
-    differentiate(twin.tokens, twin.labels)
-    assert differentiate.execution
-    return differentiate.execution.gradients
+
+    def __init__(self, twin: Twin) -> None:
+        self.twin, network = twin, twin.on_one_device().network()
+        self.parameters = {parameter.name: parameter for parameter in network.trainable_params()}
+        self._dropouts = [c for _, c in network.cells_and_names() if isinstance(c, nn.Dropout)]
+        with_loss = nn.WithLossCell(network, nn.CrossEntropyLoss())
+        self._cell: Any = nn.value_and_grad(with_loss, context=ParallelContext())
+
+    def step(self) -> Execution:
+        """Changes no weight. The next step draws other dropout masks, as in training."""
+        self._cell(self.twin.tokens, self.twin.labels)
+        execution: Execution = self._cell.execution
+        return execution
+
+    def first_loss(self) -> float:
+        """By the forward pass alone, with the masks of the first step."""
+        for dropout in self._dropouts:
+            dropout.calls = 0
+        return float(self._cell.evaluate(self.twin.tokens, self.twin.labels))
+
+    def set_weights(self, weights: Gradients) -> None:
+        for name, weight in weights.items():
+            self.parameters[name].set_data(weight)
+
+
+def unsplit_gradients(twin: Twin) -> Gradients:
+    return Unsplit(twin).step().gradients
 
 
 def relative_errors(gradients: Gradients, reference: Gradients) -> dict[str, float]:
@@ -74,12 +95,19 @@ def check_full_batch(errors: Mapping[str, float], tolerance: float) -> Check:
     return Check("full batch", not wrong, count + detail)
 
 
+def check_loss(loss: Any, expected: Any, tolerance: float) -> Check:
+    detail = f"the step reports {float(loss):.9g}, and the unsplit batch {float(expected):.9g}"
+    return Check("loss", math.isclose(loss, expected, rel_tol=tolerance), detail)
+
+
 def check_sequential(twin: Twin, gradients: Gradients, reference: Gradients | None) -> Check:
     if reference is None:
-        return Check("sequential", None, "the stages add their micro-batches in different orders")
+        return Check("sequential", None, "no plain accumulation adds up in this schedule's order")
     # A pipeline sums a tied weight over its replicas first, and only then over its two uses.
-    is_regrouped = twin.work.model.tied_embeddings and twin.work.dp > 1
-    names = [name for name in reference if not (is_regrouped and name == "embedding.weight")]
+    work = twin.work
+    is_regrouped = work.model.tied_embeddings and work.dp * work.cp > 1
+    is_regrouped |= bool(work.model.mtp_layers)
+    names = [name for name in reference if not (is_regrouped and name.startswith("embedding"))]
     wrong = [n for n in names if not np.array_equal(gradients.get(n, ()), reference[n])]
     if wrong:
         detail = f"{len(wrong)} of {len(names)} gradients differ in some bit, first {wrong[0]}"

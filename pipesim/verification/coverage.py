@@ -2,53 +2,76 @@
 
 from __future__ import annotations
 
+from pipesim.nn.decoder.transformer import not_computed
 from pipesim.schedule.actions import KIND, Pass, Schedule
 from pipesim.sim.result import Result
 from pipesim.spec.job import Workload
+from pipesim.spec.model import Model
 from pipesim.units import format_count
+
+_USUAL = ("attention", "dense MLP")
+
+
+def _titles(model: Model) -> list[str]:
+    return [part.title for part in model.spec.parts]
 
 
 def splits_backward(schedule: Schedule) -> bool:
     return any((row[:, KIND] == Pass.WEIGHT_GRAD).any() for row in schedule.rows)
 
 
-def executed(work: Workload, schedule: Schedule) -> tuple[str, ...]:
+def executed(work: Workload, schedule: Schedule, dropout: float) -> tuple[str, ...]:
     """`work` is the twin's."""
-    model, shards = work.model, work.zero and min(work.dp, work.zero_group or work.dp) > 1
+    replicas = work.dp * work.cp
+    model, shards = work.model, work.zero and min(replicas, work.zero_group or replicas) > 1
     features = {
         f"pp {schedule.ranks}, {format_count(schedule.stages, 'stage')}, "
         + format_count(schedule.microbatches, "micro-batch", "micro-batches"): 1,
         "split backward": splits_backward(schedule),
+        f"{schedule.splits} pieces of a sequence": schedule.splits > 1,
+        "stages held twice": len(schedule.routes) > 1,
+        "vocabulary parallelism": work.vocab_parallel,
         f"dp {work.dp}": work.dp > 1,
         f"ZeRO-{work.zero}": shards,
-        "shard groups": shards and (work.zero_group or work.dp) < work.dp,
+        "shard groups": shards and (work.zero_group or replicas) < replicas,
         "sharding threshold": shards and work.zero_threshold_kib,
         f"tp {work.tp}": work.tp > 1,
         "sequence parallelism": work.tp > 1 and work.sequence_parallel,
+        f"cp {work.cp}": work.cp > 1,
+        f"ep {work.ep}": work.ep > 1,
+        f"etp {work.etp}": work.etp and model.experts,
         f"{work.interleave_num} interleaved slices": work.interleave_num > 1,
         "full recomputation": any(work.recomputed_counts),
         "selective recomputation": work.recompute == "selective",
         "tied embeddings": model.tied_embeddings,
-        "experts": model.experts,
-        "latent attention": model.latent_attention,
+        "recomputation by module": work.recompute_modules,
+        **dict.fromkeys((title for title in _titles(model) if title not in _USUAL), True),
+        "LoRA": work.lora,
+        "frozen layers": work.frozen_layers,
+        "residual dropout": dropout,
         "ragged masks": True,
     }
     return tuple(name for name, is_used in features.items() if is_used)
 
 
-def not_executed(result: Result) -> tuple[str, ...]:
+def not_executed(result: Result, small: Model) -> tuple[str, ...]:
     work = result.workload
     if work is None:
-        return ()
+        return ("the job's own model and parallelism, which its costs do not name",)
+    model = work.model
     features = {
         f"{work.dtype} arithmetic": True,
-        "context parallelism": work.cp > 1,
-        f"ZeRO-{work.zero} over context-parallel devices": work.zero and work.cp > 1,
-        "expert parallelism": work.ep > 1,
         "flash attention": work.flash_attention,
-        "offloading": work.offload,
-        "dropout": work.has_dropout(result.job.framework),
+        "key-value heads shared among devices": work.tp > model.divisible_heads,
+        "dropped tokens": model.experts and work.expert_capacity,
+        "the routers' balancing loss": model.experts,
+        "offloading": work.offload or work.offload_modules or work.offload_optimizer,
+        "Muon": work.optimizer == "muon",
+        "attention dropout": work.has_dropout(result.job.framework),
         "blocking sends": result.job.blocking and result.schedule.ranks > 1,
         "micro-batches of different lengths": result.job.what_if.seq_lens,
+        "packed documents": work.documents or result.job.what_if.documents,
+        **{title: title not in _titles(small) for title in _titles(model)},
+        **dict.fromkeys(not_computed(model.spec), True),
     }
     return tuple(name for name, is_used in features.items() if is_used)

@@ -66,7 +66,8 @@ def precision_report(
     else:
         twin, count = twin_of(result), wanted if full else min(wanted, MAX_MICROBATCHES)
         tokens, labels = ragged_batch(count, twin.work.seq_len, seed=0)
-    twin = twin.on_one_stage(tp=1)
+    twin = twin.on_one_device()
+    twin = replace(twin, options={**twin.options, "dropout": 0})  # each call draws new masks
     share = 1 / np.count_nonzero(labels != PADDING)
     (exact,) = _gradients(replace(twin, dtype=np.float64), tokens, labels, share, parts=1)
     peak = max(np.abs(gradient).max() for gradient in exact.values())

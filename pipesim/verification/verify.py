@@ -27,6 +27,7 @@ class ScheduleVerification:
     executed: tuple[str, ...]
     not_executed: tuple[str, ...]
     cut: str | None  # what was run of a schedule too large to run whole
+    notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         figures = f"passed={self.passed}, max_relative_error={self.max_relative_error:.1e}"
@@ -45,6 +46,7 @@ class ScheduleVerification:
             "checks": [asdict(check) for check in self.checks],
             "executed": list(self.executed),
             "not_executed": list(self.not_executed),
+            "notes": list(self.notes),
         }
 
 
@@ -84,13 +86,19 @@ class Verification:
         return max(schedule.max_relative_error for schedule in self)
 
     @property
+    def not_executed(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for schedule in self for name in schedule.not_executed))
+
+    @property
     def description(self) -> str:
         failed = ", ".join(schedule.label for schedule in self if not schedule.passed)
         whose = f"all {len(self)} schedules give" if len(self) > 1 else f"{self[0].label} gives"
         verdict = f"{failed} FAILED" if failed else f"{whose} the full-batch gradients"
         cut = ", ".join(schedule.label for schedule in self if schedule.cut)
         error = f"largest relative error {self.max_relative_error:.1e}"
-        return f"{verdict} on {self.subject}: {error}" + f"; {cut} ran only in part" * bool(cut)
+        limits = f"; {cut} ran only in part" * bool(cut)
+        limits += f"; not executed: {', '.join(self.not_executed)}" * bool(self.not_executed)
+        return f"{verdict} on {self.subject}: {error}{limits}"
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -115,7 +123,8 @@ def verify_twin(
     label: str, twin: Twin, references: References, **step_options: Any
 ) -> ScheduleVerification:
     run = checks.execute(twin, **step_options)
-    errors = checks.relative_errors(run.gradients, references.unsplit(twin))
+    unsplit = references.unsplit(twin)
+    errors = checks.relative_errors(run.gradients, unsplit.gradients)
     return ScheduleVerification(
         label,
         str(twin),
@@ -124,8 +133,12 @@ def verify_twin(
             checks.check_sequential(twin, run.gradients, references.sequential(twin)),
             checks.check_full_batch(errors, twin.tolerance),
             checks.check_memory(run.peak_bytes, references.peak_bytes(twin)),
+            references.training(twin).differences,
+            references.updates(twin)[0],
+            checks.check_loss(run.loss, unsplit.loss, twin.tolerance),
         ),
-        executed=executed(twin.work, twin.schedule),
+        executed=executed(twin.work, twin.schedule, twin.options.get("dropout", 0)),
         not_executed=twin.not_executed,
         cut=twin.cut,
+        notes=references.notes(twin),
     )

@@ -6,7 +6,7 @@ from pipesim.execute import clock
 from pipesim.execute.prediction import LayerTimes, layer_times, predict
 from pipesim.execute.timing import ScheduleTiming, Timing, timed_twins
 from pipesim.resolve import simulate_scenario
-from pipesim.runtime.processes.watched import Span
+from pipesim.runtime.processes.mailbox import Span
 
 
 @pytest.fixture(scope="module")

@@ -6,12 +6,10 @@ import pipesim
 from pipesim.execute import gradients
 from pipesim.resolve import simulate_scenario
 from pipesim.runtime.processes.launch import ProcessFailure
-from pipesim.runtime.processes.mpiexec import find_mpiexec
 from pipesim.schedule.catalog import AUTO, FAMILIES
 from pipesim.verification.checks import execute
 from pipesim.verification.twin import twin_of
 
-needs_mpi = pytest.mark.skipif(not find_mpiexec(), reason="needs mpi4py and mpiexec")
 SCENARIO = """
 parallel: {pp: 2}
 training: {microbatches: 2}
@@ -33,7 +31,6 @@ def twins(schedules, microbatches, **parallel):
     return [(f"{result.label} {parallel}", twin_of(result)) for result in results]
 
 
-@needs_mpi
 def test_four_processes_give_the_gradients_of_one():
     cases = twins([*FAMILIES, AUTO], 8, pp=4)
     for zero in (0, 1, 3):
@@ -55,7 +52,6 @@ def test_one_wrong_element_on_one_replica_fails_the_check():
     assert not gradients._check(label, twin, parts).passed
 
 
-@needs_mpi
 def test_execute_checks_measures_and_draws(cli, tmp_path, monkeypatch):
     (tmp_path / "two.yaml").write_text(SCENARIO)
     outcome = cli("execute", "two.yaml", "--measure", "--repeats", 1, "--json")
@@ -80,11 +76,9 @@ def test_execute_checks_measures_and_draws(cli, tmp_path, monkeypatch):
         (["--from", "gpipe"], "--from: 'gpipe' is not in the scenario"),
         (["--from", "1f1b"], "does not time weight gradients apart"),
         (["--set", "parallel.pp=65"], "parallel.pp: needs 65 processes"),
-        ([], 'pip install ".[mpi]"'),
     ],
 )
-def test_execute_refuses_what_it_cannot_start(cli, tmp_path, monkeypatch, options, words):
-    monkeypatch.setattr("pipesim.runtime.processes.mpiexec.find_mpiexec", lambda: None)
+def test_execute_refuses_what_it_cannot_start(cli, tmp_path, options, words):
     (tmp_path / "two.yaml").write_text(SCENARIO)
     outcome = cli("execute", "two.yaml", *options)
     assert outcome.code == 2

@@ -44,7 +44,7 @@ def command(
     changes: SetOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Run each schedule's twin on MPI processes; check its gradients, and time it."""
+    """Run each schedule's twin with a process per device; check its gradients, and time it."""
     from pipesim.execute.run import execute_scenario, failure_dict
     from pipesim.runtime.processes.launch import ProcessFailure
 
@@ -99,7 +99,7 @@ def _show(run: RealRun) -> None:
     from pipesim.report.table import Cell, column
 
     out, checks = console(), run.checks
-    processes = format_count(run.processes, "MPI process", "MPI processes")
+    processes = format_count(run.processes, "process", "processes")
     print_item(out, f"Gradients of a scaled-down twin on {processes}", style="bold")
     verdicts = {True: Cell("equal", "good"), False: Cell("DIFFERENT", "bad")}
     print_table(

@@ -81,6 +81,8 @@ def _show(verification: Verification) -> None:
         lines["executed"] = ("; ".join(schedule.executed),)
         if schedule.not_executed:
             lines["not executed"] = ("; ".join(schedule.not_executed),)
+        if schedule.notes:
+            lines["note"] = ("; ".join(schedule.notes),)
         if schedule.cut:
             lines["cut"] = (f"ran only {schedule.cut}; --full runs all",)
         out.print(schedule.label, style="bold")

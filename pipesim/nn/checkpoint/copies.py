@@ -13,7 +13,6 @@ from pipesim.nn.parallel.runner import Runner
 from pipesim.nn.training.gradient_cell import GradientCell
 from pipesim.runtime.devices import Device
 from pipesim.runtime.transport import Collective
-from pipesim.runtime.weights import Weight
 
 
 def sync_pipeline_shared_parameters(net: Network) -> None:
@@ -55,7 +54,7 @@ def parameter_broadcast(
             continue
         holders: dict[object, list[Device]] = {}
         for device in stack.grid.devices:
-            owned = Weight(spec, device, stack.grid.tp, runner.plan.sharding).owned
+            owned = runner.plan.weight(spec, device).owned
             holders.setdefault((device.rank, *(part.start for part in owned)), []).append(device)
         for group in holders.values():
             _broadcast(runner, spec.name, group)

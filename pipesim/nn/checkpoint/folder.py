@@ -16,7 +16,7 @@ from pathlib import Path
 
 from pipesim.errors import InputError
 from pipesim.nn.checkpoint.shards import SUFFIX, shard_bytes
-from pipesim.nn.checkpoint.strategy import PREFIX_PATTERN, Strategy, read_strategy
+from pipesim.nn.parallel.strategy import PREFIX_PATTERN, Strategy, read_strategy
 from pipesim.runtime.precision import Array
 
 STRATEGY = "strategy.json"

@@ -10,16 +10,14 @@ from pipesim import files
 from pipesim.errors import InputError
 from pipesim.nn import checks
 from pipesim.nn.cell import Cell, require_cell
-from pipesim.nn.checkpoint.strategy import AnyPath, Placement, Strategy, strategy_of_layouts
 from pipesim.nn.parallel.auto_parallel import AutoParallel
 from pipesim.nn.parallel.context import ParallelContext, current_context, using
 from pipesim.nn.parallel.layout import Layout
+from pipesim.nn.parallel.placing import strategy_of_plan
 from pipesim.nn.parallel.planning import Gradients, Survey, make_plan
 from pipesim.nn.parallel.stack import BatchCutter, Stack, read_stack
+from pipesim.nn.parallel.strategy import AnyPath, Strategy, strategy_of_layouts
 from pipesim.nn.training.gradient_cell import GradientCell
-from pipesim.runtime.devices import Device
-from pipesim.runtime.plan import Plan
-from pipesim.runtime.weights import Weight, WeightSpec
 
 Network = Cell | AutoParallel
 
@@ -43,28 +41,7 @@ def strategy_of(net: Network) -> Strategy:
     cell, stack = unwrap(net)[0], stack_of(net)
     gradients = Gradients(cell.weights if isinstance(cell, GradientCell) else ())
     survey = Survey(stack, gradients)
-    plan = make_plan(stack, survey, gradients)
-    places = (
-        Placement(spec.name, rank, _layout(spec, rank, plan), spec.shape)
-        for spec in survey.specs.values()
-        for rank in plan.holders(spec.name)
-    )
-    return Strategy(tuple(sorted(places, key=lambda place: place.stage)))
-
-
-def _layout(spec: WeightSpec, rank: int, plan: Plan) -> Layout:
-    """A `Layout` has equal blocks, so a tensor that tp cuts unevenly is listed as whole."""
-    _, dp, tp = plan.grid
-    axes: list[tuple[str, ...]] = [() for _ in spec.shape]
-    if spec.split_axis is None or spec.shape[spec.split_axis] % tp == 0:
-        if spec.split_axis is not None:
-            axes[spec.split_axis] += ("tp",)
-        if Weight(spec, Device(), tp, plan.sharding).sharded:
-            axes[0] += ("zero",)
-    ranks = list(range(rank * dp * tp, (rank + 1) * dp * tp))
-    shards = plan.sharding.size
-    layout = Layout((dp // shards, shards, tp), ("dp", "zero", "tp"), ranks)
-    return layout(*(names if len(names) > 1 else (*names, "None")[0] for names in axes))
+    return strategy_of_plan(make_plan(stack, survey, gradients), survey.specs.values())
 
 
 def save_strategy(

@@ -11,7 +11,7 @@ import numpy as np
 from pipesim.errors import InputError
 from pipesim.nn.checkpoint.folder import shard_files, stored_strategy
 from pipesim.nn.checkpoint.shards import RESTORE, SUFFIX, Shard, open_shard
-from pipesim.nn.checkpoint.strategy import Placement, Strategy
+from pipesim.nn.parallel.strategy import Placement, Strategy
 from pipesim.runtime.precision import Array
 
 Index = tuple[slice, ...]

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from pipesim.errors import InputError
-from pipesim.nn.checkpoint.strategy import VERSION, Strategy, refuse_newer
+from pipesim.nn.parallel.strategy import VERSION, Strategy, refuse_newer
 from pipesim.runtime.precision import Array
 
 SUFFIX = ".safetensors"

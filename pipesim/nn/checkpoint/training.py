@@ -14,8 +14,8 @@ from pipesim.nn.checkpoint.folder import write_checkpoint
 from pipesim.nn.checkpoint.placement import Network, stack_of, strategy_of, unwrap
 from pipesim.nn.checkpoint.segments import read_ranks, read_segments
 from pipesim.nn.checkpoint.shards import checksum
-from pipesim.nn.checkpoint.strategy import AnyPath
 from pipesim.nn.parallel.context import using
+from pipesim.nn.parallel.strategy import AnyPath
 from pipesim.nn.tensor import as_tensor
 from pipesim.nn.training.gradient_cell import GradientCell
 from pipesim.nn.training.loss_scale import DynamicLossScaleUpdateCell

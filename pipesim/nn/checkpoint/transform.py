@@ -10,7 +10,7 @@ from pipesim.nn import checks
 from pipesim.nn.checkpoint.folder import write_checkpoint, write_one_file
 from pipesim.nn.checkpoint.reader import Reader, open_folder
 from pipesim.nn.checkpoint.shards import checksum, shard_bytes
-from pipesim.nn.checkpoint.strategy import AnyPath, Strategy, read_strategy
+from pipesim.nn.parallel.strategy import AnyPath, Strategy, read_strategy
 from pipesim.runtime.precision import Array
 
 

@@ -13,6 +13,7 @@ from pipesim.errors import InputError
 from pipesim.formats.scenario_yaml import Source, load_scenario
 from pipesim.nn import checks
 from pipesim.nn.cell import Cell
+from pipesim.nn.decoder.feed_forward import MLP, MixtureOfExperts
 from pipesim.nn.decoder.transformer import Transformer
 from pipesim.nn.layers.losses import CrossEntropyLoss
 from pipesim.nn.optim.optimizers import Adam, Optimizer
@@ -27,6 +28,19 @@ from pipesim.sim.timeline import Timeline
 from pipesim.spec.job import Workload
 
 MakeOptimizer = Callable[[list[Parameter]], Optimizer]
+_OPTIONS = (  # which a workload and a transformer name alike
+    *("tp", "sequence_parallel", "cp", "cp_kind", "ep", "etp"),
+    *("vocab_parallel", "lora", "frozen_layers"),
+)
+_RECOMPUTED: dict[str, Callable[[str, Cell], bool]] = {  # by a cell's path, and the cell
+    "core_attn": lambda path, _: path.endswith(".core") and "attention" in path,
+    "layernorm": lambda path, _: path.endswith(("attention_norm", "mlp_norm")),
+    "moe_act": lambda path, _: ".experts." in path and path.endswith(".activation"),
+    "mla_up_proj": lambda path, _: path.endswith(".kv"),
+    "mlp": lambda path, cell: path.endswith(".mlp") and isinstance(cell, MLP),
+    "moe": lambda _, cell: isinstance(cell, MixtureOfExperts),
+    "shared_experts": lambda path, cell: ".shared_experts." in path and isinstance(cell, MLP),
+}
 
 
 def from_scenario(
@@ -46,13 +60,8 @@ def step_of(result: Result, optimizer: MakeOptimizer = Adam) -> TrainOneStepCell
     work = result.workload
     if work is None:
         raise InputError("name no model to build; give model and cluster instead", key="costs")
-    lacking = {
-        "parallel.cp": work.cp > 1,
-        "parallel.ep": work.ep > 1,
-        "training.dtype": work.dtype == "fp8",
-    }
-    if key := next((key for key, is_used in lacking.items() if is_used), None):
-        raise InputError("this value can be simulated but not executed; remove it", key=key)
+    if work.dtype == "fp8":
+        raise InputError("can be simulated but not executed; use bf16", key="training.dtype")
     framework, context = result.job.framework, context_of(work, result.schedule.ranks)
     network = network_of(work, regather_inputs=framework.regathers_inputs).to_float(work.dtype)
     piped = pipeline_of(network, work.interleave_num, result.schedule.microbatches, result.timeline)
@@ -67,24 +76,27 @@ def step_of(result: Result, optimizer: MakeOptimizer = Adam) -> TrainOneStepCell
 
 def network_of(work: Workload, **options: Any) -> Transformer:
     """The model, cut into the workload's stages. `options` go to `Transformer`."""
-    network = Transformer(
-        work.model, tp=work.tp, sequence_parallel=work.sequence_parallel, **options
-    )
-    network.place(work.layers_per_stage)
+    shared = {key: getattr(work, key) for key in _OPTIONS}
+    network = Transformer(work.model, **shared | options).place(work.layers_per_stage)
     for stage in range(len(work.layers_per_stage)):
         for layer in work.layers_of(stage)[: work.recomputed_layers(stage)]:
             network.layers[layer].recompute()
-    if work.recompute == "selective":
-        for block in network.layers:
-            block.attention.core.recompute()
+    modules = ("core_attn",) if work.recompute == "selective" else work.recompute_modules
+    for path, cell in network.cells_and_names() if modules else ():
+        if any(_RECOMPUTED[module](path, cell) for module in modules):
+            cell.recompute()
     return network
 
 
 def pipeline_of(
-    network: Cell, slices: int, microbatches: int, schedule: str | Schedule | Timeline
+    network: Cell,
+    slices: int,
+    microbatches: int,
+    schedule: str | Schedule | Timeline,
+    reduction: str = "token_mean",
 ) -> PipelineCell:
-    """The network with a loss per labelled token of the whole batch, in micro-batches."""
-    inner: Cell = WithLossCell(network, CrossEntropyLoss(reduction="token_mean"))
+    """The network with its loss, by default per labelled token of the whole batch."""
+    inner: Cell = WithLossCell(network, CrossEntropyLoss(reduction=reduction))
     if slices > 1:
         inner = MicroBatchInterleaved(inner, slices)
     return PipelineCell(inner, microbatches, schedule=schedule)
@@ -93,7 +105,7 @@ def pipeline_of(
 def context_of(work: Workload, ranks: int) -> ParallelContext:
     context = ParallelContext().updated(
         parallel_mode="semi_auto_parallel",
-        device_num=ranks * work.dp * work.tp,
+        device_num=ranks * work.rank_devices,
         pipeline_stages=ranks,
         full_batch=True,
         enable_parallel_optimizer=work.zero > 0,

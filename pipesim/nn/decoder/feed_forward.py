@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from pipesim.model.parts import MlpSpec, MoeSpec
 from pipesim.nn.builder import Builder
 from pipesim.nn.cell import Cell
-from pipesim.nn.decoder.attention import MakeDense
-from pipesim.nn.layers.activations import Activation, Gated
+from pipesim.nn.decoder.maker import Maker
+from pipesim.nn.decoder.routing import Dispatched, InPlace, Routed
+from pipesim.nn.layers.activations import Gated, Sigmoid
 from pipesim.nn.layers.containers import SequentialCell
-from pipesim.nn.layers.dense import rows, split_region
-from pipesim.runtime.blocks import Block, Branches, Chain, Labels, Pending, Sum
+from pipesim.nn.layers.dense import split_region
+from pipesim.runtime.blocks import Block, Branches, Chain, Sum
 from pipesim.runtime.precision import Array, like, wide
+from pipesim.runtime.tensor_parallel import OnOwnTokens
 
 
 class MLP(Cell):
-    def __init__(self, part: MlpSpec, activation: Activation, dense: MakeDense) -> None:
+    def __init__(self, part: MlpSpec, make: Maker) -> None:
         super().__init__(auto_prefix=False)
         sizes = (part.hidden, part.width, part.bias)
-        self.gate = dense(*sizes).split_columns() if part.gated else None
-        self.up = dense(*sizes).split_columns()
-        self.activation = Gated(activation) if part.gated else activation
-        self.down = dense(part.width, part.hidden, part.bias).split_rows()
+        self.gate = make.dense(*sizes, "fc1").split_columns() if part.gated else None
+        self.up = make.dense(*sizes, "fc1").split_columns()
+        self.activation = Gated(make.activation()) if part.gated else make.activation()
+        self.down = make.dense(part.width, part.hidden, part.bias, "fc2").split_rows()
 
     def build(self, builder: Builder) -> Block:
         """Inside a mixture, the region is the mixture's."""
@@ -36,63 +37,61 @@ class MLP(Cell):
         return body if builder.in_split_region else split_region(builder, self, body)
 
 
+class _TokenGate(Gated):
+    """Its gate is one number for each token."""
+
+    def backward_input(self, saved: Any, dy: Array, /) -> tuple[Any, None]:
+        (d_gate, d_value), _ = super().backward_input(saved, dy)
+        return (like(wide(d_gate).sum(axis=-1, keepdims=True), dy), d_value), None
+
+
 class MixtureOfExperts(Cell):
-    """Each token goes to its `top_k` experts, weighted by a softmax over their scores (Mixtral).
+    """No token is dropped, so the result does not depend on how the batch is cut."""
 
-    No token is dropped, so the result does not depend on how the batch is cut.
-    """
-
-    def __init__(self, part: MoeSpec, activation: Activation, dense: MakeDense) -> None:
+    def __init__(self, part: MoeSpec, make: Maker) -> None:
         super().__init__(auto_prefix=False)
-
-        def experts(count: int) -> SequentialCell:
-            return SequentialCell([MLP(part.expert, activation, dense) for _ in range(count)])
-
-        self.top_k = part.top_k
-        self.router = dense(part.hidden, part.experts, False)
-        self.experts = experts(part.experts)
-        self.shared_experts = experts(part.shared)
+        hidden, narrow = part.hidden, part.expert.hidden
+        shared = replace(part.expert, hidden=hidden, width=part.shared_width)
+        self.part, self.balancing_loss = part, make.balancing_loss
+        self.router = make.dense(hidden, part.outputs, part.router_bias)
+        self.to_latent = make.dense(hidden, narrow) if narrow != hidden else None
+        self.experts = SequentialCell([MLP(part.expert, make) for _ in range(part.experts)])
+        self.from_latent = make.dense(narrow, hidden) if narrow != hidden else None
+        self.shared_experts = SequentialCell([MLP(shared, make) for _ in range(part.shared)])
+        self.shared_gate = make.dense(hidden, 1) if part.shared_gate else None
 
     def build(self, builder: Builder) -> Block:
-        inside = builder.split()
+        inside, site = builder.split(), builder.site
+        inputs = Branches(inside.block(self.router), inside.chain(self.to_latent))
+        experts = self._dispatched(builder) if site.mesh.dispatches else self._in_place(inside)
+        mixing = Routed(self.part, experts, site, self.balancing_loss)
+        routed: Block = Chain(inputs, mixing, inside.chain(self.from_latent))
+        shared = self._shared(inside)
+        if not site.mesh.dispatches:
+            return split_region(builder, self, Sum(routed, *shared))
+        if not self.sequence_parallel:
+            routed = OnOwnTokens(builder.group, routed)
+        return Sum(routed, *(split_region(builder, self, block) for block in shared))
+
+    def _in_place(self, inside: Builder) -> Block:
         experts = [inside.block(expert) for expert in self.experts]
-        routed = _Routed(inside.block(self.router), experts, self.top_k)
-        return split_region(builder, self, Sum(routed, *map(inside.block, self.shared_experts)))
+        return InPlace(experts, keeps_tokens=inside.group.index == 0)
 
+    def _dispatched(self, builder: Builder) -> Block:
+        """A device that is alone in its group, as in a survey of the weights, has all slots."""
+        group, each = builder.site.experts, len(self.experts) // builder.site.mesh.ep
+        own = [
+            builder.split_at(number // each).block(expert)
+            for number, expert in enumerate(self.experts)
+            if len(group) == 1 or number // each == group.index
+        ]
+        return Dispatched(own, builder.site)
 
-class _Routed:
-    """A token has `top_k` slots. Each expert fills the slots that chose it, which may be none."""
-
-    def __init__(self, router: Block, experts: list[Block], top_k: int) -> None:
-        self.router, self.experts, self.top_k = router, experts, top_k
-
-    async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
-        logits, router_saved = await self.router.forward(x, ())
-        tokens, logits = rows(x), rows(logits)
-        chosen = np.argsort(-wide(logits), axis=1, kind="stable")[:, : self.top_k].copy()
-        scores = np.take_along_axis(wide(logits), chosen, axis=1)
-        gates = np.exp(scores - scores[:, :1])
-        gates /= gates.sum(axis=1, keepdims=True)
-        outputs = np.empty((*chosen.shape, tokens.shape[1]), logits.dtype)
-        experts_saved = []
-        for number, expert in enumerate(self.experts):
-            slots = np.nonzero(chosen == number)
-            outputs[slots], kept = await expert.forward(tokens[slots[0]], ())
-            experts_saved.append(kept)
-        y = like(np.einsum("tk,tkh->th", gates, wide(outputs)), outputs)
-        return y.reshape(x.shape), (router_saved, experts_saved, chosen, gates, outputs)
-
-    async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Array:
-        router_saved, experts_saved, chosen, gates, outputs = saved
-        d_slots = wide(rows(dy))[:, None]
-        d_gates = np.vecdot(wide(outputs), d_slots)
-        d_scores = gates * (d_gates - np.vecdot(gates, d_gates)[:, None])
-        d_logits = np.zeros((len(chosen), len(self.experts)), d_scores.dtype)
-        np.put_along_axis(d_logits, chosen, d_scores, axis=1)
-        d_logits = like(d_logits, dy).reshape(*dy.shape[:-1], -1)
-        dx = rows(wide(await self.router.backward(router_saved, d_logits, pending)))
-        d_outputs = like(d_slots * gates[..., None], dy)
-        for number, (expert, kept) in enumerate(zip(self.experts, experts_saved, strict=True)):
-            slots = np.nonzero(chosen == number)
-            dx[slots[0]] += wide(await expert.backward(kept, d_outputs[slots], pending))
-        return like(dx, dy).reshape(dy.shape)
+    def _shared(self, inside: Builder) -> list[Block]:
+        if not len(self.shared_experts):
+            return []
+        total = Sum(*map(inside.block, self.shared_experts))
+        if not self.shared_gate:
+            return [total]
+        gated = inside.block(_TokenGate(Sigmoid()))
+        return [Chain(Branches(inside.block(self.shared_gate), total), gated)]

@@ -3,117 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any, Self, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from pipesim.errors import InputError
-from pipesim.model import parts
-from pipesim.model.layers import LayerSpec
+from pipesim.model.layers import ModelSpec
 from pipesim.nn import checks
-from pipesim.nn.builder import Builder
 from pipesim.nn.cell import Cell
-from pipesim.nn.decoder.attention import AttentionCore, GroupedQueryAttention, MultiLatentAttention
-from pipesim.nn.decoder.feed_forward import MLP, MixtureOfExperts
-from pipesim.nn.layers.activations import activation_of
+from pipesim.nn.decoder import ends
+from pipesim.nn.decoder.layer import DecoderLayer, lacking
+from pipesim.nn.decoder.maker import ADAPTERS, Maker
 from pipesim.nn.layers.containers import SequentialCell
-from pipesim.nn.layers.dense import Dense, LayerNorm, RMSNorm
-from pipesim.nn.layers.embedding import TokenEmbedding
-from pipesim.nn.layers.losses import CrossEntropyLoss, SplitCrossEntropy
 from pipesim.nn.parameter import Parameter, normal
-from pipesim.runtime.blocks import Block, Chain, Skip, Sum
+from pipesim.runtime.devices import Mesh
 from pipesim.runtime.precision import float_dtype
-from pipesim.runtime.tensor_parallel import Enter, GatherColumns
 from pipesim.spec.model import Model
+from pipesim.spec.techniques import ContextKind, Lora
 
 
-class _Maker:
-    """Makes the cells that all layers have in common."""
-
-    def __init__(
-        self, dtype: DTypeLike, norm_eps: float, activation: str, frequencies: tuple[float, ...]
-    ) -> None:
-        self.dtype, self.norm_eps, self.frequencies = float_dtype(dtype), norm_eps, frequencies
-        self.activation = partial(activation_of, activation)
-
-    def dense(self, inputs: int, outputs: int, has_bias: bool) -> Dense:
-        return Dense(inputs, outputs, normal(inputs**-0.5), "zeros", has_bias, dtype=self.dtype)
-
-    def norm(self, norm: parts.NormSpec) -> Cell:
-        kind = LayerNorm if norm.bias else RMSNorm
-        return kind(norm.hidden, epsilon=self.norm_eps, dtype=self.dtype)
-
-    def inner_norm(self, width: int) -> Cell:
-        return RMSNorm(width, epsilon=self.norm_eps, dtype=self.dtype)
-
-    def attention(self, part: parts.AttentionSpec) -> Cell:
-        core = AttentionCore(part.head_dim, self.frequencies, part.window)
-        return GroupedQueryAttention(part, core, self.dense, self.inner_norm)
-
-    def latent_attention(self, part: parts.LatentAttentionSpec) -> Cell:
-        core = AttentionCore(part.head_dim + part.rope_dim, self.frequencies, part.window)
-        return MultiLatentAttention(part, core, self.dense, self.inner_norm)
-
-
-CELLS: dict[type[parts.Part], Callable[[_Maker, Any], Cell]] = {
-    parts.AttentionSpec: _Maker.attention,
-    parts.LatentAttentionSpec: _Maker.latent_attention,
-    parts.MlpSpec: lambda make, part: MLP(part, make.activation(), make.dense),
-    parts.MoeSpec: lambda make, part: MixtureOfExperts(part, make.activation(), make.dense),
-}
-
-
-class DecoderLayer(Cell):
-    """With one norm, attention and MLP run side by side; a third and fourth follow them (Gemma)."""
-
-    def __init__(self, make: _Maker, layer: LayerSpec) -> None:
-        super().__init__(auto_prefix=False)  # the transformer names all parameters, once
-        norms, norm = layer.norms, partial(make.norm, layer.norm)
-        if norms > 4:
-            raise InputError(f"a layer has places for 4, not {norms}", key="norms_per_layer")
-        mixer, mlp = (CELLS[type(part)](make, part) for part in layer.parts)
-        self.attention_norm = norm()
-        self.attention: Any = mixer
-        self.attention_output_norm = norm() if norms >= 3 else None
-        self.mlp_norm = norm() if norms >= 2 else None
-        self.mlp = mlp
-        self.mlp_output_norm = norm() if norms == 4 else None
-
-    def build(self, builder: Builder) -> Block:
-        norm = builder.block(self.attention_norm)
-        attention = builder.chain(self.attention, self.attention_output_norm)
-        mlp = builder.chain(self.mlp_norm, self.mlp, self.mlp_output_norm)
-        if self.mlp_norm is None:
-            return Skip(Chain(norm, Sum(attention, mlp)))
-        return Chain(Skip(Chain(norm, attention)), Skip(mlp))
-
-
-class OutputHead(Dense):
-    """Split by vocabulary. Cross-entropy takes the logits as they are; all else gathers them."""
-
-    def _own_logits(self, builder: Builder) -> Block:
-        product = builder.split().leaf(self)
-        return Enter(builder.group, self.sequence_parallel, product, self.regather_inputs)
-
-    def build(self, builder: Builder) -> Block:
-        if self.tp == 1:
-            return builder.leaf(self)
-        return Chain(self._own_logits(builder), GatherColumns(builder.group, self.out_channels))
-
-    def build_with(self, following: Cell, builder: Builder) -> Block | None:
-        if self.tp == 1 or type(following) is not CrossEntropyLoss:
-            return None
-        loss = SplitCrossEntropy(following, builder.group, self.out_channels)
-        return Chain(self._own_logits(builder), loss)
+def not_computed(spec: ModelSpec) -> tuple[str, ...]:
+    """What the model has and `Transformer` cannot compute."""
+    return lacking((*spec.kinds, *map(ends.inner_layer, spec.predictions)))
 
 
 class Transformer(Cell):
     """Maps token ids (batch, tokens) to logits. `model` is a preset's name or a mapping.
 
     `weights` gives each parameter's value by name, and is asked when the value is first needed.
-    With `regather_inputs`, sequence parallelism saves no gathered input, as in Megatron.
+    With `regather_inputs`, sequence parallelism saves no gathered input, as in Megatron. `pieces`
+    are the relative lengths into which a schedule splits a sequence. `dropout` is a probability,
+    and `balancing_loss` a weight. The other parallel and tuning options are a scenario's keys.
     """
 
     def __init__(
@@ -124,6 +46,16 @@ class Transformer(Cell):
         tp: int = 1,
         sequence_parallel: bool = False,
         regather_inputs: bool = False,
+        cp: int = 1,
+        cp_kind: str = "ring",
+        ep: int = 1,
+        etp: int | None = None,
+        vocab_parallel: bool = False,
+        pieces: Sequence[int] = (),
+        lora: Lora | Mapping[str, Any] | None = None,
+        frozen_layers: int = 0,
+        dropout: float = 0.0,
+        balancing_loss: float = 0.0,
         seed: int = 0,
         weights: Mapping[str, ArrayLike] | Callable[[str], ArrayLike] | None = None,
         rope_theta: float = 10_000.0,
@@ -133,30 +65,66 @@ class Transformer(Cell):
     ) -> None:
         super().__init__()
         self.model = model = model if isinstance(model, Model) else Model.parse(model)
-        _check_tp(model, checks.whole(tp, "tp"))
-        spec, activation = model.spec, activation or ("gelu", "silu")[model.gated_mlp]
-        make = _Maker(
-            dtype, norm_eps, activation, _frequencies(model, rope_theta, rope_frequencies)
+        self.mesh = Mesh(
+            checks.whole(cp, "cp"),
+            checks.choice(cp_kind, "cp_kind", get_args(ContextKind)) != "ring",
+            checks.whole(ep, "ep"),
+            None if etp is None else checks.whole(etp, "etp"),
+            checks.flag(vocab_parallel, "vocab_parallel"),
+            tuple(checks.whole(length, "pieces") for length in pieces),
         )
-        table = normal(model.hidden**-0.5)
-        tokens = Parameter(table, shape=(model.vocab, model.hidden), dtype=make.dtype)
-        self.embedding = TokenEmbedding(tokens, model.learned_positions)
-        self.embedding_norm = spec.embedding.norm and make.norm(spec.embedding.norm)
-        self.layers: Any = SequentialCell([DecoderLayer(make, layer) for layer in spec.layers])
-        self.norm = make.norm(spec.head.norm)
-        head = self.embedding.weight if model.tied_embeddings else table
-        self.head = OutputHead(model.hidden, model.vocab, head, has_bias=False, dtype=make.dtype)
-        self.embedding.weight.split_axis = self.head.weight.split_axis = 0
+        _check(model, checks.whole(tp, "tp"), self.mesh)
+        self.lora = lora if lora is None or isinstance(lora, Lora) else Lora.parse(lora)
+        self.frozen_layers = checks.whole(frozen_layers, "frozen_layers", low=0)
+        self._add_cells(
+            Maker(
+                float_dtype(dtype),
+                norm_eps,
+                activation or ("gelu", "silu")[model.gated_mlp],
+                _frequencies(model, rope_theta, rope_frequencies),
+                self.lora,
+                checks.number(dropout, "dropout", below=1),
+                checks.number(balancing_loss, "balancing_loss"),
+            )
+        )
         for _, cell in self.cells_and_names() if tp > 1 else ():
             cell.tp, cell.sequence_parallel = tp, sequence_parallel
             cell.regather_inputs = regather_inputs and sequence_parallel
-        for parameter in self.get_parameters() if seed or weights is not None else ():
+        for parameter in self.get_parameters() if seed or self.lora or weights is not None else ():
             parameter.seed = seed
-            if weights is not None:
-                parameter.read_from(_reader(weights, parameter))
+            if not parameter.name.endswith(ADAPTERS):
+                parameter.requires_grad &= not self.lora
+                if weights is not None:
+                    parameter.read_from(_reader(weights, parameter))
+
+    def _add_cells(self, make: Maker) -> None:
+        model, spec, frozen = self.model, self.model.spec, self.frozen_layers
+        assert spec.head.norm
+        table, bare = normal(model.hidden**-0.5), replace(make, lora=None)
+        tokens = make.vector((model.vocab, model.hidden), table, split=True)
+        self.embedding = ends.InputEmbedding(tokens, model.learned_positions)
+        self.embedding_norm = spec.embedding.norm and make.norm(spec.embedding.norm)
+        layers = [
+            DecoderLayer(one, bare if n < frozen else make) for n, one in enumerate(spec.layers)
+        ]
+        self.layers: Any = SequentialCell(layers)
+        self.norm = make.norm(spec.head.norm)
+        head = self.embedding.weight if model.tied_embeddings else table
+        self.head = ends.OutputHead(model.hidden, model.vocab, head, None, False, dtype=make.dtype)
+        self.head.weight.split_axis = 0
+        own = spec.weighted_layers[model.layers :]
+        self.predictions = SequentialCell([ends.Prediction(layer, make) for layer in own])
+        depths: Any = [self.predictions[depth % len(own)] for depth in range(model.mtp_layers)]
+        self._heads = [ends.PredictingHead(self.embedding, self.head, depths) if own else self.head]
+        self.on_every_stage = [
+            ends.VocabularyShare(self.embedding, self.head)
+        ] * self.mesh.vocabulary
+        for cell in (self.embedding, self.embedding_norm, *layers[:frozen]) if frozen else ():
+            for parameter in cell.get_parameters() if cell else ():
+                parameter.requires_grad = False
 
     def chain(self) -> Sequence[Cell]:
-        cells = (self.embedding, self.embedding_norm, self.layers, self.norm, self.head)
+        cells: Any = (self.embedding, self.embedding_norm, self.layers, self.norm, *self._heads)
         return [cell for cell in cells if cell is not None]
 
     def place(self, layers_per_stage: Sequence[int]) -> Self:
@@ -178,12 +146,24 @@ def _reader(weights: Any, parameter: Parameter) -> Callable[[], ArrayLike]:
     return lambda: weights(name) if callable(weights) else weights[name]
 
 
-def _check_tp(model: Model, tp: int) -> None:
+def _check(model: Model, tp: int, mesh: Mesh) -> None:
+    if missing := not_computed(model.spec):
+        problem = f"{', '.join(missing)} can be simulated but not executed; choose another model"
+        raise InputError(problem, key="model")
     heads = model.divisible_heads
     if heads % tp:
         raise InputError(f"{tp} does not divide the {heads} key-value heads; use {heads}", key="tp")
-    if tp > (narrowest := min(model.vocab, model.ffn_hidden, model.expert_ffn_hidden)):
-        raise InputError(f"{tp} is more than a layer's {narrowest} columns; use 1", key="tp")
+    if mesh.trades_heads and heads % (tp * mesh.cp):
+        problem = f"tp × cp = {tp * mesh.cp} does not divide the {heads} key-value heads; use ring"
+        raise InputError(problem, key="cp_kind")
+    narrowest = min(model.vocab, model.ffn_hidden, model.expert_ffn_hidden)
+    for key, size in (("tp", tp), ("etp", mesh.etp or 1)):
+        if size > narrowest:
+            raise InputError(f"{size} is more than a layer's {narrowest} columns; use 1", key=key)
+    if (model.experts or 1) % mesh.ep:
+        raise InputError(f"{mesh.ep} does not divide the {model.experts} experts; use 1", key="ep")
+    if mesh.vocabulary and model.mtp_layers:
+        raise InputError("cannot be executed with mtp_layers; remove one", key="vocab_parallel")
 
 
 def _frequencies(model: Model, theta: float, given: ArrayLike | None) -> tuple[float, ...]:

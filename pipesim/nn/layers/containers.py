@@ -7,8 +7,8 @@ from functools import reduce
 from typing import Any, overload
 
 from pipesim.nn.builder import Builder
-from pipesim.nn.cell import Cell, require_cell
-from pipesim.runtime.blocks import Block, Skip
+from pipesim.nn.cell import Cell, loss_of, require_cell
+from pipesim.runtime.blocks import Block, Chain, Skip
 
 
 class SequentialCell(Cell):
@@ -60,9 +60,14 @@ class SequentialCell(Cell):
 
     def construct(self, *inputs: Any) -> Any:
         """Calls each cell, so that one may have arithmetic in its `construct`."""
-        if len(inputs) != 1:
-            return super().construct(*inputs)
-        return reduce(lambda x, cell: cell(x), self, inputs[0])
+        if not len(self):
+            return inputs[0]
+        first, *others = self
+        if loss_of(self):
+            return reduce(
+                lambda x, cell: cell(x, *inputs[1:] * bool(loss_of(cell))), self, inputs[0]
+            )
+        return reduce(lambda x, cell: cell(x), others, first(*inputs))
 
     def chain(self) -> Sequence[Cell] | None:
         return list(self)
@@ -71,7 +76,10 @@ class SequentialCell(Cell):
 class Residual(SequentialCell):
     """Adds its input to what its cells make of it."""
 
-    construct = Cell.construct
+    def construct(self, *inputs: Any) -> Any:
+        if self.is_scripted:
+            return inputs[0] + super().construct(*inputs)
+        return Cell.construct(self, *inputs)
 
     def chain(self) -> None:
         return None
@@ -82,6 +90,13 @@ class Residual(SequentialCell):
 
 class CellList(SequentialCell):
     """A list whose cells belong to the cell that holds it, for a `construct` to loop over."""
+
+
+class Identity(Cell):
+    elementwise = True
+
+    def build(self, builder: Builder) -> Block:
+        return Chain()
 
 
 class Run(Cell):

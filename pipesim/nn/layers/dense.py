@@ -13,6 +13,7 @@ from pipesim.nn.builder import Builder
 from pipesim.nn.cell import Cell
 from pipesim.nn.layers.activations import Activation, activation_of
 from pipesim.nn.layers.containers import SequentialCell
+from pipesim.nn.layers.losses import CrossEntropyLoss
 from pipesim.nn.parameter import Init, Parameter, uniform
 from pipesim.runtime.blocks import Block, Chain
 from pipesim.runtime.precision import Array, like, matmul, wide
@@ -36,6 +37,8 @@ def shared_or_new(
 
 class Dense(Cell):
     """activation(x @ weight.T + bias), over the last axis."""
+
+    feature_axis = -1
 
     def __init__(
         self,
@@ -61,6 +64,11 @@ class Dense(Cell):
             self.bias = shared_or_new(
                 bias_init, shape[:1], dtype if is_array else self.weight.dtype
             )
+
+    def build_with(self, following: Cell, builder: Builder) -> Block | None:
+        if isinstance(following, CrossEntropyLoss) and following.class_axis is None:
+            return Chain(builder.block(self), builder.block(following.along(-1)))
+        return None
 
     def split_columns(self) -> Dense:
         """Under tensor parallelism, each device makes a part of the outputs."""

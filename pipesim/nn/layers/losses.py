@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from numpy.typing import ArrayLike
 
 from pipesim.nn import checks
 from pipesim.nn.cell import Cell
+from pipesim.nn.functional.losses import class_axis_of, cross_entropy, mse_loss
+from pipesim.nn.tape.recording import needs_gradient, operand_of
 from pipesim.runtime.blocks import Labels, Pending
 from pipesim.runtime.devices import cut, whole
 from pipesim.runtime.lockstep import Group, run_alone
@@ -39,6 +42,11 @@ class Loss(Cell):
 
 
 class MSELoss(Loss):
+    def construct(self, *inputs: Any) -> Any:
+        if len(inputs) == 2 and needs_gradient(operand_of(inputs[1])):
+            return mse_loss(inputs[0], inputs[1], self.reduction)
+        return super().construct(*inputs)
+
     def forward(self, x: Array, /, *labels: Array) -> tuple[Array, Any]:
         if len(labels) != 1:
             raise TypeError(f"MSELoss takes one array of labels, not {len(labels)}")
@@ -55,7 +63,10 @@ class MSELoss(Loss):
 
 
 class CrossEntropyLoss(Loss):
-    """Takes logits with the classes on the last axis, class indices, and optionally a mask.
+    """Takes logits, class indices or probabilities, and optionally a mask.
+
+    The classes are on axis 1, as in MindSpore, or on the last. Where neither the shapes nor the
+    layer that made the logits tell which, `class_axis` must.
 
     Labels equal to `ignore_index`, and those where the mask is 0, count in neither sum nor mean.
     `weight` says how much a label of each class counts.
@@ -67,23 +78,49 @@ class CrossEntropyLoss(Loss):
         ignore_index: int = -100,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
+        *,
+        class_axis: int | None = None,
     ) -> None:
         super().__init__(reduction)
-        checks.only(0.0, label_smoothing=label_smoothing)
+        self.label_smoothing = checks.number(label_smoothing, "label_smoothing", below=1)
+        self.class_axis = class_axis
+        self.has_script = self.has_script or bool(label_smoothing)
         self.class_weights = None if weight is None else np.array(weight, np.float64)
         self.ignore_index = ignore_index
 
-    def _weights(self, labels: Labels) -> Array:
+    def along(self, class_axis: int) -> CrossEntropyLoss:
+        settled = copy.copy(self)
+        settled.class_axis = class_axis
+        return settled
+
+    def construct(self, *inputs: Any) -> Any:
+        axis = (
+            getattr(inputs[0], "feature_axis", None) if self.class_axis is None else self.class_axis
+        )
+        if len(inputs) == 2 and (self.label_smoothing or is_float(inputs[1].dtype)):
+            how = self.ignore_index, self.reduction, self.label_smoothing
+            return cross_entropy(inputs[0], inputs[1], self.class_weights, *how, class_axis=axis)
+        if axis == self.class_axis or axis is None or inputs[0].ndim < 3:
+            return Cell.construct(self, *inputs)
+        return Cell.construct(
+            vars(self).setdefault("_along", {}).setdefault(axis, self.along(axis)), *inputs
+        )
+
+    def term_weights(self, labels: Labels) -> Array:
         counted: Array = labels[0] != self.ignore_index
         if self.class_weights is not None:
             counted = counted * self.class_weights.take(labels[0], mode="clip")
         return counted * labels[1] if len(labels) > 1 else counted
 
     def count(self, labels: Labels) -> float:
-        return float(self._weights(labels).sum(dtype=np.float64))
+        return float(self.term_weights(labels).sum(dtype=np.float64))
 
     def forward(self, x: Array, /, *labels: Array) -> tuple[Array, Any]:
-        return run_alone(self.forward_split(x, labels, Group(), x.shape[-1]))
+        axis = class_axis_of(x.shape, labels[0].shape if labels else (), self.class_axis)
+        loss, saved = run_alone(
+            self.forward_split(np.moveaxis(x, axis, -1), labels, Group(), x.shape[axis])
+        )
+        return loss, (*saved[:3], axis)
 
     async def forward_split(
         self, x: Array, labels: Labels, group: Group, classes: int
@@ -92,7 +129,7 @@ class CrossEntropyLoss(Loss):
         self._check(x, labels, classes)
         (own,) = cut(whole((classes,)), 0, group.index, len(group))
         logits = wide(x)
-        weights = self._weights(labels).astype(logits.dtype)
+        weights = self.term_weights(labels).astype(logits.dtype)
         is_own = (labels[0] >= own.start) & (labels[0] < own.stop)
         column = np.where(is_own, labels[0] - own.start, 0)[..., None]
         shifted = logits - (await group.all_max(logits.max(axis=-1), "tensor"))[..., None]
@@ -104,11 +141,11 @@ class CrossEntropyLoss(Loss):
         at_label = np.take_along_axis(slopes, column, axis=-1)
         np.put_along_axis(slopes, column, at_label - is_own[..., None], axis=-1)
         loss, share = self._reduce((np.log(total) - picked) * weights, labels)
-        return loss, (slopes, weights * share, np.empty(0, x.dtype))
+        return loss, (slopes, weights * share, np.empty(0, x.dtype), -1)
 
     def backward_input(self, saved: Any, dy: Array, /) -> tuple[Array, None]:
-        slopes, weights, logits = saved
-        return like(slopes * (weights * dy)[..., None], logits), None
+        slopes, weights, logits, axis = saved
+        return np.moveaxis(like(slopes * (weights * dy)[..., None], logits), -1, axis), None
 
     def _check(self, x: Array, labels: Labels, classes: int) -> None:
         if len(labels) not in (1, 2) or labels[0].dtype.kind not in "iu":
@@ -119,7 +156,7 @@ class CrossEntropyLoss(Loss):
                 raise ValueError(f"{problem}, not {given.shape}")
         if self.class_weights is not None and self.class_weights.shape != (classes,):
             raise ValueError(f"weight has shape {self.class_weights.shape}; give {classes} numbers")
-        counted = labels[0][self._weights(labels) != 0]
+        counted = labels[0][self.term_weights(labels) != 0]
         if (outside := counted[(counted < 0) | (counted >= classes)]).size:
             problem = f"label {outside[0]} is not in 0..{classes - 1}"
             raise ValueError(f"{problem}; mark padding with {self.ignore_index}")

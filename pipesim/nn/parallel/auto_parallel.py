@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from pipesim.errors import InputError
 from pipesim.nn import checks
+from pipesim.nn.cell import NO_SHARDING_SEARCH
 from pipesim.nn.parallel.context import ParallelContext, current_context, using
 from pipesim.nn.parallel.context_keys import SCHEDULERS, read_key
 from pipesim.nn.parameter import Parameter
-from pipesim.nn.tracing import Trace
+from pipesim.nn.tensor import RECORDING
 
 _MODES = {
     "semi_auto": "semi_auto_parallel",
@@ -32,8 +33,8 @@ class AutoParallel:
         self._settings: dict[str, Any] = {"parallel_mode": mode}
 
     def __call__(self, *inputs: Any) -> Any:
-        if inputs and isinstance(inputs[0], Trace):
-            return inputs[0].through(self, inputs[1:])
+        if (recording := RECORDING.get()) and recording.wrappers:
+            return recording.call(recording.wrappers(self), inputs)
         with using(self.context):
             return self.network(*inputs)
 
@@ -89,7 +90,7 @@ class AutoParallel:
         except TypeError as error:  # here MindSpore has a ValueError for every bad argument
             raise InputError(str(error)) from None
 
-    def dataset_strategy(self, config: str | tuple[tuple[int, ...], ...]) -> None:
+    def dataset_strategy(self, config: object) -> None:
         self._record(dataset_strategy=config)
 
     def comm_fusion(self, config: dict[str, Any]) -> None:
@@ -103,6 +104,42 @@ class AutoParallel:
 
     def enable_fp32_communication(self) -> None:
         self._record(force_fp32_communication=True)
+
+    def load_param_strategy_file(self, file_path: str) -> None:
+        self._record(strategy_ckpt_load_file=file_path)
+
+    def save_param_strategy_file(self, file_path: str) -> None:
+        self._record(strategy_ckpt_save_file=file_path)
+
+    def disable_strategy_file_only_for_trainable_params(self) -> None:
+        """Changes nothing, since the file always has all parameters."""
+
+    def set_group_ckpt_save_file(self, file_path: str) -> None:
+        self._record(group_ckpt_save_file=file_path)
+
+    def print_local_norm(self) -> None:
+        self._record(dump_local_norm=True)
+
+    def dump_local_norm(self, file_path: str) -> None:
+        self._record(dump_local_norm=True, dump_local_norm_path=file_path)
+
+    def enable_device_local_norm(self) -> None:
+        self._record(dump_device_local_norm=True)
+
+    def disable_loss_repeated_mean(self) -> None:
+        self._record(loss_repeated_mean=False)
+
+    def no_init_parameters_in_compile(self) -> None:
+        self._record(init_param_in_compile=False)
+
+    def transformer_opt(self, file_path: str) -> NoReturn:
+        problem = "sets passes of Ascend's compiler; a scenario has tp_overlap and dp_overlap"
+        raise InputError(problem, key="transformer_opt")
+
+    def load_operator_strategy_file(self, file_path: str) -> NoReturn:
+        raise InputError(NO_SHARDING_SEARCH, key="operator_strategy_file")
+
+    save_operator_strategy_file = load_operator_strategy_file
 
     def _record(self, **settings: Any) -> None:
         for key, value in settings.items():

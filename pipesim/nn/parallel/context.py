@@ -6,17 +6,19 @@ are first called or described.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, NoReturn
 
 from pipesim.errors import InputError, suggest
+from pipesim.nn.cell import NO_SHARDING_SEARCH
 from pipesim.nn.parallel.context_keys import (
     COLLECTIVES,
     COMPILED_MODES,
     LEVELS,
+    MANUAL_MODES,
     UNSUPPORTED,
     read_key,
 )
@@ -53,6 +55,19 @@ class ParallelContext:
     dataset_strategy: str | tuple[tuple[int, ...], ...] = "data_parallel"
     full_batch_is_set: bool = False
     parameter_broadcast: bool = False
+    grad_accumulation_step: int = 1
+    strategy_ckpt_load_file: str = ""
+    strategy_ckpt_save_file: str = ""
+    group_ckpt_save_file: str = ""
+    dump_local_norm: bool = False
+    dump_local_norm_path: str = ""
+    dump_device_local_norm: bool = False
+    # No setting of these changes a result here; docs/wrappers.md says why for each.
+    loss_repeated_mean: bool = True
+    optimizer_weight_shard_aggregated_save: bool = False
+    enable_alltoall: bool = False
+    communi_parallel_mode: str = "all_group_parallel"
+    init_param_in_compile: bool = True
 
     def updated(self, **settings: Any) -> ParallelContext:
         """A copy with the keys of `set_auto_parallel_context` applied."""
@@ -95,6 +110,11 @@ class ParallelContext:
         return self.parallel_mode in COMPILED_MODES
 
     @property
+    def cuts_stages(self) -> bool:
+        """In the manual modes every device runs the whole network, whatever its cells' stages."""
+        return self.parallel_mode not in MANUAL_MODES
+
+    @property
     def reduces_in_fp32(self) -> bool:
         """Outside the compiled modes, MindSpore's reducer always casts to float32."""
         return self.force_fp32_communication or self.gradient_fp32_sync or not self.is_compiled
@@ -115,9 +135,10 @@ class ParallelContext:
 
     def schedule_name(self, chunks: int) -> str:
         """pipesim's name for the order in which MindSpore runs this many chunks a rank."""
-        if self.pipeline_scheduler not in ("1f1b", "gpipe"):
-            problem = f"{self.pipeline_scheduler} cuts sequences, which is not supported"
-            raise InputError(f"{problem}; use 1f1b or gpipe", key="pipeline_scheduler")
+        if self.pipeline_scheduler == "zero_bubble_v":
+            return "dualpipe-v"
+        if self.pipeline_scheduler.startswith("seq"):
+            return self.pipeline_scheduler
         if self.pipeline_segments > 1:
             if chunks != self.pipeline_segments:
                 problem = f"is {self.pipeline_segments}, but the cells visit each stage {chunks}×"
@@ -136,7 +157,9 @@ class ParallelContext:
             fusion[name] = {"mode": "auto" if size is None else "size", "config": size}
         if ends := list(self.all_reduce_fusion_config):
             fusion["allreduce"] = {"mode": "index", "config": ends}
+        files = {f"{way}_file": own[f"strategy_ckpt_{way}_file"] for way in ("load", "save")}
         derived = {"comm_fusion": fusion, "all_reduce_fusion_config": ends}
+        derived["strategy_ckpt_config"] = files | {"only_trainable_params": True}
         return deepcopy(UNSUPPORTED) | own | derived | {"full_batch": self.full_batch}
 
 
@@ -164,6 +187,44 @@ def get_auto_parallel_context(attr_key: str) -> Any:
 def reset_auto_parallel_context() -> None:
     global _current
     _current = ParallelContext()
+
+
+class _Accessors:
+    """`get_KEY()` and `set_KEY(value)` for each key of the context."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        verb, _, key = name.partition("_")
+        if verb == "get":
+            return lambda: get_auto_parallel_context(key)
+        if verb == "set":
+            return lambda value: set_auto_parallel_context(**{key: value})
+        raise AttributeError(name)
+
+
+def auto_parallel_context() -> _Accessors:
+    return _Accessors()
+
+
+_PROCESS: dict[str, object] = {"mode": 1, "device_target": "CPU", "device_id": 0}
+
+
+def set_context(**settings: object) -> None:
+    """Only remembered: there is one mode, and numpy runs on the CPU."""
+    _PROCESS.update(settings)
+
+
+def get_context(attr_key: str) -> object:
+    if attr_key not in _PROCESS:
+        raise InputError(f"cannot be read; {suggest(attr_key, _PROCESS)}", key=attr_key)
+    return _PROCESS[attr_key]
+
+
+def set_algo_parameters(**_: object) -> NoReturn:
+    raise InputError(NO_SHARDING_SEARCH, key="set_algo_parameters")
+
+
+def set_op_strategy_config(*_: object, **__: object) -> NoReturn:
+    raise InputError(NO_SHARDING_SEARCH, key="set_op_strategy_config")
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -9,6 +10,8 @@ from typing import Any
 
 from pipesim.errors import InputError, shown, suggest
 from pipesim.nn import checks
+from pipesim.nn.cell import NO_SHARDING_SEARCH
+from pipesim.nn.parallel.layout import Layout
 
 Fields = dict[str, Any]
 
@@ -25,28 +28,17 @@ class ParallelMode:
 
 MODES = tuple(mode for name, mode in vars(ParallelMode).items() if name.isupper())
 COMPILED_MODES = (ParallelMode.SEMI_AUTO_PARALLEL, ParallelMode.AUTO_PARALLEL)
-SCHEDULERS = ("1f1b", "gpipe", "seqpipe", "seqvpp", "seqsmartvpp")
+MANUAL_MODES = (ParallelMode.DATA_PARALLEL, ParallelMode.HYBRID_PARALLEL)
+SCHEDULERS = ("1f1b", "gpipe", "seqpipe", "seqvpp", "seqsmartvpp", "zero_bubble_v")
 LEVELS = ("level1", "level2", "level3")
 COLLECTIVES = ("allreduce", "allgather", "reducescatter")
 
-# Keys that can be read, and set only to these values.
+# Those of the search for operators' sharding. They can be set only to these values.
 UNSUPPORTED: dict[str, Any] = {
     "auto_parallel_new_interface": False,
     "auto_parallel_search_mode": "recursive_programming",
-    "communi_parallel_mode": "all_group_parallel",
-    "dump_device_local_norm": False,
-    "dump_local_norm": False,
-    "dump_local_norm_path": "",
-    "enable_alltoall": False,
-    "grad_accumulation_step": 1,
-    "init_param_in_compile": True,
-    "loss_repeated_mean": True,
-    "optimizer_weight_shard_aggregated_save": False,
     "search_mode": "recursive_programming",
     "sharding_propagation": False,
-    "strategy_ckpt_config": {"load_file": "", "save_file": "", "only_trainable_params": True},
-    "strategy_ckpt_load_file": "",
-    "strategy_ckpt_save_file": "",
 }
 
 
@@ -60,7 +52,8 @@ def read_key(key: str, value: Any) -> Fields:
     default = UNSUPPORTED[key]
     if type(value) is not type(default):
         raise TypeError(f"{key}: expected a value such as {default!r}, not {shown(value)}")
-    checks.only(default, **{key: value})
+    if value != default:
+        raise InputError(NO_SHARDING_SEARCH, key=key)
     return {}
 
 
@@ -80,6 +73,12 @@ def _shard_size(value: object, key: str) -> int:
     if (size := checks.whole(value, key, low=-1)) == 0:
         raise InputError("0 replicas cannot shard; use -1 for all of them", key=key)
     return size
+
+
+def _accumulation_step(value: object, key: str) -> int:
+    if checks.whole(value, key) > 1:
+        raise InputError("is retired, as in MindSpore; use nn.GradAccumulationCell", key=key)
+    return 1
 
 
 def _optimizer_config(value: object, key: str) -> Fields:
@@ -129,6 +128,19 @@ def _comm_fusion(value: object, key: str) -> Fields:
     return changes
 
 
+def _path(value: object, key: str) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{key}: expected a path, not {shown(value)}")
+    return os.fspath(value)
+
+
+def _strategy_files(value: object, key: str) -> Fields:
+    given = checks.mapping(value, key, ("load_file", "save_file", "only_trainable_params"))
+    return {
+        f"strategy_ckpt_{n}": _path(path, key) for n, path in given.items() if n.endswith("file")
+    }
+
+
 def _full_batch(value: object, key: str) -> Fields:
     strategy = "full_batch" if checks.flag(value, key) else "data_parallel"
     return {"dataset_strategy": strategy, "full_batch_is_set": True}
@@ -137,6 +149,9 @@ def _full_batch(value: object, key: str) -> Fields:
 def _dataset_strategy(value: object, key: str) -> str | tuple[tuple[int, ...], ...]:
     if isinstance(value, str):
         return checks.choice(value, key, ("data_parallel", "full_batch"))
+    value = (value,) if isinstance(value, Layout) else value
+    if isinstance(value, tuple | list) and any(isinstance(row, Layout) for row in value):
+        value = tuple(row.shards_per_axis if isinstance(row, Layout) else row for row in value)
     if not isinstance(value, tuple) or not all(isinstance(row, tuple) for row in value):
         example = "'full_batch', or shard counts for each input such as ((2, 1), (2,))"
         raise TypeError(f"{key}: expected {example}, not {shown(value)}")
@@ -163,10 +178,24 @@ _PLAIN: dict[str, Callable[[object, str], object]] = {
     "force_fp32_communication": checks.flag,
     "dataset_strategy": _dataset_strategy,
     "parameter_broadcast": checks.flag,
+    "grad_accumulation_step": _accumulation_step,
+    "optimizer_weight_shard_size": _shard_size,
+    "communi_parallel_mode": partial(
+        checks.choice,
+        choices=("all_group_parallel", "same_server_group_parallel", "no_group_parallel"),
+    ),
+    **dict.fromkeys(("strategy_ckpt_load_file", "strategy_ckpt_save_file"), _path),
+    **dict.fromkeys(("group_ckpt_save_file", "dump_local_norm_path"), _path),
+    **dict.fromkeys(
+        ("dump_local_norm", "dump_device_local_norm", "loss_repeated_mean"), checks.flag
+    ),
+    **dict.fromkeys(("optimizer_weight_shard_aggregated_save", "enable_alltoall"), checks.flag),
+    "init_param_in_compile": checks.flag,
 }
 _NESTED: dict[str, Callable[[object, str], Fields]] = {
     "pipeline_config": _pipeline_config,
     "parallel_optimizer_config": _optimizer_config,
     "comm_fusion": _comm_fusion,
     "full_batch": _full_batch,
+    "strategy_ckpt_config": _strategy_files,
 }

@@ -11,7 +11,7 @@ from pipesim.cost.table import Bucket as BucketCost
 from pipesim.cost.table import StageSync
 from pipesim.errors import InputError
 from pipesim.graph.lower import lower
-from pipesim.graph.tasks import Kind, StepOptions, Task
+from pipesim.graph.tasks import StepOptions, Task
 from pipesim.nn.builder import Builder
 from pipesim.nn.cell import Cell
 from pipesim.nn.layers.losses import Loss
@@ -21,8 +21,9 @@ from pipesim.nn.parameter import Parameter
 from pipesim.runtime.devices import Device
 from pipesim.runtime.plan import Bucket, Plan
 from pipesim.runtime.precision import Dtype, wide_dtype
-from pipesim.runtime.weights import Sharding, Weight, WeightSpec
+from pipesim.runtime.weights import ALL_RANKS, Sharding, Weight, WeightSpec
 from pipesim.runtime.worker import HANDLERS
+from pipesim.schedule.shape import Shape
 from pipesim.sim.timeline import Timeline, time_graph
 from pipesim.spec.document import DirectCosts
 
@@ -45,7 +46,7 @@ class Survey(Builder):
         self.dropouts_before: list[int] = []  # by stage
         self.specs: dict[Parameter, WeightSpec] = {}
         self.users: dict[str, tuple[int, ...]] = {}
-        self._tp, self._dtype = stack.grid.tp, gradients.dtype
+        self._grid, self._dtype, self.site.mesh = stack.grid, gradients.dtype, stack.mesh
         self._trained = set(gradients.parameters)
         for self._stage, cells in enumerate(stack.stages):
             self.dropouts_before.append(len(self.dropouts))
@@ -68,8 +69,10 @@ class Survey(Builder):
 
     def _spec(self, parameter: Parameter, layer: Cell) -> WeightSpec:
         trainable = parameter in self._trained
-        split_axis = parameter.split_axis if self._tp > 1 and self.in_split_region else None
-        shares_work = self._tp > 1 and (self.in_split_region or layer.sequence_parallel)
+        tp = self.site.mesh.numbering(self._grid, isinstance(self.home, int)).tp
+        is_split = (tp > 1 or self.home == ALL_RANKS) and self.in_split_region
+        split_axis = parameter.split_axis if is_split else None
+        shares_work = tp > 1 and (self.in_split_region or layer.sequence_parallel)
         return WeightSpec(
             parameter.name,
             parameter.shape,
@@ -83,6 +86,7 @@ class Survey(Builder):
             shardable=trainable
             and parameter.parallel_optimizer
             and not parameter.layerwise_parallel,
+            home=self.home,
         )
 
 
@@ -92,8 +96,7 @@ def make_plan(stack: Stack, survey: Survey, gradients: Gradients) -> Plan:
     per_token = isinstance(loss, Loss) and loss.reduction == "token_mean"
     plan = Plan(
         stack.grid,
-        stack.schedule.placement,
-        stack.microbatches,
+        stack.schedule,
         stack.slices,
         context.full_batch,
         Sharding(context.zero, group, context.parallel_optimizer_threshold * 1024),
@@ -103,6 +106,8 @@ def make_plan(stack: Stack, survey: Survey, gradients: Gradients) -> Plan:
         reduces_in_fp32=context.reduces_in_fp32,
         sums_in_fp32=context.force_fp32_communication,
         count_tokens=loss.count if isinstance(loss, Loss) and per_token else None,
+        count_terms=loss.count if isinstance(loss, Loss) and loss.reduction == "mean" else None,
+        mesh=stack.mesh,
     )
     reducer = gradients.reducer or DistributedGradReducer(gradients.parameters)
     buckets: list[tuple[Bucket, ...]] = []
@@ -115,7 +120,7 @@ def _messages_by_stage(plan: Plan, specs: Mapping[Parameter, WeightSpec]) -> lis
     """The bytes of each gradient. A tied weight goes with a rank's first stage that uses it."""
     stages: list[dict[str, int]] = [{} for _ in plan.placement]
     for spec in (spec for spec in specs.values() if spec.trainable):
-        elements = math.prod(Weight(spec, Device(), plan.grid.tp, Sharding()).shape)
+        elements = math.prod(plan.weight(spec, Device()).shape)
         size_bytes = elements * plan.message_dtype(spec.gradient_dtype).itemsize
         for stage in {plan.placement[s]: s for s in reversed(plan.users[spec.name])}.values():
             stages[stage][spec.name] = size_bytes
@@ -139,17 +144,8 @@ def _equal_stages_timeline(stack: Stack, plan: Plan) -> Timeline:
         gather="after_update" if has_replicas and plan.sharding.level in (1, 2) else "none",
         tied_embeddings=any(ends <= set(plan.holders(name)) for name in plan.users),
     )
-    given = DirectCosts(
-        forward=1, backward_input=1, backward_weight=1, transfer=0, kept_for_weight=1
-    )
+    given = DirectCosts.parse({"forward": 1, "backward_input": 1, "backward_weight": 1})
     syncs = tuple(StageSync((BucketCost(0.0),) * count) for count in options.buckets)
-    costs = replace(price_direct(given, plan.placement), syncs=syncs)
+    costs = replace(price_direct(given, plan.placement, Shape(plan.grid.pp, 1, 1)), syncs=syncs)
+    costs = replace(costs, variants=costs.variants * stack.schedule.splits)
     return time_graph(lower(stack.schedule, options), costs, "fast")
-
-
-def inference_order(plan: Plan) -> tuple[Task, ...]:
-    return tuple(
-        Task(Kind.FORWARD, stage, microbatch, rank)
-        for microbatch in range(plan.microbatches)
-        for stage, rank in enumerate(plan.placement)
-    )

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from pipesim.errors import InputError, shown
 from pipesim.nn import checks
+from pipesim.nn.parallel.communication import check_group
 from pipesim.nn.parallel.context import ParallelContext, current_context
 from pipesim.nn.parameter import Parameter
 from pipesim.nn.tensor import as_tensor
@@ -34,7 +35,9 @@ class DistributedGradReducer:
         mean: bool | None = None,
         degree: int | None = None,
         fusion_type: int = 1,
+        group: str | None = None,
     ) -> None:
+        check_group(group)
         if degree is not None and (type(degree) is not int or degree < 1):
             raise InputError(f"expected an int such as 2, not {shown(degree)}", key="degree")
         self.parameters = tuple(parameters)

@@ -20,7 +20,6 @@ from pipesim.nn.optim.optimizers import Optimizer, State
 from pipesim.nn.parallel.planning import (
     Gradients,
     Survey,
-    inference_order,
     make_plan,
     training_order,
 )
@@ -28,7 +27,7 @@ from pipesim.nn.parallel.stack import Stack
 from pipesim.nn.parameter import Parameter
 from pipesim.runtime.devices import assemble
 from pipesim.runtime.execution import Execution
-from pipesim.runtime.executor import execute
+from pipesim.runtime.executor import execute, inference_order
 from pipesim.runtime.holding import Holding
 from pipesim.runtime.plan import StepRule
 from pipesim.runtime.precision import Array
@@ -40,13 +39,14 @@ class _DeviceBuilder(Builder):
     def __init__(self, holding: Holding, survey: Survey, stage: int) -> None:
         super().__init__(survey.dropouts[: survey.dropouts_before[stage]])
         self.holding, self.specs, self.group = holding, survey.specs, holding.groups.tensor
+        self.site = holding.site
 
     def rows(self) -> Array | None:
         return self.holding.rows
 
     def weight(self, parameter: Parameter, layer: Cell) -> Weight:
         holding, spec = self.holding, self.specs[parameter]
-        weight = Weight(spec, holding.device, holding.plan.grid.tp, holding.plan.sharding)
+        weight = holding.plan.weight(spec, holding.device)
         return holding.weights.setdefault(spec.name, weight)
 
 
@@ -59,15 +59,16 @@ class Runner:
         transport: Transport | None = None,
     ) -> None:
         survey = Survey(stack, gradients)
-        self.stack, self.optimizer, self._specs = stack, optimizer, survey.specs
+        self.stack, self.optimizer, self.specs = stack, optimizer, survey.specs
         self.plan = make_plan(stack, survey, gradients)
         self.transport = transport or InProcessTransport()
         self.trained = tuple(gradients.parameters)
         self.holdings = {d: Holding(d, self.plan) for d in self.transport.local_devices(stack.grid)}
         stages_of: dict[int, list[int]] = {}
-        for stage, rank in enumerate(self.plan.placement):
-            stages_of.setdefault(rank, []).append(stage)
-        self._dropouts = set(survey.dropouts)
+        for stage, ranks in enumerate(stack.schedule.holders):
+            for rank in ranks:
+                stages_of.setdefault(rank, []).append(stage)
+        self.dropouts = set(survey.dropouts)
         self._layers: list[tuple[Cell, Cell]] = []
         for device, holding in self.holdings.items():
             for stage in stages_of.get(device.rank, ()):
@@ -85,8 +86,8 @@ class Runner:
 
     @property
     def knows_names(self) -> bool:
-        """False once an outer cell has renamed a parameter."""
-        return all(parameter.name == spec.name for parameter, spec in self._specs.items())
+        """False once an outer cell has renamed a parameter, or its shape has changed."""
+        return all((p.name, p.shape) == (s.name, s.shape) for p, s in self.specs.items())
 
     @cached_property
     def order(self) -> tuple[Task, ...]:
@@ -122,7 +123,7 @@ class Runner:
             broadcast_result=broadcast_result,
         )
         self._unbroadcast = []
-        for dropout in self._dropouts:
+        for dropout in self.dropouts:
             dropout.calls += dropout.training
         grid = self.stack.grid
         viewer = grid.devices[self.stack.context.global_rank].on_rank(self.plan.placement[-1])

@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import Any
 
 from pipesim.errors import InputError
-from pipesim.nn import checks
-from pipesim.nn.cell import Cell, loss_of, require_cell
+from pipesim.nn.cell import Cell, check_uncut, loss_of, require_cell
 from pipesim.nn.layers.containers import Run
 from pipesim.nn.parallel.auto_parallel import AutoParallel
 from pipesim.nn.parallel.context import ParallelContext, current_context
-from pipesim.runtime.devices import Grid
+from pipesim.nn.parallel.orders import (
+    Order,
+    early_loss,
+    falls,
+    ranks_of,
+    schedule_of,
+    stage_numbers,
+)
+from pipesim.nn.parallel.script import Recorded, Take, record, uses_of
+from pipesim.nn.parameter import Parameter
+from pipesim.nn.tape.graph import Read
+from pipesim.runtime.batch import Batching
+from pipesim.runtime.devices import Grid, Mesh
+from pipesim.runtime.precision import Array
 from pipesim.schedule.actions import Schedule
-from pipesim.schedule.catalog import FAMILIES, generate
-from pipesim.schedule.shape import Shape
 from pipesim.sim.timeline import Timeline
 from pipesim.spec.scenario import MAX_STAGE_VISITS
-
-Order = str | Schedule | Timeline
 
 
 class BatchCutter(Cell):
@@ -46,6 +54,8 @@ class Stack:
     schedule_name: str | None
     timeline: Timeline | None
     slices: int
+    mesh: Mesh
+    takes: Mapping[int, Take]  # of a `construct`, on the latest inputs
 
     @property
     def microbatches(self) -> int:
@@ -53,7 +63,18 @@ class Stack:
 
     @property
     def loss(self) -> Cell | None:
-        return loss_of(self.core)
+        return next(iter(self.takes.values())).loss if self.takes else loss_of(self.core)
+
+    def takes_on(self, newer: Stack) -> bool:
+        """Run what the newer stack has recorded, if these devices have all that it uses."""
+        old, new = ([cells[0] for cells in stack.stages if cells] for stack in (self, newer))
+        if not self.takes or self.loss is not newer.loss or len(old) != len(new):
+            return False
+        pairs: Any = list(zip(old, new, strict=True))
+        if is_known := all(theirs.uses.keys() <= ours.uses.keys() for ours, theirs in pairs):
+            for ours, theirs in pairs:
+                ours.parts = theirs.parts
+        return is_known
 
     @property
     def backbone(self) -> Cell:
@@ -75,8 +96,9 @@ class Stack:
         }
 
 
-def read_stack(network: Any, context: ParallelContext | None = None) -> Stack:
-    """Raises ValueError where MindSpore's compiler would refuse the stack."""
+def unwrapped(
+    network: Any, context: ParallelContext | None
+) -> tuple[Cell, tuple[BatchCutter, ...], ParallelContext]:
     wrappers: list[BatchCutter] = []
     while isinstance(network, (BatchCutter, AutoParallel)):
         if isinstance(network, AutoParallel):
@@ -87,54 +109,122 @@ def read_stack(network: Any, context: ParallelContext | None = None) -> Stack:
     core, context = require_cell(network, "network"), context or current_context()
     if context.auto_pipeline:
         raise InputError("needs a cluster; hand the stack to nn.describe", key="auto_pipeline")
-    pipelines = [wrapper for wrapper in wrappers if wrapper.is_pipeline]
-    if len(pipelines) > 1:
+    pipelines = sum(wrapper.is_pipeline for wrapper in wrappers)
+    if pipelines > 1:
         raise InputError("a PipelineCell cannot hold another; keep one", key="network")
+    if context.pipeline_stages > 1 and not context.cuts_stages:
+        problem = f"{context.parallel_mode} runs all stages on each device; use semi_auto_parallel"
+        raise InputError(problem, key="parallel_mode")
     if not pipelines and context.pipeline_stages > 1:
         problem = f"is {context.pipeline_stages}, but the network has no PipelineCell; add one"
         raise InputError(problem, key="pipeline_stages")
+    return core, tuple(wrappers), context
 
+
+def read_stack(
+    network: Any,
+    context: ParallelContext | None = None,
+    inputs: Sequence[Array] | None = None,
+    trained: Collection[Parameter] = (),
+) -> Stack:
+    """Raises ValueError where MindSpore's compiler would refuse the stack.
+
+    A `construct` is recorded on the inputs. Without them, its cells run as they were defined.
+    """
+    core, wrappers, context = unwrapped(network, context)
+    pipeline = next((wrapper for wrapper in wrappers if wrapper.is_pipeline), None)
     outer = max((n + 1 for n, w in enumerate(wrappers) if w.makes_microbatches), default=0)
     microbatches = math.prod(wrapper.blocks for wrapper in wrappers[:outer])
-    labelled = list(_labelled(core, 0, staged=bool(pipelines)))
+    slices = math.prod(wrapper.blocks for wrapper in wrappers[outer:])
+    staged = bool(pipeline) and context.cuts_stages
+    labelled = list(_labelled(core, 0, staged))
     labels = [label for label, _ in labelled] or [0]
     _check_size(max(labels) + 1, microbatches)
-    given = pipelines[0].schedule if pipelines else "1f1b"
-    schedule, name = _schedule(given, labels, microbatches, context)
-    stages: list[list[Cell]] = [[] for _ in schedule.placement]
-    for stage, (_, cell) in zip(_stage_numbers(labels, schedule.placement), labelled, strict=False):
-        stages[stage].append(cell)
-    if not stages[-1] and loss_of(core):
-        raise _early_loss(labels, schedule.placement)
+    given = pipeline.schedule if pipeline else "1f1b"
+    mesh, common = _mesh_of(core)
+    takes = {}
+    if inputs is not None and core.is_scripted:
+        replicas = _grid(core, ranks_of(given, labels, context), mesh, context).dp
+        batching = Batching(replicas, microbatches, slices, context.full_batch)
+        takes = record(core, inputs, batching, trained, staged)
+        visits = max((take.recording.visits or [0] for take in takes.values()), key=len)
+        labels = visits if falls(visits) else sorted({*visits, *labels})
+    schedule, name = schedule_of(given, labels, microbatches, context, mesh)
+    stages: list[list[Cell]] = [list(common or ()) for _ in schedule.placement]
+    if takes:
+        stages = _recorded_stages(takes, bool(falls(labels)), schedule.placement, trained)
+    else:
+        for stage, (_, cell) in zip(
+            stage_numbers(labels, schedule.placement), labelled, strict=False
+        ):
+            stages[stage].append(cell)
+        if len(stages[-1]) == len(common or ()) and loss_of(core):
+            raise early_loss(labels, schedule.placement)
+    if schedule.splits > 1 and common is None:
+        problem = "cuts sequences into pieces, which only nn.Transformer can join; use 1f1b"
+        raise InputError(problem, key="schedule")
+    grid = _grid(core, schedule.ranks, mesh, context)
+    if grid.tp > 1 and context.parallel_mode == "data_parallel":
+        problem = "data_parallel gives each device whole weights; use hybrid_parallel for tp"
+        raise InputError(problem, key="parallel_mode")
+    if takes and grid.dp != replicas:
+        raise InputError(f"is needed to count the replicas; use {grid.pp}", key="pipeline_stages")
+    timeline = given if isinstance(given, Timeline) else None
+    by_stage = tuple(map(tuple, stages))
     return Stack(
-        core,
-        tuple(wrappers),
-        context,
-        _grid(core, schedule.ranks, context),
-        tuple(map(tuple, stages)),
-        schedule,
-        name,
-        timeline=given if isinstance(given, Timeline) else None,
-        slices=math.prod(wrapper.blocks for wrapper in wrappers[outer:]),
+        core, wrappers, context, grid, by_stage, schedule, name, timeline, slices, mesh, takes
     )
+
+
+def _mesh_of(core: Cell) -> tuple[Mesh, Sequence[Cell] | None]:
+    """That of its Transformer, with the cells that this needs on every stage."""
+    host: Any = next((c for _, c in core.cells_and_names() if hasattr(c, "on_every_stage")), None)
+    if host and core.is_scripted and (host.mesh != Mesh() or host.model.mtp_layers):
+        problem = "cp, ep, pieces, vocab_parallel and mtp_layers need the Transformer itself"
+        raise InputError(f"{problem} in a WithLossCell, with a CrossEntropyLoss", key="network")
+    return (host.mesh, host.on_every_stage) if host and not core.is_scripted else (Mesh(), None)
+
+
+def _recorded_stages(
+    takes: Mapping[int, Take],
+    by_rank: bool,
+    placement: tuple[int, ...],
+    trained: Collection[Parameter],
+) -> list[list[Cell]]:
+    parts = {
+        row: take.parts(
+            stage_numbers(take.recording.visits or [0], placement, by_rank), len(placement)
+        )
+        for row, take in takes.items()
+    }
+    uses = [
+        [use for part in own for use in uses_of(part)] for own in zip(*parts.values(), strict=True)
+    ]
+    met = {use for own in uses for use in own}
+    used = {
+        p
+        for use in met
+        for p in ([use.parameter] if isinstance(use, Read) else use.cell.get_parameters())
+    }
+    uses[0] += [Read(parameter, None) for parameter in trained if parameter not in used]
+    stages = [Recorded(own, stage == len(uses) - 1) for stage, own in enumerate(uses)]
+    for number, stage in enumerate(stages):
+        stage.parts = {row: own[number] for row, own in parts.items()}
+    return [[stage] for stage in stages]
 
 
 def _labelled(cell: Cell, label: int, staged: bool) -> Iterator[tuple[int, Cell]]:
     """The cells that cannot be cut, in order, each with its `pipeline_stage` or the last seen."""
     if staged and cell.pipeline_stage is not None:
         label = cell.pipeline_stage
-    links = cell.chain()
+    links, parts = cell.chain(), list[tuple[int, Cell]]()
+    if cell.has_script or (links is None and cell.is_scripted):
+        links, own = cell.cells(), [Read(p, cell.compute_dtype) for p in cell.get_parameters(False)]
+        parts += [(label, Recorded(own, is_last=False))] * bool(own or not links)
     if links is None:
-        for path, inner in cell.cells_and_names() if staged else ():
-            if inner.pipeline_stage not in (None, label):
-                raise InputError(
-                    f"{path} is on stage {inner.pipeline_stage}, but its {type(cell).__name__} is "
-                    f"on stage {label} and cannot be cut; place that as a whole",
-                    key="pipeline_stage",
-                )
+        check_uncut(cell, label, staged)
         yield label, cell
         return
-    parts: list[tuple[int, Cell]] = []
     for link in links:
         parts += _labelled(link, parts[-1][0] if parts else label, staged)
     if not cell.recomputed:
@@ -150,95 +240,14 @@ def _check_size(stages: int, microbatches: int) -> None:
         raise InputError(f"{problem}; use fewer of either", key="micro_size")
 
 
-def _falls(labels: Sequence[int]) -> int:
-    return sum(after < before for before, after in pairwise(labels))
-
-
-def _schedule(
-    given: Order | None, labels: list[int], microbatches: int, context: ParallelContext
-) -> tuple[Schedule, str | None]:
-    stated = context.pipeline_stages if context.pipeline_stages > 1 else None
-    if isinstance(given, (Schedule, Timeline)):
-        schedule = given.graph.schedule if isinstance(given, Timeline) else given
-        if schedule.microbatches != microbatches:
-            count = schedule.microbatches
-            problem = f"the schedule has {count} micro-batches, not {microbatches}; use {count}"
-            raise InputError(problem, key="micro_size")
-        if stated not in (None, schedule.ranks):
-            problem = f"is {stated}, but the schedule has {schedule.ranks} ranks; use that"
-            raise InputError(problem, key="pipeline_stages")
-        return schedule, None
-    if given is None:
-        ranks, chunks = stated or max(labels) + 1, _falls(labels) + 1
-        _check_as_mindspore(labels, ranks, microbatches)
-        name = context.schedule_name(chunks)
-    else:
-        name = checks.choice(
-            given.lower() if isinstance(given, str) else given, "schedule", FAMILIES
-        )
-        ranks, chunks = _ranks_and_chunks(name, labels, stated)
-    return generate(name, Shape(ranks, chunks, microbatches, framework="mindspore")), name
-
-
-def _check_as_mindspore(labels: list[int], ranks: int, microbatches: int) -> None:
-    if max(labels) >= ranks:
-        problem = f"is {ranks}, but a cell is on stage {max(labels)}; use stages 0 to {ranks - 1}"
-        raise InputError(problem, key="pipeline_stages")
-    if len(used := set(labels)) < ranks:
-        unused = next(stage for stage in range(ranks) if stage not in used)
-        problem = f"no cell is on stage {unused} of {ranks}; put one on each stage"
-        raise InputError(problem, key="stage_config")
-    if microbatches < ranks:
-        problem = f"{microbatches} micro-batches are fewer than the {ranks} stages"
-        fix = f"use at least {ranks}, or pass schedule='1f1b' to run them all the same"
-        raise InputError(f"{problem}; {fix}", key="micro_size")
-
-
-def _ranks_and_chunks(name: str, labels: list[int], stated: int | None) -> tuple[int, int]:
-    family = FAMILIES[name]
-    if _falls(labels):
-        return stated or max(labels) + 1, _falls(labels) + 1 if family.any_chunks else family.chunks
-    stages = max(labels) + 1
-    ranks = stated or max(1, stages // family.chunks)
-    chunks = stages // ranks if family.any_chunks else family.chunks
-    if ranks * chunks != stages:
-        wanted = ranks * max(chunks, 1)
-        problem = f"{name} on {ranks} ranks takes {wanted} stages, and the cells are on {stages}"
-        raise InputError(f"{problem}; number them 0 to {wanted - 1}", key="schedule")
-    return ranks, chunks
-
-
-def _stage_numbers(labels: list[int], placement: tuple[int, ...]) -> list[int]:
-    """Labels that never fall number the stages. Others name ranks, as MindSpore's do."""
-    if not _falls(labels) and max(labels) < len(placement):
-        return labels
-    stage, numbers = 0, []
-    for label in labels:
-        if label not in placement[stage:]:
-            visits = [label for label, _ in groupby(labels)]
-            problem = f"the cells go through {visits}, but the schedule's ranks are {placement}"
-            fix = f"follow those, or number the stages 0 to {len(placement) - 1}"
-            raise InputError(f"{problem}; {fix}", key="stage_config")
-        stage = placement.index(label, stage)
-        numbers.append(stage)
-    return numbers
-
-
-def _early_loss(labels: list[int], placement: tuple[int, ...]) -> InputError:
-    """Only the last stage is given the labels."""
-    visits = [label for label, _ in groupby(labels)]
-    last = placement[-1] if _falls(labels) else len(placement) - 1
-    problem = f"the cells go through the stages {visits}, and the loss must be on stage {last}"
-    hint = " (a cell that is called twice takes its stage along)" if _falls(labels) else ""
-    return InputError(f"{problem}{hint}; put it there", key="stage_config")
-
-
-def _grid(core: Cell, pp: int, context: ParallelContext) -> Grid:
+def _grid(core: Cell, pp: int, mesh: Mesh, context: ParallelContext) -> Grid:
     sizes = sorted({cell.tp for _, cell in core.cells_and_names()} - {1}) or [1]
     if len(sizes) > 1:
         raise InputError(f"the cells have the sizes {sizes}; give them all the same", key="tp")
     replica = pp * sizes[0]
-    devices = context.device_num if context.device_num > 1 else replica
+    devices = (
+        context.device_num if context.device_num > 1 else replica * mesh.least_replicas(sizes[0])
+    )
     if devices % replica:
         problem = f"{devices} is not a multiple of pp × tp = {pp} × {sizes[0]}"
         raise InputError(f"{problem}; use {devices + -devices % replica}", key="device_num")

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, TypedDict
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from pipesim.nn import checks
@@ -17,9 +18,11 @@ from pipesim.nn.parallel.context import ParallelContext
 from pipesim.nn.parallel.planning import Gradients
 from pipesim.nn.parallel.reducers import DistributedGradReducer, PipelineGradReducer
 from pipesim.nn.parallel.runner import Runner
-from pipesim.nn.parallel.stack import Stack, read_stack
-from pipesim.nn.parameter import Parameter
+from pipesim.nn.parallel.script import Take
+from pipesim.nn.parallel.stack import Stack, read_stack, unwrapped
+from pipesim.nn.parameter import Parameter, ParameterTuple
 from pipesim.nn.tensor import as_tensor
+from pipesim.nn.training.records import keep_layout, keep_norms
 from pipesim.runtime.execution import Execution
 from pipesim.runtime.plan import StepRule
 from pipesim.runtime.precision import float_dtype
@@ -41,6 +44,7 @@ class GradientCell(Cell):
 
     optimizer: Optimizer | None = None
     execution: Execution | None = None  # what the latest call did
+    calls = 0
     _runner: Runner | None = None
 
     def __init__(
@@ -51,7 +55,7 @@ class GradientCell(Cell):
         self.network = network
         inner = network.network if isinstance(network, AutoParallel) else network
         self._cell = require_cell(inner, "network")  # an AutoParallel would hide its parameters
-        self.weights = tuple(parameters)
+        self.weights = ParameterTuple(parameters)
         self.grad_reducer: DistributedGradReducer | PipelineGradReducer
         self.grad_reducer = DistributedGradReducer(self.weights)
         self.clip_norm = options.get("clip_norm")
@@ -75,10 +79,29 @@ class GradientCell(Cell):
     @property
     def runner(self) -> Runner:
         if self._runner is None or not self._runner.knows_names:
-            reducer = self._replica_reducer
-            gradients = Gradients(self.weights, reducer, self.gradient_dtype, self.reduce_dtype)
-            self._runner = Runner(self.stack, gradients, self.optimizer, self.transport)
+            self._runner = self._runner_of(self.stack)
         return self._runner
+
+    def _runner_of(self, stack: Stack) -> Runner:
+        reducer = self._replica_reducer
+        gradients = Gradients(self.weights, reducer, self.gradient_dtype, self.reduce_dtype)
+        runner = Runner(stack, gradients, self.optimizer, self.transport)
+        keep_layout(runner)
+        return runner
+
+    def _record(self, inputs: tuple[Any, ...], takes_others: bool = False) -> list[Take]:
+        """Run a `construct` on these inputs. The devices change only if it uses something new."""
+        context = self._runner.stack.context if self._runner else self.context
+        if not unwrapped(self.network, context)[0].is_scripted:
+            return []
+        stack = read_stack(self.network, context, list(map(np.asarray, inputs)), self.weights)
+        if not takes_others and any(take.others for take in stack.takes.values()):
+            raise TypeError(
+                "the network must return one result; for more, use value_and_grad(has_aux=True)"
+            )
+        if stack.takes and not (self._runner and self._runner.stack.takes_on(stack)):
+            self._runner = self._runner_of(stack)
+        return [take for _, take in sorted(stack.takes.items())]
 
     @property
     def _replica_reducer(self) -> DistributedGradReducer:
@@ -93,11 +116,12 @@ class GradientCell(Cell):
 
     def evaluate(self, *inputs: Any) -> Any:
         """The forward passes alone, on the same devices."""
+        self._record(inputs)
         self.execution = self.runner.evaluate(inputs)
         return as_tensor(self.execution.loss)
 
     def _replica_factor(self, stack: Stack) -> float:
-        return self._replica_reducer.factor(stack.grid.dp, stack.context)
+        return self._replica_reducer.factor(stack.grid.dp // stack.mesh.cp, stack.context)
 
     def _train(self, inputs: tuple[Any, ...], rule: StepRule) -> Execution:
         if isinstance(self.grad_reducer, PipelineGradReducer):
@@ -107,4 +131,6 @@ class GradientCell(Cell):
         rule = replace(rule, measures_norm=rule.skips_overflow or self.clip_norm is not None)
         self.execution = None  # so that the last step's gradients are freed first
         self.execution = self.runner.train(inputs, rule)
+        keep_norms(self.runner.stack, self.execution, self.calls)
+        self.calls += 1
         return self.execution

@@ -1,10 +1,10 @@
-"""`value_and_grad`, for a training loop that calls the reducer and the optimizer itself."""
+"""Gradients for a training loop that calls the reducer and the optimizer itself."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -12,95 +12,225 @@ from pipesim.errors import InputError, shown
 from pipesim.nn import checks
 from pipesim.nn.builder import Builder
 from pipesim.nn.cell import Cell
-from pipesim.nn.layers.containers import Run
 from pipesim.nn.parallel.auto_parallel import AutoParallel
+from pipesim.nn.parallel.script import plain
 from pipesim.nn.parallel.stack import Stack
 from pipesim.nn.parameter import Parameter
-from pipesim.nn.tensor import as_tensor
-from pipesim.nn.tracing import traced
+from pipesim.nn.tape.graph import whole_part
+from pipesim.nn.tape.recording import Recording, Scout, needs_gradient, operand_of, setting
+from pipesim.nn.tape.replay import Machine, Replay
+from pipesim.nn.tensor import RECORDING, as_tensor, leaves, mapped
 from pipesim.nn.training.gradient_cell import GradientCell, StepKeywords
-from pipesim.runtime.blocks import Block, Labels, Pending
+from pipesim.nn.training.wrappers import NestedWrapperError
+from pipesim.runtime.blocks import Labels, Pending
+from pipesim.runtime.lockstep import run_alone
 from pipesim.runtime.plan import StepRule
 from pipesim.runtime.precision import Array
 
-
-class _Tap(Cell):
-    """Lets its input pass, and keeps each replica's for `has_aux`."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: dict[int, Array] = {}  # by first row
-
-    def build(self, builder: Builder) -> Block:
-        return _Tapping(self.seen, builder)
-
-    def take(self) -> Any:
-        parts = [self.seen.pop(row) for row in sorted(self.seen)]
-        return as_tensor(np.concatenate(parts) if len(parts) > 1 else parts[0])
+Positions = int | tuple[int, ...] | None
 
 
-class _Tapping(NamedTuple):
-    seen: dict[int, Array]
-    builder: Builder
+class _Function(Cell):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(auto_prefix=False)
+        self.function = function
 
-    async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
-        rows = self.builder.rows()
-        self.seen[0 if rows is None else int(rows[0])] = x
-        return x, None
-
-    async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
-        return dy
+    def construct(self, *inputs: Any) -> Any:
+        return self.function(*inputs)
 
 
 class _ValueAndGrad(GradientCell):
-    taps: Sequence[_Tap] = ()
+    """The devices differentiate a stack, or a function of arrays that gives one loss.
+
+    Any other function is recorded here, and hands the pipelines that it calls to the devices.
+    """
+
+    has_aux = False
+    positions: Positions = None
+    gives_weights = True
+    is_local = False
 
     def _replica_factor(self, stack: Stack) -> float:
         """Outside the compiled modes, MindSpore leaves the mean to the loop's own reducer."""
         return super()._replica_factor(stack) if stack.context.is_compiled else 1.0
 
-    def construct(self, *inputs: Any) -> tuple[Any, tuple[Array, ...]]:
-        execution = self._train(inputs, StepRule())
-        gradients = tuple(execution.gradients.values())
+    def construct(self, *inputs: Any, sens: Any = None) -> tuple[Any, Any]:
+        is_plain = all(isinstance(given, np.ndarray) for given in inputs) and np.size(sens) == 1
+        if (
+            not self.is_local
+            and self.positions is None
+            and (is_plain or not isinstance(self._cell, _Function))
+        ):
+            try:
+                value, gradients = self.on_devices(
+                    inputs, 1.0 if sens is None else np.asarray(sens).item()
+                )
+                return value, self._accumulated(gradients)
+            except NestedWrapperError:
+                if not isinstance(self._cell, _Function):
+                    raise
+                self.is_local = True
+        value, of_inputs, gradients = self._locally(inputs, sens)
+        if self.positions is None:
+            return value, self._accumulated(gradients)
+        asked = of_inputs[0] if isinstance(self.positions, int) else tuple(of_inputs)
+        return value, (asked, self._accumulated(gradients)) if self.gives_weights else asked
+
+    def on_devices(self, inputs: tuple[Any, ...], seed: float) -> tuple[Any, list[Array]]:
+        takes = self._record(inputs, self.has_aux)
+        if self.has_aux and not (takes and takes[0].others):
+            raise TypeError("with has_aux, the function must return the loss and further results")
+        with np.errstate(all=None if seed == 1 else "ignore"):  # a loss scale may overflow
+            execution = self._train(inputs, StepRule(seed))
+        others = zip(*(plain(take.others) for take in takes), strict=True)
+        loss = as_tensor(execution.loss)
+        value = (loss, *map(_joined, others)) if self.has_aux else loss
+        return value, list(execution.gradients.values())
+
+    def _locally(self, inputs: tuple[Any, ...], sens: Any) -> tuple[Any, list[Any], list[Array]]:
+        machine = Machine(scout := Scout())
+        recording = Recording(machine, set(self.weights))
+        recording.wrappers = lambda wrapper: _OnDevices(self, wrapper)
+        given, places = (
+            list(inputs),
+            np.atleast_1d(() if self.positions is None else self.positions),
+        )
+        with setting(RECORDING, recording):
+            for place in places.tolist():
+                given[place] = recording.enter(np.asarray(given[place]), needs_gradient=True)
+            result = self.network(*mapped(as_tensor, given))
+            outputs = list(map(operand_of, leaves(result[0] if self.has_aux else result)))
+        seeds = [1.0] * len(outputs) if sens is None else leaves(sens)
+        pairs = [(y, s) for y, s in zip(outputs, seeds, strict=True) if needs_gradient(y)]
+        entered = [given[place] for place in places.tolist()]
+        part = whole_part(recording.nodes, [x.value for x in entered], [y.value for y, _ in pairs])
+        replay, pending = Replay(part, machine), list[Pending]()
+        _, saved = run_alone(replay.forward([x.array for x in entered], ()))
+        dxs = run_alone(
+            replay.backward(saved, [np.broadcast_to(s, y.shape) for y, s in pairs], pending)
+        )
+        for layer, arrays in pending:
+            layer.add_weight_gradients(arrays)
+        of_inputs = [
+            as_tensor(np.zeros_like(x.array) if dx is None else dx)
+            for x, dx in zip(entered, dxs, strict=True)
+        ]
+        return plain(result), of_inputs, [scout.weight(p, self).take_sum() for p in self.weights]
+
+    def _accumulated(self, gradients: Sequence[Array]) -> tuple[Any, ...]:
         for parameter, gradient in zip(self.weights, gradients, strict=True):
             if buffer := parameter.accu_grad:
-                buffer.set_data(buffer.data + gradient)
-        loss = as_tensor(execution.loss)
-        value = (loss, *(tap.take() for tap in self.taps)) if self.taps else loss
-        return value, tuple(map(as_tensor, gradients))
+                buffer.set_data(buffer.array + gradient)
+        return tuple(map(as_tensor, gradients))
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    """A result of all the slices: their rows together, or the mean of their numbers."""
+    if len(parts) == 1:
+        return parts[0]
+    return as_tensor(np.concatenate(parts) if np.ndim(parts[0]) else np.mean(parts))
+
+
+class _OnDevices:
+    """A pipeline as one step of a recording. It runs again only if its loss is scaled."""
+
+    is_loss = False
+
+    def __init__(self, owner: _ValueAndGrad, wrapper: Cell | AutoParallel) -> None:
+        own = set(wrapper.trainable_params())
+        options: StepKeywords = {"context": owner.context, "transport": owner.transport}
+        cells = vars(owner).setdefault("_pipelines", {})
+        if wrapper not in cells:
+            cells[wrapper] = _ValueAndGrad(wrapper, [p for p in owner.weights if p in own], options)
+        self._owner, self._cell = owner, cells[wrapper]
+        self._result: tuple[Any, list[Array]] | None = None
+
+    def get_parameters(self) -> Iterable[Parameter]:
+        return list(self._cell.weights)
+
+    def build(self, builder: Builder) -> _OnDevices:
+        self._builder = builder
+        return self
+
+    async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
+        self._result = self._result or self._cell.on_devices((x, *labels), 1.0)
+        self._owner.execution = self._cell.execution
+        return np.asarray(self._result[0]), (x, *labels)
+
+    async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
+        if np.size(dy) > 1:
+            raise TypeError("a pipeline inside a function must end in a loss of one number")
+        assert self._result
+        if (seed := np.asarray(dy).item()) != 1:
+            for dropout in self._cell.runner.dropouts:  # the same masks again
+                dropout.calls -= dropout.training
+            self._result = self._cell.on_devices(saved, seed)
+        for parameter, gradient in zip(self._cell.weights, self._result[1], strict=True):
+            self._builder.weight(parameter, self._cell).accumulate(self, gradient)
 
 
 def value_and_grad(
     fn: Cell | AutoParallel | Callable[..., Any],
-    grad_position: None = None,
+    grad_position: Positions = None,
     weights: Iterable[Parameter] | None = None,
     has_aux: bool = False,
     **options: Unpack[StepKeywords],
 ) -> GradientCell:
-    """A cell that returns (loss, the gradients of `weights`), and updates nothing.
+    """A cell that returns (value, gradients), and updates nothing.
 
-    A function, like a `construct`, may only pass its input through cells in turn. With `has_aux`
-    it returns values from that way after the loss, and the cell gives ((loss, ...), gradients).
+    The gradients are those of `weights`, of the inputs at `grad_position`, or a pair of both. With
+    `has_aux`, only the first result is differentiated. With neither, the weights are the cell's.
     """
-    if grad_position is not None:
-        raise InputError("gradients of inputs are not supported; pass None", key="grad_position")
     if options.get("clip_norm") not in (None, math.inf):
         raise InputError("nothing is updated here; use clip_by_global_norm", key="clip_norm")
-    network, taps = _network_of(fn, checks.flag(has_aux, "has_aux"))
-    cell = _ValueAndGrad(
-        network, network.trainable_params() if weights is None else weights, options
-    )
-    cell.taps = taps
+    if not callable(fn):
+        raise TypeError(f"fn: expected a Cell or a function, not {shown(fn)}")
+    network = fn if isinstance(fn, (Cell, AutoParallel)) else _Function(fn)
+    if weights is None and grad_position is None:
+        if isinstance(network, _Function):
+            raise InputError("a function has none of its own; pass them", key="weights")
+        weights = network.trainable_params()
+    cell = _ValueAndGrad(network, weights or (), options)
+    cell.has_aux, cell.positions = checks.flag(has_aux, "has_aux"), grad_position
+    cell.gives_weights = weights is not None
     return cell
 
 
-def _network_of(fn: Any, has_aux: bool) -> tuple[Cell | AutoParallel, list[_Tap]]:
-    if isinstance(fn, (Cell, AutoParallel)) and not has_aux:
-        return fn, []
-    if not callable(fn):
-        raise TypeError(f"fn: expected a Cell or a function, not {shown(fn)}")
-    cells, places = traced(fn.construct if isinstance(fn, Cell) else fn, has_aux)
-    taps, links = [_Tap() for _ in places], list(cells)
-    for place, tap in sorted(zip(places, taps, strict=True), key=lambda pair: -pair[0]):
-        links.insert(place, tap)
-    return links[0] if len(links) == 1 else Run(links), taps
+def grad(
+    fn: Cell | Callable[..., Any],
+    grad_position: Positions = 0,
+    weights: Iterable[Parameter] | None = None,
+    has_aux: bool = False,
+) -> Callable[..., Any]:
+    """As `value_and_grad`, without the value. With `has_aux` it gives (gradients, the others)."""
+    differentiate = value_and_grad(fn, grad_position, weights, has_aux)
+
+    def gradients_of(*inputs: Any) -> Any:
+        value, gradients = differentiate(*inputs)
+        return (gradients, value[1:]) if has_aux else gradients
+
+    return gradients_of
+
+
+class GradOperation:
+    """Of the first input, of all with `get_all`, or of the weights with `get_by_list`."""
+
+    def __init__(
+        self, get_all: bool = False, get_by_list: bool = False, sens_param: bool = False
+    ) -> None:
+        self.get_all, self.get_by_list, self.sens_param = get_all, get_by_list, sens_param
+        self._cells: dict[object, GradientCell] = {}  # each keeps its devices from step to step
+
+    def __call__(self, fn: Any, weights: Iterable[Parameter] | None = None) -> Callable[..., Any]:
+        own = tuple(weights or ()) if self.get_by_list else None
+
+        def gradients_of(*given: Any) -> Any:
+            inputs, sens = (given[:-1], given[-1]) if self.sens_param else (given, None)
+            positions = (
+                tuple(range(len(inputs))) if self.get_all else None if self.get_by_list else 0
+            )
+            if (key := (fn, positions, *map(id, own or ()))) not in self._cells:
+                self._cells[key] = value_and_grad(fn, positions, own)
+            return self._cells[key](*inputs, sens=sens)[1]
+
+        return gradients_of

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from pipesim.errors import InputError, shown
 from pipesim.nn.cell import Cell
+from pipesim.nn.functional.control import HyperMap, all_finite
 from pipesim.nn.optim.optimizers import Optimizer
 from pipesim.nn.parallel.auto_parallel import AutoParallel
 from pipesim.nn.parameter import Parameter
@@ -22,6 +23,7 @@ from pipesim.nn.tensor import Tensor, as_tensor
 from pipesim.nn.training.clipping import clip_factor
 from pipesim.nn.training.gradient_cell import GradientCell, StepKeywords
 from pipesim.nn.training.loss_scale import LossScaleUpdateCell
+from pipesim.nn.training.own_loop import GradOperation
 from pipesim.runtime.devices import Device, Piece, assemble
 from pipesim.runtime.execution import Execution
 from pipesim.runtime.plan import StepRule
@@ -48,8 +50,10 @@ class TrainOneStepCell(GradientCell):
             raise InputError("0 would erase the gradients; leave it out for 1", key="sens")
         super().__init__(network, optimizer.parameters, options)
         self.optimizer, self.sens, self.return_grad = optimizer, sens, return_grad
+        self.grad, self.hyper_map = GradOperation(get_by_list=True, sens_param=True), HyperMap()
 
     def construct(self, *inputs: Any) -> Any:
+        self._record(inputs)
         execution = self._step(inputs, self._rule())
         loss = as_tensor(execution.loss)
         if not self.return_grad:
@@ -157,11 +161,23 @@ class TrainOneStepWithLossScaleCell(TrainOneStepCell):
             raise InputError(f"has shape {sens.shape}; give one number", key="scale_sense")
         self.scale_sense.set_data(np.asarray(sens).reshape(()))
 
+    def start_overflow_check(self, pre_cond: Any, compute_input: Any) -> tuple[None, Any]:
+        """For a subclass with its own `construct`, as are the next two."""
+        return None, compute_input
+
+    def get_overflow_status(self, status: object, compute_output: Any) -> Tensor:
+        return Tensor(not all_finite(compute_output))
+
+    def process_loss_scale(self, overflow: Any) -> Any:
+        manager = self.loss_scaling_manager
+        return manager(self.scale_sense, overflow) if manager else overflow
+
     def construct(self, *inputs: Any) -> tuple[Tensor, bool, Tensor]:
         scale = float(self.scale_sense)
         if not scale > 0:
             raise InputError(f"{scale} is not above 0; use one such as 1024", key="scale_sense")
         with np.errstate(over="ignore", invalid="ignore"):  # overflow is expected, and handled
+            self._record(inputs)
             execution = self._step(inputs, StepRule(scale, 1 / scale, skips_overflow=True))
         if manager := self.loss_scaling_manager:
             self.scale_sense.set_data(manager.next_scale(scale, execution.overflow))

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Any
+
+import numpy as np
 
 from pipesim.nn import checks
 from pipesim.nn.builder import Builder
 from pipesim.nn.cell import Cell, require_cell
+from pipesim.nn.functional.shapes import chunk
+from pipesim.nn.parallel.orders import Order
 from pipesim.nn.parallel.runner import Runner
-from pipesim.nn.parallel.stack import BatchCutter, Order, read_stack
-from pipesim.nn.tensor import as_tensor
+from pipesim.nn.parallel.stack import BatchCutter, read_stack
+from pipesim.nn.tape.recording import Recording
+from pipesim.nn.tensor import RECORDING, as_tensor
 from pipesim.runtime.blocks import Block
 from pipesim.runtime.execution import Execution
 
@@ -35,6 +42,11 @@ class WithLossCell(Cell):
         return [self._backbone, self._loss_fn]
 
 
+class NestedWrapperError(TypeError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} must go round the whole network, as in {name}(WithLossCell(...))")
+
+
 class _Summing(BatchCutter):
     """Called by itself, it runs the forward passes alone and returns the sum of the outputs."""
 
@@ -46,12 +58,19 @@ class _Summing(BatchCutter):
         self.blocks = checks.whole(1 if blocks is True else blocks, name)
 
     def construct(self, *inputs: Any) -> Any:
-        self.execution = Runner(read_stack(self)).evaluate(inputs)
+        if recording := RECORDING.get():
+            return self._inside_recording(recording, inputs)
+        stack = read_stack(self, inputs=list(map(np.asarray, inputs)))
+        self.execution = Runner(stack).evaluate(inputs)
         return as_tensor(self.execution.loss)
 
+    def _inside_recording(self, recording: Recording, inputs: tuple[Any, ...]) -> Any:
+        if recording.wrappers is None:
+            raise NestedWrapperError(type(self).__name__)
+        return recording.call(recording.wrappers(self), inputs)
+
     def build(self, builder: Builder) -> Block:
-        name = type(self).__name__
-        raise TypeError(f"{name} must go round the whole network, as in {name}(WithLossCell(...))")
+        raise NestedWrapperError(type(self).__name__)
 
 
 class GradAccumulationCell(_Summing):
@@ -106,10 +125,19 @@ class MicroBatchInterleaved(_Summing):
     def __init__(self, network: Cell, interleave_num: int = 2) -> None:
         super().__init__(network, interleave_num, "interleave_num")
 
+    def _inside_recording(self, recording: Recording, inputs: tuple[Any, ...]) -> Any:
+        if (rows := len(inputs[0])) % self.blocks:
+            raise ValueError(
+                f"{rows} rows cannot be cut into {self.blocks} slices; pass a multiple"
+            )
+        slices = zip(*(chunk(given, self.blocks) for given in inputs), strict=True)
+        return reduce(operator.add, (self.network(*each) for each in slices))
+
     @property
     def interleave_num(self) -> int:
         return self.blocks
 
 
+MicroBatchInterleaved.has_script = True  # inside a network; round it, the devices cut the slices
 Pipeline = PipelineCell
 GradAccumulation = GradAccumulationCell

@@ -1,1 +1,1 @@
-"""Starts a function on several local MPI processes, and names the one that dies or hangs."""
+"""Starts a function on several processes of this machine, and names the one that dies or hangs."""

@@ -1,6 +1,6 @@
 """A file that all processes of a job map, where each posts what it is doing.
 
-It works when MPI does not: before MPI has started, and after a process has died.
+It can still be read after a process has frozen or died.
 """
 
 from __future__ import annotations
@@ -13,12 +13,9 @@ import numpy as np
 
 _ENTRY = np.dtype(
     [
-        ("pid", "i8"),
         ("state", "i8"),
         ("moves", "i8"),  # changes of state, so it stands still in a hang
         ("polls", "i8"),  # moves while it waits, so it stands still only in a frozen process
-        ("exit_code", "i8"),  # negative for a signal
-        ("exited_at_s", "f8"),
         ("device", "S64"),
         ("task", "S64"),
         ("awaited", "S160"),
@@ -35,12 +32,9 @@ class State(IntEnum):
 
 class Status(NamedTuple):
     process: int
-    pid: int
     state: State
     moves: int
     polls: int
-    exit_code: int
-    exited_at_s: float
     device: str
     task: str
     awaited: str
@@ -64,6 +58,9 @@ class Board:
         mapped = np.memmap(folder / "board", _ENTRY, "w+" if processes else "r+", shape=processes)
         self._entries = np.asarray(mapped)
 
+    def __len__(self) -> int:
+        return len(self._entries)
+
     def post(self, process: int, **fields: float | str) -> None:
         for field, value in fields.items():
             self._entries[field][process] = value.encode() if isinstance(value, str) else value
@@ -74,9 +71,7 @@ class Board:
 
     def read(self) -> list[Status]:
         statuses = []
-        for process, (pid, state, *numbers, device, task, awaited) in enumerate(
-            self._entries.tolist()
-        ):
+        for process, (state, *numbers, device, task, awaited) in enumerate(self._entries.tolist()):
             texts = (text.decode(errors="replace") for text in (device, task, awaited))
-            statuses.append(Status._make((process, pid, State(state), *numbers, *texts)))
+            statuses.append(Status._make((process, State(state), *numbers, *texts)))
         return statuses

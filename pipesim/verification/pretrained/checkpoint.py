@@ -60,7 +60,7 @@ def open_checkpoint(source: str | os.PathLike[str], copies: int = 1) -> Checkpoi
     elif source.count("/") != 1 or source.startswith((".", "/")):
         problem = "no such folder; name one with config.json and .safetensors files, or a hub id"
         raise InputError(f"{problem} such as distilbert/distilgpt2", file=source)
-    settings = model_settings(source, Path())
+    settings, _ = model_settings(source, Path())
     config_file = (Path(source) if is_local else _download(source, ["config.json"])) / "config.json"
     with placed_in(config_file):
         config = Keys(parse_json(read_text(config_file)))

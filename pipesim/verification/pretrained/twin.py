@@ -13,6 +13,7 @@ from pipesim.schedule.actions import Ints
 from pipesim.sim.result import Result
 from pipesim.spec.job import Workload, even_split
 from pipesim.spec.workload import divisors
+from pipesim.verification.coverage import executed
 from pipesim.verification.pretrained.checkpoint import Checkpoint, open_checkpoint
 from pipesim.verification.twin import PADDING, Twin, twin_of
 
@@ -59,15 +60,22 @@ class RealTwins:
             max_microbatches=MAX_MICROBATCHES,
         )
         work = self._work(twin.work, result.workload)
-        rows = np.resize(self._ids, (len(twin.tokens), seq_len + 1))  # a short text repeats
+        rows = np.resize(
+            self._ids, (len(twin.tokens), twin.work.seq_len + 1)
+        )  # a short text repeats
         labels = np.where(twin.labels == PADDING, PADDING, rows[:, 1:])
         lost = (f"tp ({model.name} has one key-value head)",) * (work.tp < twin.work.tp)
+        lost += tuple(
+            name
+            for name in executed(twin.work, twin.schedule, 0)
+            if name not in executed(work, twin.schedule, 0) and name[:2] != "tp"
+        )
         return replace(
             twin,
             work=work,
             tokens=rows[:, :-1],
             labels=labels,
-            options=self.checkpoint.options,
+            options={**self.checkpoint.options, "pieces": twin.options["pieces"]},
             not_executed=twin.not_executed + lost,
         )
 
@@ -81,7 +89,16 @@ class RealTwins:
             recompute = tuple(map(min, recompute, layers))
         tp = next((size for size in divisors(model.kv_heads) if size >= small.tp), 1)
         return replace(
-            small, model=model, layers_per_stage=layers, recompute=recompute, tp=tp, bucket_mib=None
+            small,
+            model=model,
+            layers_per_stage=layers,
+            recompute=recompute,
+            tp=tp,
+            bucket_mib=None,
+            ep=1,
+            etp=None,
+            cp_kind="ring",
+            frozen_layers=min(small.frozen_layers, model.layers - 1),
         )
 
 

@@ -1,28 +1,56 @@
-import importlib
+import importlib.util
 import os
+import pickle
+import shutil
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from pipesim.runtime.processes import mpiexec
 from pipesim.runtime.processes.board import Board, State
 from pipesim.runtime.processes.launch import ProcessFailure, _hang, run_processes
 from pipesim.runtime.transport import InProcessTransport
 
-pytestmark = pytest.mark.skipif(not mpiexec.find_mpiexec(), reason="needs mpi4py and mpiexec")
 SECOND = r"process 1 \(rank 1, replica 0, tensor shard 0\)"
 
 
 @pytest.fixture
 def jobs(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parent)
-    return importlib.import_module("mpi_jobs")
+    return importlib.import_module("process_jobs")
 
 
-def test_messages_and_collectives_equal_those_of_one_process(jobs):
-    results = run_processes(jobs.exchange, 3)
+def test_local_processes_exchange_as_one_process_does_and_open_no_socket(jobs):
+    outcomes = run_processes(partial(jobs.exchange_and_list_sockets, os.getpid()), 3)
+    assert [sockets for _, sockets in outcomes] == [[]] * 3
+    assert_as_in_one_process(jobs, [result for result, _ in outcomes])
+
+
+@pytest.mark.skipif(
+    not (shutil.which("mpiexec") and importlib.util.find_spec("mpi4py")), reason="needs MPI"
+)
+def test_mpi_exchanges_as_one_process_does(jobs, tmp_path):
+    open_mpi = {
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_rmaps_base_oversubscribe": "1",
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+        "OMPI_MCA_plm": "isolated",
+        "OMPI_MCA_oob_tcp_if_include": "127.0.0.1/8",
+        "OMPI_MCA_pml": "ob1",
+        "OMPI_MCA_btl": "self,vader",
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+    }
+    command = ["mpiexec", "-n", "3", sys.executable, "-m", "mpi4py", jobs.__file__, tmp_path]
+    subprocess.run(command, env=os.environ | open_mpi, check=True, timeout=200)
+    results = [pickle.loads((tmp_path / str(process)).read_bytes()) for process in range(3)]
+    assert_as_in_one_process(jobs, results)
+
+
+def assert_as_in_one_process(jobs, results):
     for process, (received, _) in enumerate(results):
         values = [np.unique(message).tolist() for message in received]
         assert values == [[10 * ((process - 1) % 3) + microbatch] for microbatch in (2, 0, 1)]
@@ -56,10 +84,3 @@ def test_of_waiting_processes_only_one_that_stopped_polling_is_blamed(tmp_path):
     assert _hang(before, board.read(), 5).startswith("process 1 hangs while waiting for process 0:")
     board.poll(1)
     assert _hang(before, board.read(), 5).startswith("all processes have waited for 5 s: process 0")
-
-
-@pytest.mark.parametrize("user", [0, 1000])
-def test_only_root_asks_to_run_as_root(monkeypatch, user):
-    monkeypatch.setattr(os, "geteuid", lambda: user)
-    monkeypatch.setattr(mpiexec, "_version", lambda _: "mpiexec (OpenRTE) 4.1.4")
-    assert ("--allow-run-as-root" in mpiexec.mpiexec_command(2)[0]) == (user == 0)

@@ -1,18 +1,23 @@
 """What the tests run in other processes, which have to be able to import it."""
 
 import os
+import pickle
 import signal
+import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
 from pipesim.graph.tasks import Kind, Task
 from pipesim.runtime.devices import Grid
+from pipesim.runtime.mpi import MpiTransport
 from pipesim.runtime.precision import bfloat16
 from pipesim.runtime.transport import Collective, Tag
 
 GRID = Grid(pp=3)
-OPERATIONS = ("all_reduce", "all_max", "all_gather", "reduce_scatter", "broadcast")
+OPERATIONS = ("all_reduce", "all_max", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
 # The group is out of order, and one process is not in it.
 CALLS = [
     (Collective(operation, (GRID.devices[2], GRID.devices[0]), "reduce"), dtype)
@@ -48,3 +53,24 @@ def fail(how, transport):
         if me.rank == 1 and how == "sleep":
             time.sleep(100)
         transport.receive(me._replace(rank=1 - me.rank), me, Tag("gradient", 0, 3))
+
+
+def sockets_of_job(first_outsider):
+    """Those that this process and its ancestors below that one have open."""
+    pid, links = os.getpid(), []
+    while pid != first_outsider:
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                links.append(os.readlink(descriptor))
+        pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+    return [link for link in links if link.startswith("socket:")]
+
+
+def exchange_and_list_sockets(first_outsider, transport):
+    return exchange(transport), sockets_of_job(first_outsider) if sys.platform == "linux" else []
+
+
+if __name__ == "__main__":  # under mpiexec
+    mpi = MpiTransport(timeout_s=60)
+    Path(sys.argv[1], str(mpi.process)).write_bytes(pickle.dumps(exchange(mpi)))
+    mpi.barrier()

@@ -1,0 +1,1 @@
+"""MindSpore's functions on Tensors. `pipesim.nn.ops` gathers them."""
