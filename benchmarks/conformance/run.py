@@ -78,6 +78,7 @@ def validate(folder: Path) -> None:
         chosen = {
             "parallel.layers_per_stage": result.layers_per_stage,
             "training.recompute": work.stated_recompute,
+            "training.recompute_modules": list(work.recompute_modules),
         }
         cases.append(
             {

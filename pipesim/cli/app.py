@@ -21,6 +21,7 @@ from pipesim.cli.commands import (
     schedules,
     schema,
     sweep,
+    ui,
     validate,
     verify,
 )
@@ -31,6 +32,7 @@ from pipesim.files import guarding_inputs
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.command,
+    "ui": ui.command,
     "verify": verify.command,
     "plan": plan.command,
     "sweep": sweep.command,

@@ -69,5 +69,5 @@ def _check(label: str, twin: Twin, parts: Sequence[Execution]) -> ProcessCheck:
         errors += checks.relative_errors(actual, expected).values() if expected else ()
     assert together.loss is not None and alone.loss is not None
     errors += checks.relative_errors({"loss": together.loss}, {"loss": alone.loss}).values()
-    unsplit = checks.relative_errors(together.gradients, checks.unsplit_gradients(twin))
+    unsplit = checks.relative_errors(together.gradients, checks.Unsplit(twin).step().gradients)
     return ProcessCheck(label, twin, max(errors), max(unsplit.values()))

@@ -37,7 +37,7 @@ class Group:
     members: tuple[Device, ...] = (Device(),)
     index: int = 0
     sums_in_fp32: bool = False
-    record: Callable[[Collective, int], None] = lambda call, size_bytes: None
+    record: Callable[[Collective, int], None] | None = None
 
     def __len__(self) -> int:
         return len(self.members)
@@ -73,7 +73,8 @@ class Group:
             return array
         call = Collective(operation, self.members, purpose)
         result: Array = await _Request(call, np.ascontiguousarray(array))
-        self.record(call, max(array.nbytes, result.nbytes))
+        if self.record:
+            self.record(call, max(array.nbytes, result.nbytes))
         return result.reshape(array.shape) if array.ndim == 0 else result
 
 

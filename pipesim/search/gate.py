@@ -20,12 +20,15 @@ class Gate:
     open_keys: set[str]
     is_lenient: bool = False
     last_error: InputError | None = field(default=None, init=False)
+    given_error: InputError | None = field(default=None, init=False)  # in the user's own split
 
     def built(self, document: Document, entry: ScheduleEntry, key: str) -> Job | None:
         try:
             return build_job(document, entry, key)
         except InputError as error:
             self.last_error = error
+            if str(error.key).endswith("layers_per_stage"):
+                self.given_error = error
             return None
 
     def refused(

@@ -297,6 +297,8 @@ class Space:
                 Layout(pp, tp, cp, ep, etp if self._axes[ETP].listed else tp, zero, size)
             )
         fix = "widen the candidates and bounds, or plan with --any-framework"
-        return self._gate.last_error or ScenarioError(
-            f"no layout is left to search; {fix}", key="parallel"
+        return (
+            self._gate.given_error
+            or self._gate.last_error
+            or ScenarioError(f"no layout is left to search; {fix}", key="parallel")
         )

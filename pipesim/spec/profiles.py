@@ -8,6 +8,7 @@ defaults here serve profiles that users write themselves.
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
@@ -147,12 +148,17 @@ class Accelerator(Profile):
 
     @classmethod
     def known_name(cls, name: object) -> str:
-        """Names that differ by a letter are different chips, so none is suggested."""
+        """Names that differ by a letter are different chips, so only the same one is suggested."""
         names = preset_names(cls.preset_folder)
         try:
             return choice(name, names)
         except ValueError:
             figures = "bf16_tflops: 989, memory_gib: 80, memory_gb_per_s: 3350, link_gb_per_s: 450"
+            words = re.split(r"[\W_]+", str(name).lower())
+            if same := [known for known in names if re.findall(r"[a-z]*\d\w*", known)[0] in words]:
+                raise ValueError(
+                    f"unknown name {shown(name)}; did you mean {' or '.join(same)}?"
+                ) from None
             raise ValueError(
                 f"unknown name {shown(name)}; describe the device by its datasheet, as in "
                 f"{{name: mine, {figures}}}. The presets are {', '.join(names)}"

@@ -61,10 +61,6 @@ class Unsplit:
             self.parameters[name].set_data(weight)
 
 
-def unsplit_gradients(twin: Twin) -> Gradients:
-    return Unsplit(twin).step().gradients
-
-
 def relative_errors(gradients: Gradients, reference: Gradients) -> dict[str, float]:
     """max|gradient − reference| / max|reference| for each parameter; infinite if one is not there.
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import pipesim
 from pipesim.balance.proposals import level_out
-from pipesim.balance.search import SplitSearch, balance
+from pipesim.balance.search import Limit, SplitSearch, balance
 from pipesim.resolve import simulate_job
 from pipesim.units import GIB
 
@@ -168,7 +168,7 @@ def test_no_bound_exceeds_the_true_time_or_memory(
         training__global_batch=batch,
         training__sync_optimizer=synced,
     )
-    search = SplitSearch(job, memory_share=100)
+    search = SplitSearch(job, Limit(100))
     search.improve(2)
     forecast, random = search._forecast, np.random.default_rng(seed)
     for _ in range(3):

@@ -11,7 +11,7 @@ import pipesim
 from pipesim.cli.commands import run
 from pipesim.report import findings
 from pipesim.report.pictures import style
-from pipesim.verification import checks
+from pipesim.runtime.weights import Weight
 
 SCENARIO = """
 name: ../../outside
@@ -40,6 +40,7 @@ def test_the_life_of_a_report_folder(cli, scenario, tmp_path, monkeypatch):
     assert {file.name for file in tmp_path.iterdir()} == {"small.yaml", "reports"}
     assert set(report) == {
         *("report.html", "results.csv", "results.json", "explanation.json"),
+        ".pipesim-report.json",
         *("bubble.png", "memory.png", "time-memory.png", "timeline-1-1.png", "timeline-red-x.png"),
     }
     assert json.loads(report["results.json"]) == first.json
@@ -73,12 +74,8 @@ def test_json_is_that_of_the_library_and_writes_nothing(cli, scenario):
 
 
 def test_wrong_gradients_are_the_verdict_and_exit_1(cli, scenario, monkeypatch):
-    right = checks.unsplit_gradients
-
-    def doubled(twin):
-        return {name: 2 * gradient for name, gradient in right(twin).items()}
-
-    monkeypatch.setattr(checks, "unsplit_gradients", doubled)
+    right = Weight.accumulate
+    monkeypatch.setattr(Weight, "accumulate", lambda weight, user, g: right(weight, user, 2 * g))
     outcome = cli("run", scenario, "--no-report")
     assert outcome.code == 1 and "Verification failed for =1+1 and ../[red]x" in outcome.out
     assert outcome.out.count("WRONG") == 2 and "Every schedule gives" not in outcome.out

@@ -34,7 +34,7 @@ def test_a_calibration_says_what_it_changed_and_takes_effect(cli, runs):
     after = cli("validate", runs, "--json", "--no-report", "--calibration", "mine.yaml").json
     assert outcome.code == 0
     assert "matmul_efficiency" in outcome.out
-    assert Path("mine.yaml").read_text().startswith("version: 1\n")
+    assert Path("mine.yaml").read_text().startswith("version: 2\n")
     assert after["overall"]["time_error"] < 0.02 < 0.1 < before["time_error"]
 
 

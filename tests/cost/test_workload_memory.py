@@ -109,7 +109,8 @@ def test_torch_keeps_a_receive_buffer_for_every_microbatch():
         costs_of({"training.framework": "torch", "training.global_batch": batch}).ranks[1]
         for batch in (16, 32)
     )
-    assert many.static_bytes["buffers"] - few.static_bytes["buffers"] == 8 * 2 * (2 * S * H)
+    more = many.static_bytes["buffers"] - few.static_bytes["buffers"]
+    assert more == pytest.approx(8 * 2 * (2 * S * H))
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,10 @@ def test_equal_dumps_have_no_findings(diff, gradients):
         (1 / 3, "dp_division_extra", "extra division"),
         (24, "microbatches_summed", "and the division by the data-parallel size"),
         (65536, "loss_scale", "65,536 was left in"),
-        (2400, "token_count", "unmasked tokens"),
+        (2400, "token_count", "2,400 tokens of the batch"),
+        (2011, "token_count", "unmasked tokens"),
+        (100, "token_count", "100 tokens of a micro-batch"),
+        (2, "microbatch_count", "8 here and 4 in the reference"),
         (1.37, "unknown", "no known cause"),
         (1.04, "unknown", "no known cause"),
         (-1, "unknown", "no known cause"),
@@ -289,3 +292,36 @@ def test_one_noisy_gradient_is_excused_only_in_a_noisy_dump(diff, gradients, usu
     assert (document["equal"], "1 noisier" in document["summary"]) == (is_equal, is_equal)
     kinds = [f["kind"] for f in diff(gradients(), scaled(candidate, 8)).json["findings"]]
     assert kinds == ["microbatches_summed"] + ["unknown"] * (not is_equal)
+
+
+def with_experts(gradients):
+    random, parts = np.random.default_rng(1), ("gate", "experts.0.up_proj", "experts.1.up_proj")
+    names = [f"model.layers.{layer}.mlp.{part}.weight" for layer in range(8) for part in parts]
+    return gradients | {name: random.normal(size=(8, 16)).astype(np.float32) for name in names}
+
+
+def test_the_parameters_that_differ_choose_the_cause(diff, gradients):
+    right = with_experts(gradients())
+    other = {name: g + 0.04 * np.roll(g, 1) for name, g in right.items()}
+    experts = ("model.experts=6", "parallel.ep=3")
+
+    def cause(candidate, *scenario):
+        return only_finding(diff(right, right | candidate, scenario=scenario))
+
+    found = cause({name: 3 * g for name, g in right.items() if "experts" in name}, *experts)
+    assert found["kind"] == "expert_factor" and "data-parallel size" not in found["cause"]
+    norms = {name: g for name, g in other.items() if "norm" in name}
+    assert cause(norms, "parallel.tp=2", "cluster.devices=24")["kind"] == "partial_sum"
+    after = ("layers.7.mlp.experts", "lm_head", "model.norm")
+    before = {name: g for name, g in other.items() if not any(part in name for part in after)}
+    assert cause(before, *experts)["kind"] == "balancing_loss"
+
+
+def test_every_cause_that_fits_is_named(diff, gradients):
+    outcome = diff(
+        gradients(),
+        scaled(gradients(), 2),
+        scenario=["cluster.devices=8", "training.global_batch=16"],
+    )
+    cause = only_finding(outcome)["cause"]
+    assert "data-parallel size 2" in cause and "8 here and 4 in the reference" in cause

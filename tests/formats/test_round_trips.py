@@ -64,7 +64,7 @@ def jobs(draw, to):
     else:
         parallel["sequence_parallel"] = has_experts or pick(True, False)
         parallel |= {"zero_group": pick(None, 2), "bucket_mib": pick(None, 64)}
-        training |= {"flash_attention": pick(True, False), "dropout": pick(None, True)}
+        training |= {"flash_attention": cp > 1 or pick(True, False), "dropout": pick(None, True)}
     if to == "megatron":
         most = pick(1, 3)
         recomputes.append([min(most, count) for count in split])

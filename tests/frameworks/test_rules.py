@@ -77,7 +77,11 @@ def test_a_renamed_profile_plans_as_its_base_does(name):
         ("megatron", {"schedules": "interleaved", "training.global_batch": 6}, "last group"),
         ("megatron", {"training.recompute": [2, 1]}, "same number of layers"),
         ("megatron", {"parallel.zero": 3}, "only the optimizer state"),
-        ("megatron-2022", {"parallel.cp": 2}, "no context parallelism"),
+        (
+            "megatron-2022",
+            {"parallel.cp": 2, "training.flash_attention": True},
+            "no context parallelism",
+        ),
         ("mindspore", {"training.global_batch": 2}, "at least 2 micro-batches"),
         ("mindspore", {"training.dtype": "fp8"}, "FP8"),
         ("mindspore", {"parallel.pp": 4, "parallel.layers_per_stage": [2, 0, 1, 1]}, "empty"),

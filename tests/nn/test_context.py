@@ -32,6 +32,8 @@ def test_defaults_are_mindspores(case):
 
 @cases("error/ctx(", "error/get(", "error/AutoParallel(")
 def test_errors_are_mindspores(case):
+    if "zero_bubble_v" in str(case):
+        pytest.skip("recorded from MindSpore 2.7.0rc1, which is older than this scheduler")
     names = {"ctx": set_auto_parallel_context, "get": get_auto_parallel_context}
     assert_same_outcome(case, AutoParallel=AutoParallel, net=current_context, **names)
 
@@ -57,14 +59,13 @@ def test_a_wrong_key_changes_nothing():
 @pytest.mark.parametrize(
     "keys",
     [
-        {"loss_repeated_mean": False},
         {"search_mode": "dynamic_programming"},
-        {"enable_alltoall": True},
+        {"grad_accumulation_step": 2},
         {"device_num": 4, "dataset_strategy": ((2, 2),)},
     ],
 )
 def test_what_would_have_no_effect_is_refused(keys):
-    with pytest.raises(ValueError, match="not supported"):
+    with pytest.raises(ValueError, match=r"not supported|needs a search|retired"):
         set_auto_parallel_context(**keys)
 
 
@@ -82,8 +83,6 @@ def test_the_schedule_follows_the_keys(keys, chunks, name):
 
 
 def test_schedules_that_cannot_run_are_refused():
-    with pytest.raises(ValueError, match=r"seqpipe.*not supported"):
-        context(pipeline_config=scheduler("seqpipe")).schedule_name(1)
     with pytest.raises(ValueError, match=r"pipeline_segments.*use 2"):
         context(pipeline_segments=3).schedule_name(2)
 

@@ -93,15 +93,6 @@ def test_arithmetic_in_construct_can_be_evaluated_inside_other_cells():
     assert loss == pytest.approx(np.mean((2 * X - Y) ** 2))
 
 
-def test_a_branch_on_the_input_is_not_trained_as_if_it_were_always_taken():
-    class Branching(Holder):
-        def construct(self, x):
-            return self.net(x) if x else x
-
-    with pytest.raises(NotImplementedError, match=r"Branching\.construct"):
-        nn.value_and_grad(with_loss(Branching(nn.Dense(1, 1))))(X[:1, :1], Y[:1, :1])
-
-
 def test_arguments_have_mindspores_positions():
     weight = nn.Parameter(np.ones(1), "w")
     nn.Adam([weight], 0.5, 0.9, 0.999, 1e-8, False, False, 0.1)([np.zeros(1)])
@@ -116,7 +107,6 @@ def test_arguments_have_mindspores_positions():
         lambda: nn.Adam(mlp().trainable_params(), use_amsgrad=True),
         lambda: nn.LayerNorm([2], begin_norm_axis=1),
         lambda: nn.Embedding(4, 2, padding_idx=0),
-        lambda: nn.CrossEntropyLoss(label_smoothing=0.1),
     ],
 )
 def test_an_argument_that_would_be_ignored_is_refused(call):
@@ -298,10 +288,9 @@ def test_the_quick_start_loop_gets_its_logits(set_context, replicas):
     pairs = zip((logits, hidden, *gradients), (net(X), net.fc1(X), *expected), strict=True)
     for actual, reference in pairs:
         np.testing.assert_allclose(actual.asnumpy(), reference, atol=1e-5)
-    with pytest.raises(NotImplementedError, match="has_aux=True"):
-        nn.value_and_grad(forward_fn)
-    with pytest.raises(NotImplementedError, match="only values that lead to it"):
-        nn.value_and_grad(lambda x, y: (loss_fn(net(x), y), net.act(x)), has_aux=True)
+    np.testing.assert_equal(nn.value_and_grad(forward_fn, has_aux=True)(X, Y)[1], gradients)
+    with pytest.raises(TypeError, match="has_aux=True"):
+        nn.value_and_grad(forward_fn)(X, Y)
 
 
 def test_an_embedding_has_mindspores_parameter_name():

@@ -84,21 +84,6 @@ def test_an_unknown_name_lists_the_cells():
         )
 
 
-@pytest.mark.parametrize("body", [lambda cell, x: cell(x) * 2, lambda cell, x: np.tanh(cell(x))])
-def test_arithmetic_in_construct_can_be_called_but_not_trained(body):
-    class Custom(nn.Cell):
-        def __init__(self):
-            super().__init__()
-            self.fc = dense()
-
-        def construct(self, x):
-            return body(self.fc, x)
-
-    assert Custom()(X).shape == X.shape
-    with pytest.raises(NotImplementedError, match="no automatic differentiation"):
-        nn.value_and_grad(Custom())(X)
-
-
 def test_a_weight_tied_across_three_ranks_with_tensor_parallelism_and_recomputation():
     def network(tp):
         first = dense()

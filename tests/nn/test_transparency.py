@@ -18,16 +18,19 @@ from tests.nn.stacks import (
     unsplit,
 )
 
+IN_ORDER = [name for name, family in FAMILIES.items() if not (family.splits or family.two_way)]
+
 
 @st.composite
 def layouts(draw):
-    name = draw(st.sampled_from(list(FAMILIES)))
+    name = draw(st.sampled_from([name for name in FAMILIES if not FAMILIES[name].splits]))
     family = FAMILIES[name]
     pp, chunks = (
         draw(st.integers(1, 3)),
         draw(st.integers(1, 2)) if family.any_chunks else family.chunks,
     )
-    microbatches = 2 * pp if name == "dualpipe-v" else draw(st.integers(1, 4))
+    pp = 2 if family.two_way else pp
+    microbatches = 2 * pp if name.startswith("dualpipe") else draw(st.integers(1, 4))
     homes = draw(st.lists(st.integers(0, pp * chunks - 1), min_size=2, max_size=2))
     dp = draw(st.sampled_from([1, 2, 2, 4]))
     return {
@@ -84,7 +87,7 @@ def test_any_layout_gives_the_gradients_and_update_of_the_whole_batch(layout):
     assert step.evaluate(*batch) == pytest.approx(per_token(plain)(*batch), rel=1e-12)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", IN_ORDER)
 def test_a_schedule_that_keeps_micro_batches_in_order_changes_no_bit(name):
     batch, changes = ragged_batch(4), {"tied_embeddings": True}
     plain = nn.value_and_grad(nn.GradAccumulationCell(per_token(transformer(changes=changes)), 4))

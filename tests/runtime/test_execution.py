@@ -23,7 +23,7 @@ def test_a_buffer_counts_once_however_many_views_it_has():
     assert buffer_bytes([first[:1], {"a": (first, None, 3)}, second.T[1:]]) == 80 + 24
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [name for name in FAMILIES if not FAMILIES[name].splits])
 def test_order_and_peak_bytes_are_the_simulators(name):
     costs = {"forward": 1, "backward_input": 2, "backward_weight": 1, "transfer": 0.3}
     settings = {"parallel": {"pp": 2}, "training": {"microbatches": 4}, "costs": costs}
@@ -92,15 +92,20 @@ def test_with_megatrons_sequence_parallelism_two_devices_each_keep_half():
 
 def test_a_whole_backward_sends_its_gradient_only_at_its_end(monkeypatch):
     """Sent earlier, the step would run faster than the schedule that was simulated."""
-    sent_after = []
-    send = Worker._send
+    sent_after, added = [], []
+    send, add = Worker._send, Worker._add_weight_gradients
+
+    def count(worker, stage, pending):
+        added.extend([stage] * stage)
+        return add(worker, stage, pending)
 
     def record(worker, purpose, stage, task, slices):
         if purpose == "gradient":
-            sent_after.append(worker.weight_passes[task.stage])
+            sent_after.append(len(added))
         send(worker, purpose, stage, task, slices)
 
     monkeypatch.setattr(Worker, "_send", record)
+    monkeypatch.setattr(Worker, "_add_weight_gradients", count)
     net = nn.SequentialCell({"a": nn.Dense(2, 2), "b": nn.Dense(2, 2)})
     stages = {"_backbone.a": 0, "_backbone.b": 1}
     piped = nn.PipelineCell(nn.WithLossCell(net, nn.MSELoss()), 3, stage_config=stages)

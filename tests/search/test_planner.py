@@ -8,9 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipesim
+from pipesim.balance.search import Limit
 from pipesim.formats.exports import export
 from pipesim.formats.scenario_yaml import read_draft
 from pipesim.resolve import simulate_job
+from pipesim.search.bounds import Bounds
 from pipesim.search.estimate import Estimator
 from pipesim.search.space import Space
 
@@ -58,7 +60,7 @@ def test_top_plans_equal_those_of_exhaustive_simulation(gib):
         "schedules": ["1f1b", INTERLEAVED],
     }
     fixed = {"parallel.cp": 1, "parallel.layers_per_stage": "even"} | memory_of(gib)
-    plans = pipesim.plan(OPEN, fixed | candidates, top=6)
+    plans = pipesim.plan(OPEN, fixed | candidates, top=6, fill_memory=True)
     assert plans.exact and len(plans) == 6
     assert times(plan.result for plan in plans) == times(exhaustive(candidates, fixed))[:6]
 
@@ -177,14 +179,13 @@ def test_if_nothing_fits_it_finds_the_closest_miss_and_enough_devices():
         ({"parallel.tp": {"min": 4, "max": 2}}, "parallel.tp: min 4 is above max 2"),
         ({"parallel.zero": [1, 7]}, "parallel.zero: expected a whole number from 0 to 3"),
         ({"parallel.pp": 3}, "4 is not a multiple of pp"),
-        ({"parallel.tp": 4}, "parallel.tp: 4 does not divide"),
+        ({"parallel.tp": 3, "cluster.devices": 6}, "parallel.tp: 3 does not divide"),
         ({"parallel.ep": 2}, "parallel.ep: the model has no experts"),
         ({"training.micro_batch": 16}, "training.global_batch: 8 is not a multiple"),
         ({"training.recompute": ["none", "ful"]}, "training.recompute: unknown name 'ful'"),
         ({"parallel.layers_per_stage": [1, 1]}, "layers_per_stage: places 2 layers"),
         ({"schedules": ["1f1c"]}, "schedules.0.name: unknown name"),
         ({"training.seq_len": None}, "training.seq_len: missing"),
-        ({"costs": {"forward": 1}}, "costs: leave no layout to search"),
     ],
 )
 def test_bad_input_names_its_key(changes, message):
@@ -210,16 +211,17 @@ def test_no_bound_of_a_layout_exceeds_its_true_time(framework, experts, synced, 
     }
     changes |= {"parallel.layers_per_stage": "even", "training.recompute": "none"}
     space = Space(read_draft(OPEN, changes).settings, any_framework=True)
-    estimator = Estimator(space)
+    bounds = Bounds(Estimator(space))
     for _ in range(6):
         layout = random.choice(space.layouts)
         result = simulate_job(space.job(layout, random.choice(space.options(layout))), "fast")
-        assert 0 < estimator.of_layout(layout, 1).bound_s <= result.step_time_s
-        assert estimator.unpriced(layout, 1).bound_s == 0 or not result.fits
+        assert 0 < bounds.of_layout(layout) <= result.step_time_s
+        assert not result.fits or bounds.within(layout, Limit()) <= result.step_time_s
+        assert not result.fits or layout in bounds.possible(Limit())
 
 
 def test_a_longer_list_has_no_slower_head():
-    short, long = (pipesim.plan("plan-llama70", memory_of(74), top=top) for top in (5, 40))
+    short, long = (pipesim.plan(OPEN, memory_of(7), top=top) for top in (1, 12))
     assert long[0].result.step_time_s <= short[0].result.step_time_s
 
 

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 from functools import cache
 
@@ -30,6 +31,7 @@ MODELLED = {
     "training": {"seq_len": 4096, "global_batch": 16},
     "schedules": "1f1b",
 }
+HYBRID = {"hidden": 1024, "heads": 16, "vocab": 32000, "layer_pattern": "CMG*-"}
 REFERENCES = References()
 
 
@@ -38,7 +40,8 @@ def results(base, changes=None):
 
 
 def outcomes(verified):
-    return {check.name: check.passed for check in verified.checks}
+    """The checks of the schedule's own run. test_planted_faults.py has the others."""
+    return {check.name: check.passed for check in verified.checks[:3]}
 
 
 @cache
@@ -50,10 +53,12 @@ def healthy():
 
 @pytest.mark.parametrize("name", [*FAMILIES, "auto"])
 def test_every_schedule_gives_the_full_batch_gradients_and_the_simulated_memory(name):
-    (result,) = results(DIRECT, {"schedules": name, "parallel.pp": 3, "training.microbatches": 6})
+    (result,) = results(DIRECT, {"schedules": name, "parallel.pp": 4, "training.microbatches": 8})
     verified = verify_twin(name, quick_twin(result), REFERENCES)
     assert 0 < verified.max_relative_error < 1e-12
-    assert outcomes(verified) == {"sequential": True, "full batch": True, "memory": True}
+    is_in_order = None if name == "dualpipe" or name.startswith("seq") else True
+    assert outcomes(verified) == {"sequential": is_in_order, "full batch": True, "memory": True}
+    assert verified.passed
 
 
 def test_every_stage_has_weights_also_where_two_share_a_layer():
@@ -94,8 +99,30 @@ def test_the_twin_runs_in_the_simulators_order():
         ),
         (
             {"model": "deepseek-v3", "parallel.ep": 2, "parallel.cp": 2, "schedules": "zb-h1"},
-            {"experts", "latent attention", "split backward"},
-            {"expert parallelism", "context parallelism"},
+            {"experts", "latent attention", "split backward", "ep 2", "cp 2"},
+            {"the routers' balancing loss"},
+        ),
+        (
+            {
+                "model": {"preset": "deepseek-v3.2", "mtp_layers": 1},
+                "parallel.tp": 2,
+                "parallel.ep": 4,
+                "parallel.etp": 1,
+            },
+            {"multi-token prediction", "etp 1"},
+            {"sparse attention"},
+        ),
+        (
+            {"parallel.cp": 2, "parallel.cp_kind": "all_to_all", "training.dropout": True},
+            {"cp 2", "residual dropout"},
+            set(),
+        ),
+        ({"training.lora": {"rank": 8}, "parallel.tp": 2}, {"LoRA"}, set()),
+        ({"training.frozen_layers": 2, "schedules": "zb-h1"}, {"frozen layers"}, set()),
+        (
+            {"model": HYBRID, "parallel.tp": 2, "parallel.cp": 2, "training.global_batch": 4},
+            {"Mamba-2", "gated delta net", "gated short convolution"},
+            set(),
         ),
         (
             {"model": "gpt3-175b", "training.seq_len": 2048, "training.recompute": "selective"},
@@ -111,7 +138,7 @@ def test_the_twin_runs_in_the_simulators_order():
 )
 def test_what_the_scenario_uses_is_executed_or_listed(changes, executed, not_executed):
     (verified,) = verify_results(results(MODELLED, changes))
-    assert all(outcomes(verified).values())
+    assert all(check.passed for check in verified.checks)
     assert executed <= set(verified.executed)
     assert not_executed <= set(verified.not_executed)
 
@@ -163,7 +190,7 @@ def test_a_mean_of_means_fails_only_on_ragged_masks():
         piped = nn.PipelineCell(nn.WithLossCell(network, nn.CrossEntropyLoss()), 4)
         step = nn.TrainGradAccuStepCell(piped, nn.SGD(network.trainable_params()), return_grad=True)
         _, gradients = step(twin.tokens, twin.labels)
-        return max(relative_errors(gradients, REFERENCES.unsplit(twin)).values())
+        return max(relative_errors(gradients, REFERENCES.unsplit(twin).gradients).values())
 
     assert error(healthy()) > 0.01
     assert error(replace(healthy(), labels=healthy().tokens)) < 1e-12
@@ -207,3 +234,20 @@ def test_the_command_exits_with_1_when_a_check_fails(cli, tmp_path, monkeypatch)
     monkeypatch.setattr(InProcessTransport, "receive", lambda *_: np.full((1, 8, 16), np.nan))
     bad = cli("verify", "s.yaml", "--json")
     assert (bad.code, bad.json["passed"], bad.json["max_relative_error"]) == (1, False, None)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"schedules": name} for name in ("dualpipe", "seq1f1b", "seqvpp", "v-min", "v-half")]
+    + [{"parallel.vocab_parallel": True}],
+    ids=str,
+)
+def test_the_newer_schedules_go_with_recomputation_zero_and_tied_embeddings(changes):
+    together = {"training.recompute": "full", "parallel.zero": 3, "model.tied_embeddings": True}
+    assert verify_results(results(MODELLED, together | {"cluster.devices": 8} | changes))
+
+
+def test_the_verdict_names_what_it_did_not_cover():
+    assert "costs do not name" in pipesim.verify(DIRECT).description
+    (experts,) = verify_results(results(MODELLED, {"model.experts": 8}))
+    assert float(re.search(r"([\d.]+)% off the full batch", experts.notes[0])[1]) > 0.1

@@ -97,7 +97,9 @@ class CrossEntropyLoss(Loss):
         axis = (
             getattr(inputs[0], "feature_axis", None) if self.class_axis is None else self.class_axis
         )
-        if len(inputs) == 2 and (self.label_smoothing or is_float(inputs[1].dtype)):
+        if len(inputs) == 2 and (
+            self.label_smoothing or is_float(getattr(inputs[1], "dtype", np.dtype(int)))
+        ):
             how = self.ignore_index, self.reduction, self.label_smoothing
             return cross_entropy(inputs[0], inputs[1], self.class_weights, *how, class_axis=axis)
         if axis == self.class_axis or axis is None or inputs[0].ndim < 3:

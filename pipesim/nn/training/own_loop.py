@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, Unpack
 
 import numpy as np
@@ -13,9 +14,10 @@ from pipesim.nn import checks
 from pipesim.nn.builder import Builder
 from pipesim.nn.cell import Cell
 from pipesim.nn.parallel.auto_parallel import AutoParallel
+from pipesim.nn.parallel.reducers import DistributedGradReducer
 from pipesim.nn.parallel.script import plain
 from pipesim.nn.parallel.stack import Stack
-from pipesim.nn.parameter import Parameter
+from pipesim.nn.parameter import Parameter, ParameterTuple
 from pipesim.nn.tape.graph import whole_part
 from pipesim.nn.tape.recording import Recording, Scout, needs_gradient, operand_of, setting
 from pipesim.nn.tape.replay import Machine, Replay
@@ -49,12 +51,36 @@ class _ValueAndGrad(GradientCell):
     positions: Positions = None
     gives_weights = True
     is_local = False
+    finds_weights = False  # those that the function uses when it is first called
+
+    @property
+    def stack(self) -> Stack:
+        """That of the pipeline which the function calls, if it does."""
+        called = [cell.stack for cell in vars(self).get("_pipelines", {}).values()]
+        return called[0] if called else super().stack
+
+    def _find_weights(self, inputs: tuple[Any, ...]) -> None:
+        recording = Recording(Machine(scout := Scout()), ())
+        found: list[Parameter] = []
+
+        def stop_at(wrapper: Cell | AutoParallel) -> None:
+            found.extend(wrapper.trainable_params())
+            raise NestedWrapperError(type(wrapper).__name__)
+
+        recording.wrappers = stop_at
+        with setting(RECORDING, recording), suppress(NestedWrapperError):
+            self.network(*mapped(as_tensor, inputs))
+        used = dict.fromkeys([*scout.weights, *found])
+        self.weights = ParameterTuple(parameter for parameter in used if parameter.requires_grad)
+        self.grad_reducer, self.finds_weights = DistributedGradReducer(self.weights), False
 
     def _replica_factor(self, stack: Stack) -> float:
         """Outside the compiled modes, MindSpore leaves the mean to the loop's own reducer."""
         return super()._replica_factor(stack) if stack.context.is_compiled else 1.0
 
     def construct(self, *inputs: Any, sens: Any = None) -> tuple[Any, Any]:
+        if self.finds_weights:
+            self._find_weights(inputs)
         is_plain = all(isinstance(given, np.ndarray) for given in inputs) and np.size(sens) == 1
         if (
             not self.is_local
@@ -179,19 +205,18 @@ def value_and_grad(
     """A cell that returns (value, gradients), and updates nothing.
 
     The gradients are those of `weights`, of the inputs at `grad_position`, or a pair of both. With
-    `has_aux`, only the first result is differentiated. With neither, the weights are the cell's.
+    `has_aux`, only the first result is differentiated. With neither, they are all that it uses.
     """
     if options.get("clip_norm") not in (None, math.inf):
         raise InputError("nothing is updated here; use clip_by_global_norm", key="clip_norm")
     if not callable(fn):
         raise TypeError(f"fn: expected a Cell or a function, not {shown(fn)}")
     network = fn if isinstance(fn, (Cell, AutoParallel)) else _Function(fn)
-    if weights is None and grad_position is None:
-        if isinstance(network, _Function):
-            raise InputError("a function has none of its own; pass them", key="weights")
+    if finds_weights := weights is None and grad_position is None:
         weights = network.trainable_params()
     cell = _ValueAndGrad(network, weights or (), options)
     cell.has_aux, cell.positions = checks.flag(has_aux, "has_aux"), grad_position
+    cell.finds_weights = finds_weights and isinstance(network, _Function)
     cell.gives_weights = weights is not None
     return cell
 

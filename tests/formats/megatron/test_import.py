@@ -31,7 +31,8 @@ def test_a_launch_script():
     assert job.work.model.parameters == 8_030_261_248
     assert (job.shape.ranks, job.work.dp, job.shape.microbatches) == (8, 8, 32)
     assert (job.schedule, job.work.zero, job.work.dp_overlap) == ("1f1b", 1, False)
-    assert found.assumed == ["the caller does not set $SIZE; --var NAME=VALUE sets one"]
+    kernel, size = found.assumed
+    assert "FlashAttention" in kernel and "does not set $SIZE; --var NAME=VALUE" in size
     assert (
         imported((DATA / "launch.sh").read_text(), SIZE="small", PP="4").settings["model"]["layers"]
         == 12
@@ -161,13 +162,13 @@ def test_launches_that_differ_are_not_guessed_between():
 def test_a_flag_cut_off_from_its_command_is_reported():
     found = imported(f"mpirun -np 8 train {BASE} --num-layers 8\n  --bf16")
     assert found.settings["training"]["dtype"] == "fp32"
-    assert "line 2, --bf16" in found.assumed[0]
+    assert "line 2, --bf16" in found.assumed[-1]
 
 
 def test_settings_that_are_not_modelled_are_listed():
     flags = "--num-layers 8 --mtp-num-layers 1 --optimizer adam --swap-attention --lr 0.1"
     notes = imported(BASE + flags).unmodelled
-    assert [note.split()[0] for note in notes] == ["--mtp-num-layers", "--swap-attention"]
+    assert [note.split()[0] for note in notes] == ["--swap-attention"]
 
 
 def test_a_log_gives_its_job_and_its_measurements():
@@ -203,7 +204,8 @@ def test_deepspeeds_experts_stand_in_every_second_layer_and_take_one_token():
         "--num-layers 16 --deepspeed --zero-stage 1 --num-experts 8 --moe-expert-parallel-size 2"
     )
     work = job_of(flags).work
-    assert (work.model.dense_layers, work.model.top_k, work.ep) == (8, 1, 2)
+    assert [layer.parts[1].title for layer in work.spec.layers] == ["dense MLP", "experts"] * 8
+    assert (work.model.top_k, work.ep) == (1, 2)
     model = job_of(f"{flags} --topk 2 --expert-interval 1").work.model
     assert (model.dense_layers, model.top_k) == (0, 2)
 
@@ -212,7 +214,7 @@ def test_flags_of_forks_are_read_or_listed():
     job = job_of("--num-layers 16 --pad-vocab-size-to 51200 --enable-zbh1-pipeline")
     assert (job.work.model.vocab, job.schedule) == (51200, "zb-h1")
     notes = imported(f"{BASE} --num-layers 16 --full-attention-interval 4 --freeze-LM").unmodelled
-    assert "linear or sparse attention" in notes[0] and notes[1] == "--freeze-lm"
+    assert "linear attention" in notes[0] and notes[1] == "--freeze-lm"
 
 
 def test_the_first_step_of_a_log_is_start_up():

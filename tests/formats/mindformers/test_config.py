@@ -31,7 +31,7 @@ def test_a_legacy_config():
     assert (work.micro_batch, work.interleave_num, work.dp, work.tp) == (4, 2, 4, 2)
     assert (work.model.ffn_hidden, work.accelerator.memory_gib) == (28672, 57.5)
     assert (work.zero, work.zero_threshold_kib, job.framework.family) == (1, 64, "mindspore")
-    assert found.unmodelled == ["optimizer.swap True: optimizer state in host memory"]
+    assert work.offload_optimizer and not found.unmodelled
 
 
 @pytest.mark.parametrize(
@@ -81,10 +81,10 @@ def test_a_pretrained_folder_supplies_the_model():
     assert "pretrained_model_dir" in imported(changes).missing["model"]
 
 
-def test_experts_that_span_tensor_parallel_devices_are_restated():
+def test_experts_that_span_tensor_parallel_devices_are_folded():
     found = imported({"moe_config.expert_num": 8, "parallel_config.expert_parallel": 8})
-    assert found.scenario().jobs[0].work.ep == 4
-    assert "expert_parallel 8" in found.unmodelled[0]
+    work = found.scenario().jobs[0].work
+    assert (work.ep, work.expert_tp) == (8, 1)
 
 
 @pytest.mark.parametrize(

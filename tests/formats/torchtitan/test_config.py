@@ -22,7 +22,7 @@ def test_a_job():
     assert (job.schedule, job.shape.microbatches, job.work.micro_batch) == ("interleaved", 8, 2)
     assert job.work.layers_per_stage == (4, 5, 4, 4, 4, 4, 4, 3)
     assert (job.work.dp, job.work.zero, job.work.zero_group) == (8, 3, 4)
-    assert found.unmodelled[0].startswith("compile.enable")
+    assert job.work.compile and not found.unmodelled
 
 
 def test_every_flavour_has_its_preset():

@@ -1,0 +1,1 @@
+"""The interactive page: the report's own templates, served on loopback."""

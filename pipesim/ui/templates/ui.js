@@ -1,0 +1,6 @@
+{% include "step.js" %}
+{% include "draw.js" %}
+{% include "controls.js" %}
+{% include "form.js" %}
+{% include "errands.js" %}
+{% include "state.js" %}
