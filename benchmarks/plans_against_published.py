@@ -16,7 +16,8 @@ from collections import defaultdict
 from functools import cache
 
 import pipesim
-from pipesim.accuracy.runs import PUBLISHED_RUNS, read_runs
+from pipesim.accuracy.published import TABLES
+from pipesim.accuracy.runs import read_runs
 from pipesim.resolve import simulate_job
 from pipesim.search.plans import Plan
 from pipesim.search.space import LAYOUT_KEYS, RECOMPUTE, SPLIT
@@ -36,7 +37,7 @@ RECIPES = {
 
 @cache
 def table():
-    with PUBLISHED_RUNS.open(encoding="utf-8") as file:
+    with TABLES[0].open(encoding="utf-8") as file:
         return {row["id"]: row for row in csv.DictReader(file)}
 
 
@@ -56,7 +57,7 @@ def settings_of(run):
 def published_jobs():
     """Each job with its layout left open, and its fastest published run."""
     jobs, layout = defaultdict(list), (*LAYOUT_KEYS, SPLIT, RECOMPUTE)
-    for run in read_runs(PUBLISHED_RUNS):
+    for run in read_runs(TABLES[0]):
         if run.source in TUNED and run.measured.step_time_s:
             kept = tuple(item for item in cells(run, *SECTIONS).items() if item[0] not in layout)
             jobs[kept].append(run)

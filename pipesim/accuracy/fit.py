@@ -22,6 +22,9 @@ from pipesim.spec.job import Job
 
 _NUDGE = 0.03  # of a logarithm, for slopes
 _REWEIGHTINGS = 8
+# A run that ran bounds the memory from above. Far past the bound, the table lacks a setting.
+_TELLING_FULLNESS = (0.96, 1.06)
+_BOUND_WEIGHT = 5
 
 
 class Belief(NamedTuple):
@@ -56,22 +59,27 @@ class Belief(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Measurement:
-    """A run's step time or its memory."""
+    """A run's step time, its memory, or without a figure that it had room."""
 
     stand_in: StandIn
     is_memory: bool
-    measured: float
+    measured: float | None
     columns: list[int]  # the constants that it depends on
 
     def own(self, belief: Belief, values: Values) -> dict[Constant, float]:
         return {belief.constants[n]: values[belief.constants[n]] for n in self.columns}
 
     def error(self, belief: Belief, values: Values) -> float:
+        if self.measured is None:
+            fullness = self.stand_in.fullness(self.own(belief, values))
+            return _BOUND_WEIGHT * max(0.0, math.log(fullness / 0.99))
         predict = self.stand_in.memory_gib if self.is_memory else self.stand_in.step_time_s
         return math.log(predict(self.own(belief, values)) / self.measured)
 
 
-def measurements_of(belief: Belief, stand_ins: Sequence[StandIn]) -> list[Measurement]:
+def measurements_of(
+    belief: Belief, stand_ins: Sequence[StandIn], bounds: bool = False
+) -> list[Measurement]:
     found = []
     for stand_in in stand_ins:
         measured, columns = stand_in.run.measured, belief.columns_of(stand_in.run)
@@ -79,7 +87,10 @@ def measurements_of(belief: Belief, stand_ins: Sequence[StandIn]) -> list[Measur
             own = [
                 n for n in columns if (belief.constants[n].name in MEMORY_CONSTANTS) == is_memory
             ]
-            found += [Measurement(stand_in, is_memory, value, own)] if value else []
+            low, high = _TELLING_FULLNESS
+            is_bound = bounds and is_memory and not (value or measured.out_of_memory)
+            if value or (is_bound and low < stand_in.fullness({}) < high):
+                found.append(Measurement(stand_in, is_memory, value, own))
     return found
 
 

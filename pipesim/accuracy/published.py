@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 from pathlib import Path
 
 from pipesim.accuracy.runs import Run, read_runs
@@ -10,13 +9,10 @@ from pipesim.formats.scenario_yaml import Changes
 
 _DATA = Path(__file__).parent.parent / "data"
 TABLES = tuple(_DATA / name for name in ("runs.csv", "runs-modern.csv", "runs-lora.csv"))
+ONLY_CHECKED = frozenset(  # scored but never fitted; runs-sources.md says why
+    ("deepseek-v3-0001", "deepseek-v3-0002", *(f"mindformers-{n:04}" for n in (3, 4, 9, 28)))
+)
 
 
 def published_runs(changes: Changes | None = None) -> list[Run]:
     return [run for table in TABLES for run in read_runs(table, changes)]
-
-
-def remarks() -> dict[str, dict[str, str]]:
-    """Every cell of each run, by its id."""
-    lines = (table.read_text(encoding="utf-8").splitlines() for table in TABLES)
-    return {row["id"]: row for table in lines for row in csv.DictReader(table)}

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from statistics import fmean
 
 import numpy as np
 
 from pipesim.accuracy.prediction import Prediction
+from pipesim.accuracy.runs import Run
 from pipesim.accuracy.scores import grouped
+from pipesim.cost.evidence import job_kind
 
 COVERAGE = 0.8
 Errors = Mapping[str, Sequence[float]]  # by source: predicted over measured, less one
@@ -34,10 +35,21 @@ def factor_range(errors: Errors) -> tuple[float, float]:
     return min(low, 1.0), max(high, 1.0)
 
 
-def coverage(errors: Errors) -> dict[str, float]:
-    """The share of each source's runs inside a range made from the other sources alone."""
-    shares = {}
-    for source, own in errors.items():
-        low, high = factor_range({other: e for other, e in errors.items() if other != source})
-        shares[source] = fmean(low <= 1 / (1 + error) <= high for error in own)
-    return shares
+def time_errors_by_kind(predictions: Iterable[Prediction]) -> dict[str, Errors]:
+    kinds = grouped(predictions, lambda prediction: job_kind(prediction.run.work))
+    return {kind: errors_by_source(own, lambda p: p.time_error) for kind, own in kinds.items()}
+
+
+def coverage(predictions: Sequence[Prediction]) -> dict[Run, bool]:
+    """Whether each timed run is inside a range made from the other sources of its kind alone."""
+    inside, errors = dict[Run, bool](), time_errors_by_kind(predictions)
+    for (kind, source), own in grouped(predictions, _kind_and_source).items():
+        others = {other: e for other, e in errors[kind].items() if other != source}
+        low, high = factor_range(others or errors[kind])
+        timed = [(p.run, p.time_error) for p in own if p.time_error is not None]
+        inside |= {run: low <= 1 / (1 + error) <= high for run, error in timed}
+    return inside
+
+
+def _kind_and_source(prediction: Prediction) -> tuple[str, str]:
+    return job_kind(prediction.run.work), prediction.run.source

@@ -22,7 +22,6 @@ from pipesim.spec.model import Model
 from pipesim.spec.section import Section
 from pipesim.spec.settings import with_changes
 
-PUBLISHED_RUNS = Path(__file__).parent.parent / "data" / "runs.csv"
 TABLE_SUFFIXES = (".csv", ".tsv")
 _SECTIONS: dict[str, type[Section]] = {
     "model": Model,

@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from pipesim.accuracy.constants import rounded
-from pipesim.accuracy.ranges import errors_by_source, factor_range
-from pipesim.accuracy.scores import overall, scores_by_source
+from pipesim.accuracy.ranges import errors_by_source, factor_range, time_errors_by_kind
+from pipesim.accuracy.runs import Run
+from pipesim.accuracy.scores import grouped, overall, scores_by_source
 from pipesim.accuracy.study import Study
+from pipesim.cost.evidence import features, job_kind
+from pipesim.cost.setup import Setup
 from pipesim.files import read_text, write_text
 
 
@@ -29,17 +32,28 @@ def write_study(study: Study, data_folder: Path) -> None:
         write_text(file, text)
 
 
+def _setup(run: Run) -> Setup:
+    return Setup(run.work, run.job.framework, run.job.shape.ranks)
+
+
 def _evidence(study: Study) -> dict[str, Any]:
     runs = [prediction.run for prediction in study.left_out]
-    ranges = {
-        "time_range": errors_by_source(study.left_out, lambda p: p.time_error),
-        "memory_range": errors_by_source(study.left_out, lambda p: p.memory_error),
-        "calibrated_time_range": study.calibrated,
-    }
+    times = time_errors_by_kind(study.left_out) | {"calibrated": study.calibrated}
+    ranges = {f"time_range.{kind}": errors for kind, errors in times.items()}
+    ranges["memory_range"] = errors_by_source(study.left_out, lambda p: p.memory_error)
+    pairs = grouped(runs, lambda run: (job_kind(run.work), run.work.accelerator.name))
+    known = sorted(pair for pair, own in pairs.items() if len({run.source for run in own}) > 1)
     left_out = overall(scores_by_source(study.left_out).values())
     return {
         "accelerators": sorted({run.work.accelerator.name for run in runs}),
         "frameworks": sorted({run.job.framework.name for run in runs}),
+        "features": sorted({name for run in runs for name in features(_setup(run))}),
+        **{f"well_measured.{k}": [chip for kind, chip in known if kind == k] for k, _ in pairs},
         "left_out_time_error": round(left_out.time_error or 0, 4),
-        **{name: [round(f, 3) for f in factor_range(errors)] for name, errors in ranges.items()},
+        **{
+            name: [
+                round(factor, 3) for factor in factor_range({s: e for s, e in errors.items() if e})
+            ]
+            for name, errors in ranges.items()
+        },
     }

@@ -20,7 +20,9 @@ _DELIMITERS = ",;\t|"
 _END = "\0end"  # a last line, which only a quote that is still open takes into a cell
 _UNNAMED = "#"
 _TOTAL = re.compile(r"(?i)((grand |sub)?totals?|sum|summe|gesamt|mean|average|avg|合计|总计)\W*")
-_SUMMARY = re.compile(r"(?i)(.*total|sum|mean|average|avg|median|min|max|std|count|overall|all)")
+_SUMMARY = re.compile(
+    r"(?i)(.*total|sum|mean|average|avg|median|min|max|std|count|overall|all)(?![a-z])"
+)
 _EMPTY = {"", "-", "–", "—", "n/a", "na", "#n/a", "nan", "null"}
 _SPACES = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")  # noqa: RUF001
 _NUMBER = {  # by decimal mark

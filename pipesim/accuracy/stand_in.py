@@ -6,6 +6,7 @@ to be made anew. It is exact at the constants that it was made with.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -39,6 +40,10 @@ class StandIn:
     def memory_gib(self, values: Values) -> float:
         costs = price(with_values(self._job, values))
         return counted_gib(self.run, rank_memories(self._schedule, costs))
+
+    def fullness(self, values: Values) -> float:
+        ranks = rank_memories(self._schedule, price(with_values(self._job, values)))
+        return max(rank.device_bytes / (rank.cost.capacity_bytes or math.inf) for rank in ranks)
 
 
 def _path_by_kind(timeline: Timeline) -> tuple[TaskGraph, Ints]:

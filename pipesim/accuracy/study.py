@@ -19,7 +19,8 @@ from pipesim.accuracy.fit import (
     settle,
     slopes_at,
 )
-from pipesim.accuracy.prediction import Prediction, simulate_run
+from pipesim.accuracy.prediction import Prediction, predict, simulate_run
+from pipesim.accuracy.published import ONLY_CHECKED
 from pipesim.accuracy.ranges import Errors
 from pipesim.accuracy.runs import Run
 from pipesim.accuracy.scores import grouped
@@ -37,6 +38,7 @@ CALIBRATION_DRAWS = 5
 @dataclass(frozen=True)
 class Study:
     values: dict[Constant, float]  # fitted to every source
+    fitted: list[Prediction]
     left_out: list[Prediction]  # each with constants fitted to the other sources
     calibrated: Errors  # of a left-out source's other step times, after calibrating on a few
 
@@ -50,8 +52,9 @@ def study(runs: Sequence[Run], report: Callable[[str], None], quick: bool = Fals
         stand_ins = [
             StandIn(run, simulate_run(run, belief.job_at(run, point), quick=not exact))
             for run in runs
+            if run.id not in ONLY_CHECKED
         ]
-        measurements = measurements_of(belief, stand_ins)
+        measurements = measurements_of(belief, stand_ins, bounds=True)
         point = settle(belief, measurements, point, rounds=1)
     slopes = slopes_at(belief, measurements, point)
     point = _refit(belief, measurements, point, slopes)
@@ -70,7 +73,8 @@ def study(runs: Sequence[Run], report: Callable[[str], None], quick: bool = Fals
                     StandIn(replace(run, job=result.job, work=result.workload or run.work), result)
                 )
         calibrated[source] = list(_calibrated_errors(unseen))
-    return Study(belief.values(point), left_out, calibrated)
+    fitted = [predict(run, belief.job_at(run, point), quick) for run in runs]
+    return Study(belief.values(point), fitted, left_out, calibrated)
 
 
 def _refit(

@@ -19,6 +19,7 @@ from pipesim.schedule.actions import (
     KEPT_CHANGE,
     KIND,
     MICROBATCH,
+    PAIRED,
     PIECE,
     STAGE,
     Ints,
@@ -84,6 +85,10 @@ class Forecast:
         (stage_of, rank_of), (stages, _, variants) = rates.holdings, rates.held_bytes.shape
         holding_of = np.zeros((stages, len(ranks)), np.int64)
         holding_of[stage_of, rank_of] = np.arange(len(stage_of))
+        # In a pair that runs layer by layer, only what was held before it is certain.
+        in_pair = np.array([m.spared[at] > 0 for m, at in zip(memories, moments, strict=True)])
+        is_second = [not m.row[at, PAIRED] for m, at in zip(memories, moments, strict=True)]
+        moments = moments - (in_pair & is_second)
         done = np.concatenate([m.row[:at] for m, at in zip(memories, moments, strict=True)])
         slot = holding_of[done[:, STAGE], np.repeat(ranks, moments)] * variants
         slot += rates.variants(done[:, MICROBATCH], done[:, PIECE])
@@ -97,7 +102,9 @@ class Forecast:
             rates.variants(now[:, MICROBATCH], now[:, PIECE]),
             holding_of[stage, ranks],
         )
-        sizes[holding] += rates.held_bytes[stage, :, variant] * (kind == Pass.FORWARD)[:, None]
+        sizes[holding] += (
+            rates.held_bytes[stage, :, variant] * ((kind == Pass.FORWARD) & ~in_pair)[:, None]
+        )
         sizes[holding] += rates.scratch_bytes[stage, :, variant, kind]
         return sizes
 

@@ -10,8 +10,11 @@ from typing import Any
 from pipesim.cost.setup import Setup
 from pipesim.cost.table import ErrorBars
 from pipesim.frameworks import framework_of
+from pipesim.model.parts import Attending, MlpSpec, MoeSpec
+from pipesim.spec.job import Workload
 
-UNMEASURED_WIDENING = 2  # an assumption: by its nature no error is known for these
+# Powers of the range. They are assumptions: by their nature no error is known for these.
+UNMEASURED_WIDENING, UNPAIRED_WIDENING = 2, 1.5
 NOTABLE_ATTENTION_GAIN = 1.5
 
 
@@ -22,12 +25,21 @@ def evidence() -> dict[str, Any]:
     return tomllib.loads(file.read_text(encoding="utf-8"))
 
 
+def job_kind(work: Workload) -> str:
+    """Each kind has its own range."""
+    parts = [part for layer in work.model.spec.kinds for part in layer.parts]
+    if not all(isinstance(part, (Attending, MlpSpec, MoeSpec)) for part in parts):
+        return "hybrid"
+    return "experts" if work.model.experts else "dense"
+
+
 def error_bars(setup: Setup) -> ErrorBars:
-    calibrated = setup.work.accelerator.calibrated_on_runs > 0
-    time = evidence()["calibrated_time_range" if calibrated else "time_range"]
+    kind, is_calibrated = job_kind(setup.work), setup.work.accelerator.calibrated_on_runs > 0
+    fast, slow = evidence()["time_range"]["calibrated" if is_calibrated else kind]
+    less, more = evidence()["memory_range"]
     power = UNMEASURED_WIDENING if _unmeasured(setup) else 1
-    (fast, slow), (less, more) = time, evidence()["memory_range"]
-    return ErrorBars(time=(fast**power, slow**power), memory=(less**power, more**power))
+    time_power = UNPAIRED_WIDENING if power == 1 and _is_unpaired(setup) else power
+    return ErrorBars(time=(fast**time_power, slow**time_power), memory=(less**power, more**power))
 
 
 def notes(setup: Setup) -> tuple[str, ...]:
@@ -36,7 +48,12 @@ def notes(setup: Setup) -> tuple[str, ...]:
         found.append(
             f"no measured run stands behind {_listed(unmeasured)}, so the range is doubled"
         )
-    if derived := _derived(setup):
+    elif _is_unpaired(setup):
+        kind = {"experts": "expert"}.get(name := job_kind(setup.work), name)
+        found.append(
+            f"few measured runs have {kind} models on {device.name}, so the range is wider"
+        )
+    if derived := [name for name in features(setup) if name not in evidence()["features"]]:
         found.append(f"no measured run has {_listed(derived)}, which the model derives from others")
     if _may_use_faster_attention(setup):
         found.append(
@@ -66,24 +83,32 @@ def _unmeasured(setup: Setup) -> list[str]:
         {
             f"the accelerator {device.name}": not known_device,
             f"the framework {framework.name}": not known_framework,
-            "mixture of experts": setup.model.experts > 0,
         }
     )
 
 
-def _derived(setup: Setup) -> list[str]:
-    """What follows from measured constants by formulas that no run has tested."""
+def _is_unpaired(setup: Setup) -> bool:
+    """Whether fewer than two sources have this kind of job on this chip or on its base."""
+    device, known = setup.work.accelerator, evidence()["well_measured"][job_kind(setup.work)]
+    return not (device.calibrated_on_runs or {device.name, device.based_on} & set(known))
+
+
+def features(setup: Setup) -> list[str]:
+    """What the job has that a measured run may or may not have tested."""
     work, device = setup.work, setup.work.accelerator
-    measured = evidence()["accelerators"]
-    sibling = device.name not in measured and device.based_on in measured
+    is_sibling = device.based_on in evidence()["accelerators"] and not device.calibrated_on_runs
     return _that_apply(
         {
-            f"the accelerator {device.name}": sibling and not device.calibrated_on_runs,
-            "latent attention": work.model.latent_attention is not None,
+            f"the accelerator {device.name}": is_sibling,
+            **dict.fromkeys((part.title for part in work.model.spec.parts), True),
+            "sparse attention": work.model.indexer is not None,
             "sliding windows": work.model.sliding_window is not None,
             "fp32": work.dtype == "fp32",
             "ZeRO-2": work.zero == 2,
-            "offloading": work.offload > 0,
+            "offloading": bool(work.offload or work.offload_modules),
+            "an offloaded optimizer": work.offload_optimizer,
+            "Muon": work.optimizer == "muon",
+            "frozen layers": work.frozen_layers > 0,
             "sliced micro-batches": work.interleave_num > 1,
             "tensor parallelism across nodes": setup.tensor_group.port == "network",
             "a pipeline in torch": setup.framework.family == "torch" and setup.ranks > 1,

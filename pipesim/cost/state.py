@@ -26,12 +26,16 @@ def least_bytes(training: Training) -> tuple[float, float, float]:
     return 2, 2, 0 if training.offload_optimizer else moments + 2
 
 
-def rank_cost(replicas: Replicas, runs: Runs, layers: Runs, receive_bytes: float) -> RankCost:
+def rank_cost(
+    replicas: Replicas, runs: Runs, layers: Runs, receive_bytes: float, accumulates: bool
+) -> RankCost:
     """`runs` are all the rank's blocks, and `layers` the transformer layers among them."""
     setup = replicas.setup
     work, framework, device = setup.work, setup.framework, setup.work.accelerator
     own = replicas.own_elements(shares(runs)[0])
     static = _model_state(replicas, runs, layers)
+    if not accumulates:  # each gradient is reduced, and so sharded, as soon as it exists
+        static["gradients"] = _gradient_bytes(setup) * own
     static["buffers"] = receive_bytes + _buffer_bytes(replicas, runs, layers)
     clearing_s = setup.kernels.stream_s(static["gradients"])
     partial_bytes = sum(count * block.partial_bytes for block, count in runs)

@@ -74,6 +74,7 @@ class StageCost:
     kept_for_weight: Bytes  # from the end of the input gradient to the end of the weight gradient
     scratch: tuple[Bytes, Bytes, Bytes, Bytes] = (Bytes(),) * 4  # more, at the pass's own peak
     hidden_in_pair_s: tuple[float, float] = (0.0, 0.0)  # of the forward's and backward's expert_s
+    freed_in_pair: float = 0.0  # activations that come or go before its last layer in a pair
     send_activation: Send = Send()  # noqa: RUF009
     send_gradient: Send = Send()  # noqa: RUF009
     shared_head: SharedHead = SharedHead()  # noqa: RUF009

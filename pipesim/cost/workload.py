@@ -66,13 +66,14 @@ def price_workload(job: Job, work: Workload, layers: Sequence[LayerSpec] | None)
             on_rank[rank].append(contents[stage])
             incoming[rank] += sum(send.port is not None for send in prices.sends(route)[stage])
     buffers = job.shape.microbatches if job.framework.keeps_receive_buffers else 1
+    accumulates = job.shape.microbatches > 1 or job.framework.keeps_gradient_buffers
     ends = placement[-1 if contents[-1].shares_table else 0], placement[-1]
     tied_s, tied_bytes = prices.tied_exchange(*ends)
     return Costs(
         variants=(tuple(map(prices.stage, contents, prices.sends(placement))),),
         syncs=tuple(syncs),
         ranks=tuple(
-            prices.rank(tuple(stages), links * buffers)
+            prices.rank(tuple(stages), links * buffers, accumulates)
             for stages, links in zip(on_rank, incoming, strict=True)
         ),
         overlap_reduce=prices.replicas.overlaps_reduction,
@@ -220,18 +221,26 @@ class LayoutPrices:
     def _stage(self, contents: Contents, sends: tuple[Send, Send]) -> StageCost:
         heads = self._ending(contents.shares_table).heads if contents.has_head else []
         if self.setup.vocab_ranks == 1:
-            return stage_cost(self.setup, self.runs(contents), heads, sends)
+            cost = stage_cost(self.setup, self.runs(contents), heads, sends)
+            if not (self.setup.work.ep_overlap and contents.layers):
+                return cost
+            share = 1 - 1 / len(contents.layers)
+            return replace(cost, freed_in_pair=share * cost.held.activations)
         layers = stage_cost(self.setup, self.runs(contents._replace(has_head=False)), [], sends)
         return with_shared_head(self.setup, layers, stage_cost(self.setup, heads, heads, sends))
 
     def _sync(self, contents: Contents) -> StageSync:
         return stage_sync(self.replicas, self.runs(contents), contents.has_embedding)
 
-    def _rank(self, stages: tuple[Contents, ...], receive_buffers: int) -> RankCost:
+    def _rank(
+        self, stages: tuple[Contents, ...], receive_buffers: int, accumulates: bool = True
+    ) -> RankCost:
         runs = [run for contents in stages for run in self.runs(contents)]
         layers = [run for contents in stages for run in self._layer_runs(contents)]
         layers += [r for c in stages if c.has_head for r in self._ending(c.shares_table).layers]
-        return rank_cost(self.replicas, runs, layers, receive_buffers * self.message_bytes)
+        return rank_cost(
+            self.replicas, runs, layers, receive_buffers * self.message_bytes, accumulates
+        )
 
     def _sends(self, placement: tuple[int, ...]) -> list[tuple[Send, Send]]:
         """For each stage, its message to the next stage and to the one before."""

@@ -50,7 +50,7 @@ def lower(schedule: Schedule, options: StepOptions = StepOptions()) -> TaskGraph
     final_backwards = add_step_end(builder, actions, options, needs)
     paired = np.concatenate([seconds_of_pairs - 1, seconds_of_pairs])
     graph = builder.finish(options, paired, final_backwards)
-    if len(graph.order) < len(graph):
+    if not graph.can_finish:
         raise deadlock_error(graph)
     return graph
 

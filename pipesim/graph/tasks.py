@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from pipesim.schedule.actions import Ints, Pass, Schedule, cell
 
 NOTHING = -1
+WIDE_RANKS = 24  # from here numpy does a level of tasks sooner than Python does each
 
 
 class Kind(IntEnum):
@@ -165,6 +166,35 @@ class TaskGraph:
             else:
                 also[task], parked[need] = parked[need], task
         return order
+
+    @property
+    def is_wide(self) -> bool:
+        return min(self.schedule.ranks, self.schedule.microbatches) >= WIDE_RANKS
+
+    @cached_property
+    def levels(self) -> NDArray[np.float32]:
+        """The length of the longest chain up to each task; infinite if a deadlock stops it.
+
+        All lanes try their next task at once. One that has ended repeats its last.
+        """
+        level = np.full(len(self) + 1, np.inf, np.float32)
+        level[NOTHING] = 0
+        previous, needs, heads = self.previous, self.needs, self.lane_starts[:-1].copy()
+        following = np.arange(1, len(self) + 1)
+        following[self.lane_starts[1:] - 1] -= 1
+        one, never, earlier = np.float32(1), np.float32(np.inf), b""
+        while (seen := heads.tobytes() + level[heads].tobytes()) != earlier:
+            earlier = seen
+            for _ in range(64):
+                level[heads] = reached = (
+                    np.maximum(level[previous[heads]], level[needs[heads]]) + one
+                )
+                np.putmask(heads, reached < never, following[heads])
+        return level[:-1]
+
+    @property
+    def can_finish(self) -> bool:
+        return bool(self.levels.max() < np.inf) if self.is_wide else len(self.order) == len(self)
 
     def passes_of(self, rank: int) -> Ints:
         """The rank's forwards and backwards, in the order of its row."""

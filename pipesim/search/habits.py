@@ -20,6 +20,7 @@ from pipesim.sim.durations import Floats
 from pipesim.sim.fast import run_fast
 from pipesim.spec.job import Job
 
+_SPARED_IN_PAIR = 0.9  # of a forward's activations, by the backward that runs beside it
 _MOMENTS = np.array([[1, 1, 0.01], [0.01, 1.5, 1]])  # the peak of either count, and of both
 _MINIATURE_RANKS, _MINIATURE_ROUNDS = 8, 3
 
@@ -126,7 +127,8 @@ def _habits(schedule: str | Schedule, shape: Shape) -> Habits:
         return short._replace(peaks=peaks, last_stage_in_flight=longer)
     built = generate(schedule, shape) if isinstance(schedule, str) else schedule
     changes = np.stack([HELD_CHANGE, KEPT_CHANGE], axis=1) / built.splits
-    counts = (changes[row[:, KIND]].cumsum(axis=0) for row in built.rows)
+    spared = np.array([_SPARED_IN_PAIR * shape.paired, 0])
+    counts = (changes[r[:, KIND]].cumsum(axis=0) - r[:, PAIRED, None] * spared for r in built.rows)
     peaks = np.array([each[(each @ _MOMENTS).argmax(axis=0)] for each in counts])
     row = built.rows[built.placement[-1]]
     kinds = np.bincount(built.columns[KIND], minlength=len(Pass))

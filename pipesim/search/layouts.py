@@ -15,7 +15,7 @@ from pipesim.search.clusters import DEVICES, terms_of
 from pipesim.search.estimate import MEMORY_DOUBT, Estimator
 from pipesim.search.plans import Plan
 from pipesim.search.ranking import MISS_DOUBT, Budget, Contender, Ranking, leaders_of
-from pipesim.search.space import Space
+from pipesim.search.space import Layout, Space
 from pipesim.sim.result import Result
 from pipesim.spec.job import Workload
 from pipesim.spec.scenario import build_scenario
@@ -152,12 +152,18 @@ class LayoutSearch:
 
 
 def _fits(space: Space) -> bool:
-    """The least micro-batch needs the least memory, so no other is priced."""
-    estimator, layouts = Estimator(space), []
+    """Only the leanest are priced: the least micro-batch, the most sharding and the largest cp."""
+    estimator, layouts = Estimator(space), list[Layout]()
     try:
-        for cut, batches in space.cuts():
-            if estimator.least_fullness(cut) <= 1:
-                layouts += space.layouts_of(cut, batches[:1])
+        found = set[tuple[int, ...]]()
+        for cut, batches in sorted(
+            space.cuts(),
+            key=lambda pair: (estimator.least_fullness(pair[0]), pair[0].etp, -pair[0].cp),
+        ):
+            family = cut.pp, cut.tp, cut.zero
+            if estimator.least_fullness(cut) <= 1 and family not in found:
+                layouts += (own := space.layouts_of(cut, batches[:1]))
+                found |= {family for _ in own}
     except InputError:
         return False
     ranking = Ranking(Bounds(estimator, is_loose=True), 1, FULL, layouts=layouts)

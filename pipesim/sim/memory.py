@@ -14,6 +14,7 @@ from pipesim.schedule.actions import (
     KEPT_CHANGE,
     KIND,
     MICROBATCH,
+    PAIRED,
     PIECE,
     STAGE,
     Ints,
@@ -32,6 +33,7 @@ class RankMemory:
     during: Floats  # bytes at the highest point of the action
     after: Floats
     parts_at_peak: Bytes
+    spared: Floats  # by the other pass of its pair
 
     @cached_property
     def static_bytes(self) -> float:
@@ -64,6 +66,7 @@ class RankMemory:
 def rank_memories(schedule: Schedule, costs: Costs) -> tuple[RankMemory, ...]:
     change, rise = (table.reshape(-1, len(Bytes._fields)) for table in pass_bytes(costs))
     change_total, rise_total = change.sum(axis=1), rise.sum(axis=1)
+    in_pair = costs.table(lambda cost: cost.freed_in_pair).ravel()
     variant_of = costs.variants_of(schedule.microbatches)
     memories = []
     for row, cost in zip(schedule.rows, costs.ranks, strict=True):
@@ -71,10 +74,21 @@ def rank_memories(schedule: Schedule, costs: Costs) -> tuple[RankMemory, ...]:
         slot = (variant * len(costs.stages) + row[:, STAGE]) * len(Pass) + row[:, KIND]
         after = change_total[slot].cumsum()
         during = np.concatenate([[0.0], after[:-1]]) + rise_total[slot]
+        spared = _spared_in_pairs(row, in_pair[slot // len(Pass)]) if in_pair.any() else 0 * during
+        during -= spared
         peak = int(during.argmax())
         parts = np.maximum(change[slot[:peak]].sum(axis=0) + rise[slot[peak]], 0.0)
-        memories.append(RankMemory(cost, row, during, after, Bytes(*parts.tolist())))
+        parts[0] -= spared[peak]
+        memories.append(RankMemory(cost, row, during, after, Bytes(*parts.tolist()), spared))
     return tuple(memories)
+
+
+def _spared_in_pairs(row: Ints, freed: Floats) -> Floats:
+    """A pair runs layer by layer, so its backward frees activations as its forward makes them."""
+    first = np.flatnonzero(row[:-1, PAIRED] & (row[1:, KIND] == Pass.BACKWARD))
+    spared = np.zeros(len(row))
+    spared[first] = spared[first + 1] = np.minimum(freed[first], freed[first + 1])
+    return spared
 
 
 def bytes_change(held: Floats, kept: Floats) -> Floats:

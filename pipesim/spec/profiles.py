@@ -205,6 +205,7 @@ class Framework(Profile):
     fp32_reductions: Flag = Field(False, description="tensor-parallel and tied sums go in fp32")
     exchanges_tied_shards: Flag = Field(False, description="under ZeRO-1, not the whole table")
     splits_messages: Flag = Field(False, description="tensor-parallel peers each send a slice")
+    keeps_gradient_buffers: Flag = Field(True, description="even for a single micro-batch")
     keeps_receive_buffers: Flag = Field(False, description="one for every micro-batch")
     fused_accumulation: Flag = Field(True, description="products add into the gradient buffer")
     fused_gate: Flag = Field(True, description="a gated activation is one kernel")

@@ -1,5 +1,6 @@
 import pytest
 
+from pipesim.accuracy.published import published_runs
 from pipesim.accuracy.runs import read_runs
 from pipesim.errors import InputError
 
@@ -110,3 +111,8 @@ def test_every_run_is_read_and_no_other_row(tmp_path, text):
 def test_what_would_be_misread_is_refused(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, text)
+
+
+def test_a_name_that_starts_like_a_summary_is_a_run():
+    assert len(published_runs()) == 386 + 293 + 17
+    assert not [warning for run in published_runs() for warning in run.warnings]

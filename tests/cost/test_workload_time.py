@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 
 import pipesim
-from pipesim.accuracy.runs import PUBLISHED_RUNS, read_runs
+from pipesim.accuracy.published import TABLES
+from pipesim.accuracy.runs import read_runs
 from pipesim.cost.network import Group, Network
 from pipesim.cost.price import price
 from pipesim.cost.traffic import Flow, step_traffic
@@ -32,7 +33,7 @@ def middle(changes):
 
 @pytest.fixture(scope="module")
 def published():
-    return {run.id: run for run in read_runs(PUBLISHED_RUNS)}
+    return {run.id: run for run in read_runs(TABLES[0])}
 
 
 def test_stage_times_and_memory_match_those_measured_per_stage(published):

@@ -1,9 +1,11 @@
 """The planner against exhaustive simulation, which here enumerates scenarios by itself."""
 
 import json
+import random
 from itertools import product
 
 import pytest
+import simpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,6 +16,7 @@ from pipesim.formats.scenario_yaml import read_draft
 from pipesim.resolve import simulate_job
 from pipesim.search.bounds import Bounds
 from pipesim.search.estimate import Estimator
+from pipesim.search.goodput import Failures
 from pipesim.search.space import Space
 
 MODEL = {"layers": 6, "hidden": 2048, "heads": 16, "kv_heads": 2, "vocab": 64_000}
@@ -238,3 +241,66 @@ def test_every_plan_can_be_exported_to_its_framework(framework, to, tied):
     assert any(plan.choices["recompute"] != "none" for plan in plans.plans)
     for plan in (*plans.plans, *plans.frontier):
         assert export(pipesim.load(plan.scenario), to, None, "order.csv").text
+
+
+def test_several_clusters_give_the_best_of_each_alone():
+    prices = {"h100": 3, "a100-80g": 1}
+    base = {"cluster.price_per_hour": prices, "parallel.cp": 1, "parallel.tp": 1}
+
+    def best(chips, devices, **goal):
+        changes = base | {"cluster.accelerator": chips, "cluster.devices": devices}
+        return pipesim.plan(OPEN, changes, top=1, tokens=1e10, **goal).to_dict()["plans"][:1]
+
+    alone = [best(chip, devices)[0] for chip, devices in product(prices, (2, 4))]
+    deadline = sorted(plan["days"] for plan in alone)[1] * 1.01
+    (cheapest,) = best(list(prices), [2, 4], minimize="cost", deadline_days=deadline)
+    assert cheapest["cost"] == min(plan["cost"] for plan in alone if plan["days"] <= deadline)
+    cluster = cheapest["scenario"]["cluster"]
+    hours = 24 * cheapest["days"] * cluster["devices"]
+    assert cheapest["cost"] == pytest.approx(hours * prices[cluster["accelerator"]])
+
+
+def test_no_default_plan_is_marginal_while_another_exists():
+    full = pipesim.plan(OPEN, memory_of(7), fill_memory=True)[0].result
+    tight = memory_of(peak_bytes(full) / 2**30 * 1.001)
+    assert pipesim.plan(OPEN, tight, fill_memory=True)[0].result.marginal
+    plans = pipesim.plan(OPEN, tight)
+    assert not any(plan.result.marginal for plan in plans.plans)
+    assert plans.lower_bound_s <= plans[0].result.step_time_s
+
+
+@pytest.mark.parametrize("between_h", [720, 24, 1])
+def test_goodput_against_simulated_failures(between_h):
+    failures, draw = Failures(3600 * between_h, 30, 600), random.Random(0)
+    work_s, world, saved = failures.best_work_s(), simpy.Environment(), []
+
+    def train():
+        restart_s = 0
+        while True:
+            try:
+                yield world.timeout(restart_s)
+                yield world.timeout(work_s + failures.checkpoint_s)
+                saved.append(work_s)
+                restart_s = 0
+            except simpy.Interrupt:
+                restart_s = failures.restart_s
+
+    def fail(job):
+        while True:
+            yield world.timeout(draw.expovariate(1 / failures.between_s))
+            job.interrupt()
+
+    world.process(fail(world.process(train())))
+    world.run(until=60_000 * work_s)
+    assert failures.goodput(work_s) == pytest.approx(sum(saved) / world.now, rel=0.01)
+    assert all(failures.goodput(work_s * other) < failures.goodput(work_s) for other in (0.8, 1.2))
+
+
+def test_measured_layer_costs_are_balanced():
+    layers = [1, 1, 1, 1, 4]
+    costs = {"layers": 1, "forward": layers, "backward_input": layers, "backward_weight": layers}
+    job = {"parallel": {"pp": 2}, "training": {"microbatches": 16}, "costs": costs}
+    job["schedules"] = "1f1b"
+    balanced = pipesim.simulate(pipesim.load(job, {"parallel.layers_per_stage": "balanced"}))[0]
+    assert list(balanced.layers_per_stage) == [4, 1]
+    assert balanced.step_time_s == (16 + 1) * 12 == pipesim.plan(job)[0].result.step_time_s

@@ -4,6 +4,8 @@ import pytest
 import simpy
 from hypothesis import given, settings
 
+import pipesim
+from pipesim.graph import tasks
 from pipesim.graph.tasks import NOTHING
 from pipesim.sim.engine import SharedPort, run_simpy
 from pipesim.sim.fast import run_fast, run_many
@@ -68,3 +70,16 @@ def test_messages_of_one_kind_queue_on_a_link():
     """Four activations of 5 s each follow one another, and then so do the four gradients."""
     result = only_result(direct(2, 4, "gpipe", transfer=5))
     assert result.step_time_s == (1 + 4 * 5 + 1) + (2 + 4 * 5 + 2)
+
+
+@pytest.mark.parametrize("name", ["1f1b", "interleaved", "zb-v", "dualpipe", "seq1f1b"])
+def test_a_wide_graph_is_timed_by_level_to_the_same_bit(name, monkeypatch):
+    costs = {"forward": 1.1, "backward_input": 1.3, "backward_weight": 0.7, "transfer": 0.1}
+    scenario = {"parallel": {"pp": 4}, "training": {"microbatches": 8}, "costs": costs}
+    timeline = pipesim.simulate(scenario | {"schedules": name}, "fast")[0].timeline
+    monkeypatch.setattr(tasks, "WIDE_RANKS", 1)
+    assert run_fast(timeline.graph, timeline.seconds).tolist() == timeline.end.tolist()
+    stuck = scenario | {"parallel": {"pp": 2}, "training": {"microbatches": 2}}
+    rows = ["0F0,0B0,0F1,0B1", "1F1,1F0,1B0,1B1"]
+    with pytest.raises(ValueError, match="deadlock"):
+        pipesim.simulate(stuck | {"schedules": {"rows": rows}}, "fast")

@@ -1,5 +1,6 @@
 import pytest
 
+import pipesim
 from tests.builders import direct, only_result, small_model
 
 
@@ -26,3 +27,18 @@ def test_the_parts_are_those_of_the_peak():
 def test_recomputing_a_split_backward_gets_a_warning(schedule, recompute, warns):
     result = only_result(small_model({"schedules": [schedule], "training.recompute": recompute}))
     assert any("split backward" in warning for warning in result.warnings) == warns
+
+
+def test_a_pair_frees_layer_by_layer_what_its_forward_takes():
+    job = {
+        "model": {"preset": "qwen3-30b-a3b", "layers": 8},
+        "cluster": {"accelerator": "h100", "devices": 8},
+        "parallel": {"pp": 1, "ep": 8},
+        "training": {"seq_len": 4096, "global_batch": 32},
+        "schedules": "1f1b",
+    }
+    plain, paired = (
+        pipesim.simulate(pipesim.load(job, {"parallel.ep_overlap": flag}))[0].memory[0].peak_parts
+        for flag in (False, True)
+    )
+    assert paired["activations"] == pytest.approx(plain["activations"] * 9 / 8, rel=0.02)
