@@ -87,7 +87,8 @@ def export_all(folder: Path) -> list[Path]:
 
     paths = []
     for ranks, microbatches in ((1, 3), (2, 1), (2, 5), (3, 2), (3, 7), (4, 8), (4, 9)):
-        entries = [*FAMILIES, {"name": "interleaved-zb", "chunks": 3}]
+        entries = [name for name, family in FAMILIES.items() if family.fits_csv]
+        entries += [{"name": "interleaved-zb", "chunks": 3}]
         entries += [
             {"name": "auto", "chunks": v, "max_in_flight": k} for v in (1, 2) for k in (2, 5)
         ]

@@ -53,7 +53,11 @@ def notes(setup: Setup) -> tuple[str, ...]:
         found.append(
             f"few measured runs have {kind} models on {device.name}, so the range is wider"
         )
-    if derived := [name for name in features(setup) if name not in evidence()["features"]]:
+    derived = [name for name in features(setup) if name not in evidence()["features"]]
+    measured = evidence()["accelerators"]
+    if device.based_on in measured and not (device.name in measured or device.calibrated_on_runs):
+        derived.insert(0, f"the accelerator {device.name}")
+    if derived:
         found.append(f"no measured run has {_listed(derived)}, which the model derives from others")
     if _may_use_faster_attention(setup):
         found.append(
@@ -95,11 +99,9 @@ def _is_unpaired(setup: Setup) -> bool:
 
 def features(setup: Setup) -> list[str]:
     """What the job has that a measured run may or may not have tested."""
-    work, device = setup.work, setup.work.accelerator
-    is_sibling = device.based_on in evidence()["accelerators"] and not device.calibrated_on_runs
+    work = setup.work
     return _that_apply(
         {
-            f"the accelerator {device.name}": is_sibling,
             **dict.fromkeys((part.title for part in work.model.spec.parts), True),
             "sparse attention": work.model.indexer is not None,
             "sliding windows": work.model.sliding_window is not None,

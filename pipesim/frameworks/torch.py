@@ -107,6 +107,8 @@ class Torch(Framework):
         if work.model.mtp_layers and ranks > 1:
             problem = "torchtitan has no prediction layers in a pipeline; use 0, or pp 1"
             yield Obstacle("model.mtp_layers", problem, (PP,))
+        if isinstance(job.work, Workload) and job.work.recompute_modules == ("core_attn",):
+            yield Obstacle(MODULES, "torchtitan's selective recomputation keeps it; remove it")
         if not work.balance and recompute_period(job, work) is None:
             yield Obstacle(
                 RECOMPUTE,

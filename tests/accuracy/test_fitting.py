@@ -107,4 +107,5 @@ def test_scores_weigh_sources_alike_and_price_a_wrong_choice():
 def test_ranges_weigh_sources_alike_and_are_checked_on_others():
     errors = {"many": [0.0] * 100, "slow": [-0.2], "fast": [0.25]}
     assert factor_range(errors) == pytest.approx((0.8, 1.25))
-    assert coverage(errors) == {"many": 1, "slow": 0, "fast": 0}
+    predictions = [prediction(LAYOUTS[0], f"source {n}", 10, 10 + n / 10) for n in range(5)]
+    assert list(coverage(predictions).values()) == [True, True, True, True, False]

@@ -3,7 +3,8 @@
 import pytest
 
 from pipesim.accuracy.prediction import predict
-from pipesim.accuracy.runs import PUBLISHED_RUNS, read_runs
+from pipesim.accuracy.published import TABLES
+from pipesim.accuracy.runs import read_runs
 from pipesim.accuracy.scores import overall, scores_by_source
 
 TIME_ERROR_LIMITS = {
@@ -25,7 +26,7 @@ TIME_ERROR_LIMITS = {
 
 @pytest.fixture(scope="module")
 def by_source():
-    runs = read_runs(PUBLISHED_RUNS)
+    runs = read_runs(TABLES[0])
     assert len(runs) == 386
     # Synthesis is slow, and these runs differ little, so every fourth stands for them all.
     skipped = {run for n, run in enumerate(runs) if run.job.schedule == "auto" and n % 4}

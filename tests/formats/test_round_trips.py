@@ -2,15 +2,19 @@
 
 import shlex
 import tomllib
+from contextlib import suppress
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import pipesim
+from pipesim.errors import InputError
 from pipesim.formats.exports import export
 from pipesim.formats.imports import import_files
+from pipesim.formats.megatron_changes import export_changes
 from pipesim.resolve import simulate_job
+from pipesim.spec.document import Parallel, Training
 
 PROFILES = {"megatron": "megatron", "mindformers": "mindspore", "torchtitan": "torch"}
 SCHEDULES = {
@@ -127,6 +131,89 @@ def test_a_job_comes_back_the_same(tmp_path_factory, to, data):
     assert not [said for said in exported.warnings if "no setting" in said]
     before, after = facts(scenario), facts(again)
     assert after | {"step_time_s": after["step_time_s"].expected} == before
+
+
+def values_of(schema):
+    for choice in schema.get("anyOf", [schema]):
+        yield from choice.get("enum", ())
+        yield from ([item] for item in choice.get("items", {}).get("enum", ()))
+        yield from {"boolean": (True, False), "integer": (2,)}.get(choice.get("type"), ())
+
+
+VALUES = {
+    f"{name}.{key}": list(values_of(schema))
+    for name, section in (("parallel", Parallel), ("training", Training))
+    for key, schema in section.model_json_schema()["properties"].items()
+} | {
+    "parallel.zero_threshold_kib": [64],
+    "parallel.bucket_mib": [64],
+    "parallel.bucket_ends": [[3]],
+    "training.framework": ["megatron-2024"],
+    "training.seq_len": [512],
+    "training.offload": [0.5],
+    "training.expert_imbalance": [1, 1.5],
+    "training.expert_capacity": [1, 1.5],
+    "training.release": ["2025-01"],
+    "training.lora": [{"rank": 8}],
+    "training.checkpoint_s": [30],
+    "training.restart_s": [30],
+}
+
+
+def comes_back_or_is_named(folder, to, model, changes):
+    """False if there is no such job, or the framework refuses it."""
+    job = {
+        "model": model,
+        "cluster": {"accelerator": "b200", "devices": 32},
+        "parallel": {"pp": 4, "tp": 2, "ep": 1 + ("deep" in model), "sequence_parallel": True},
+        "training": {"framework": PROFILES[to], "seq_len": 1024, "global_batch": 32},
+        "schedules": "1f1b",
+    }
+    job["parallel"]["zero"] = 3 if to == "torchtitan" else 1
+    written = None
+    with suppress(InputError):
+        written = export(scenario := pipesim.load(job, changes), to, None, "order.csv")
+    if written and not any("no setting" in w or "today's flags" in w for w in written.warnings):
+        (folder / "job.txt").write_text(written.text)
+        cluster = {f"cluster.{key}": value for key, value in job["cluster"].items()}
+        after = facts(import_files([folder / "job.txt"], cluster).scenario())
+        assert after | {"step_time_s": after["step_time_s"].expected} == facts(scenario), changes
+    return bool(written)
+
+
+@pytest.mark.parametrize("to", PROFILES)
+def test_each_key_of_the_schema_comes_back_or_is_named(tmp_path, to):
+    assert all(VALUES.values())
+    for key, values in VALUES.items():
+        for value in values[-2:]:
+            comes_back_or_is_named(tmp_path, to, "deepseek-v2-lite", {key: value})
+
+
+@settings(max_examples=40)
+@given(data=st.data())
+def test_keys_drawn_together_come_back_or_are_named(tmp_path_factory, data):
+    keys = data.draw(st.sets(st.sampled_from(sorted(VALUES)), min_size=2, max_size=4))
+    changes = {key: data.draw(st.sampled_from(VALUES[key])) for key in sorted(keys)}
+    to = data.draw(st.sampled_from(sorted(PROFILES)))
+    model = data.draw(st.sampled_from(["llama3-8b", "deepseek-v2-lite"]))
+    assume(comes_back_or_is_named(tmp_path_factory.getbasetemp(), to, model, changes))
+
+
+@settings(max_examples=12)
+@given(old=jobs("megatron"), new=jobs("megatron"))
+def test_a_script_with_the_printed_changes_imports_as_the_plan(tmp_path_factory, old, new):
+    script = tmp_path_factory.getbasetemp() / "flags.txt"
+    own = ["--lr 3e-4", "--data-path corpus"]
+    lines = export(pipesim.load(old), "megatron", None, "").text.splitlines() + own
+    script.write_text("\n".join(lines))
+    changes = export_changes(simulate_job(pipesim.load(new).jobs[0], "fast"), script).changes
+    gone = {line.split()[0] for line in changes["change"] + changes["remove"]}
+    lines = [line for line in lines if line.split()[0] not in gone]
+    assert set(own) <= set(lines)
+    script.write_text("\n".join(lines + changes["add"] + changes["change"]))
+    cluster = {f"cluster.{key}": value for key, value in new["cluster"].items()}
+    after = facts(import_files([script], cluster).scenario())
+    assert after | {"step_time_s": after["step_time_s"].expected} == facts(pipesim.load(new))
 
 
 def exported(to, **changes):

@@ -26,7 +26,9 @@ def test_only_accelerators_without_runs_carry_a_note(name):
     assert any(name in note for note in notes) == (name not in evidence()["accelerators"])
 
 
-@pytest.mark.parametrize("change", [{"training.framework": "mindspore"}, {"model.experts": 8}])
+@pytest.mark.parametrize(
+    "change", [{"cluster.accelerator": "l40s"}, {"cluster.accelerator": DATASHEET}]
+)
 def test_what_was_never_measured_gets_a_note_and_a_wider_range(change):
     usual, unmeasured = (only_result(small_model(c)).costs for c in ({}, change))
     assert "no measured run" in unmeasured.notes[0]
@@ -70,3 +72,16 @@ def test_presets_inherit_and_take_changes():
 def test_bad_profiles_are_refused(changes, message):
     with pytest.raises(pipesim.ScenarioError, match=message):
         pipesim.load(small_model(changes))
+
+
+def test_a_calibration_of_version_1_keeps_its_meaning():
+    """Its launch_us was all of the host's time, and it took the 910B's peak as 320 TFLOP/s."""
+    stored = {
+        "version": 1,
+        "accelerators": {"ascend-910b": {"matmul_efficiency": 0.6}},
+        "frameworks": {"megatron": {"launch_us": 30}},
+    }
+    result = only_result(small_model({"cluster.accelerator": "ascend-910b", "calibration": stored}))
+    device = result.workload.accelerator
+    assert device.matmul_efficiency * device.bf16_tflops == pytest.approx(0.6 * 320)
+    assert result.job.framework.launch_us / device.host_speed == 30
