@@ -107,5 +107,8 @@ def test_scores_weigh_sources_alike_and_price_a_wrong_choice():
 def test_ranges_weigh_sources_alike_and_are_checked_on_others():
     errors = {"many": [0.0] * 100, "slow": [-0.2], "fast": [0.25]}
     assert factor_range(errors) == pytest.approx((0.8, 1.25))
-    predictions = [prediction(LAYOUTS[0], f"source {n}", 10, 10 + n / 10) for n in range(5)]
-    assert list(coverage(predictions).values()) == [True, True, True, True, False]
+    predictions = [
+        Prediction(run_of(LAYOUTS[0], None, source, step_time_s=10), seconds, 1, True)
+        for source, seconds in {"fast": 8, "middle": 10.5, "slow": 12}.items()
+    ]
+    assert list(coverage(predictions).values()) == [False, True, False]

@@ -11,7 +11,7 @@ from pipesim import nn
 from pipesim.diff.diagnose import diagnose
 from pipesim.resolve import simulate_scenario
 from pipesim.runtime.transport import InProcessTransport
-from pipesim.verification.checks import unsplit_gradients
+from pipesim.verification.checks import Unsplit
 from pipesim.verification.twin import twin_of
 
 MICROBATCHES, DP = 4, 2
@@ -82,7 +82,7 @@ def gradients_of(twin, dtype, cell=nn.TrainGradAccuStepCell, mean=True, **option
 
 @pytest.fixture
 def diagnosed(twin, tmp_path):
-    save_file(unsplit_gradients(twin), tmp_path / "reference.safetensors")
+    save_file(Unsplit(twin).step().gradients, tmp_path / "reference.safetensors")
 
     def run(dtype, parts=None, **fault):
         with np.errstate(all="ignore"):
@@ -127,7 +127,7 @@ def test_lost_microbatches_are_named_with_their_stage(diagnosed, twin, tmp_path)
     rows = np.arange(len(twin.tokens)).reshape(DP, MICROBATCHES)
     for number, own in enumerate(rows.T):
         part = replace(twin, tokens=twin.tokens[own], labels=twin.labels[own])
-        save_file(unsplit_gradients(part), parts / f"{number}.safetensors")
+        save_file(Unsplit(part).step().gradients, parts / f"{number}.safetensors")
     diagnosis = diagnosed("fp32", parts, transport=Overwrites(0, [0, 1, 2]))
     finding = diagnosis.findings[0]
     assert (finding.cause, diagnosis.stages_of(finding)) == (

@@ -1,5 +1,6 @@
 """Exporting a job and importing the result gives the same layout and step time."""
 
+import re
 import shlex
 import tomllib
 from contextlib import suppress
@@ -173,7 +174,7 @@ def comes_back_or_is_named(folder, to, model, changes):
     written = None
     with suppress(InputError):
         written = export(scenario := pipesim.load(job, changes), to, None, "order.csv")
-    if written and not any("no setting" in w or "today's flags" in w for w in written.warnings):
+    if written and not re.search("no setting|today's flags|simulated for", str(written.warnings)):
         (folder / "job.txt").write_text(written.text)
         cluster = {f"cluster.{key}": value for key, value in job["cluster"].items()}
         after = facts(import_files([folder / "job.txt"], cluster).scenario())

@@ -23,7 +23,9 @@ def test_every_constant_lies_in_its_range_and_has_a_source():
 @pytest.mark.parametrize("name", preset_names("accelerators"))
 def test_only_accelerators_without_runs_carry_a_note(name):
     notes = only_result(small_model({"cluster.accelerator": name})).costs.notes
-    assert any(name in note for note in notes) == (name not in evidence()["accelerators"])
+    assert any(f"the accelerator {name}" in note for note in notes) == (
+        name not in evidence()["accelerators"]
+    )
 
 
 @pytest.mark.parametrize(
