@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipesim.accuracy.constants import rounded
+from pipesim.accuracy.prediction import Prediction
 from pipesim.accuracy.ranges import errors_by_source, factor_range, time_errors_by_kind
 from pipesim.accuracy.runs import Run
 from pipesim.accuracy.scores import grouped, overall, scores_by_source
@@ -36,11 +37,19 @@ def _setup(run: Run) -> Setup:
     return Setup(run.work, run.job.framework, run.job.shape.ranks)
 
 
+def _memory_error(prediction: Prediction) -> float | None:
+    """As if the prediction filled the device, whose limit is what the range is held against."""
+    measured, device = prediction.run.measured.peak_memory_gib, prediction.run.work.accelerator
+    return (
+        measured and device.memory_gib / (device.memory_gib + measured - prediction.memory_gib) - 1
+    )
+
+
 def _evidence(study: Study) -> dict[str, Any]:
     runs = [prediction.run for prediction in study.left_out]
     times = time_errors_by_kind(study.left_out) | {"calibrated": study.calibrated}
     ranges = {f"time_range.{kind}": errors for kind, errors in times.items()}
-    ranges["memory_range"] = errors_by_source(study.left_out, lambda p: p.memory_error)
+    ranges["memory_range"] = errors_by_source(study.left_out, _memory_error)
     pairs = grouped(runs, lambda run: (job_kind(run.work), run.work.accelerator.name))
     known = sorted(pair for pair, own in pairs.items() if len({run.source for run in own}) > 1)
     left_out = overall(scores_by_source(study.left_out).values())

@@ -46,8 +46,8 @@ class Limit(NamedTuple):
     def allocatable_bytes(self, rank: RankCost, bars: ErrorBars | None) -> float:
         if rank.capacity_bytes is None:
             return math.inf
-        error = bars.memory[1] * (1 + ROUNDING) if self.has_room and bars else 1
-        usable_bytes = self.share * rank.capacity_bytes / error
+        room = bars.memory[1] + ROUNDING if self.has_room and bars else 0
+        usable_bytes = self.share * rank.capacity_bytes * (1 - room)
         return max((usable_bytes - rank.overhead_bytes) / (1 + rank.fragmentation), 1.0)
 
 

@@ -37,21 +37,21 @@ def error_bars(setup: Setup) -> ErrorBars:
     kind, is_calibrated = job_kind(setup.work), setup.work.accelerator.calibrated_on_runs > 0
     fast, slow = evidence()["time_range"]["calibrated" if is_calibrated else kind]
     less, more = evidence()["memory_range"]
-    power = UNMEASURED_WIDENING if _unmeasured(setup) else 1
-    time_power = UNPAIRED_WIDENING if power == 1 and _is_unpaired(setup) else power
-    return ErrorBars(time=(fast**time_power, slow**time_power), memory=(less**power, more**power))
+    power = UNPAIRED_WIDENING if _is_unpaired(setup) else 1
+    power = UNMEASURED_WIDENING if _unmeasured(setup) else power
+    return ErrorBars(time=(fast**power, slow**power), memory=(less - 1, more - 1))
 
 
 def notes(setup: Setup) -> tuple[str, ...]:
     device, found = setup.work.accelerator, []
     if unmeasured := _unmeasured(setup):
         found.append(
-            f"no measured run stands behind {_listed(unmeasured)}, so the range is doubled"
+            f"no measured run stands behind {_listed(unmeasured)}, so the range of time is doubled"
         )
     elif _is_unpaired(setup):
         kind = {"experts": "expert"}.get(name := job_kind(setup.work), name)
         found.append(
-            f"few measured runs have {kind} models on {device.name}, so the range is wider"
+            f"few measured runs have {kind} models on {device.name}, so the range of time is wider"
         )
     derived = [name for name in features(setup) if name not in evidence()["features"]]
     measured = evidence()["accelerators"]

@@ -115,10 +115,10 @@ class RankCost:
 
 
 class ErrorBars(NamedTuple):
-    """The factors on a prediction between which 80% of measurements are expected."""
+    """Between which 80% of measurements are expected."""
 
-    time: tuple[float, float]
-    memory: tuple[float, float]
+    time: tuple[float, float]  # factors on the prediction
+    memory: tuple[float, float]  # added to it, as shares of the device's memory
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from pipesim.report.findings import memory_use
 from pipesim.report.heading import setting
 from pipesim.report.table import Table, column
 from pipesim.sim.result import Result
@@ -63,10 +62,7 @@ def _those_on(switches: Mapping[str, object]) -> str:
 
 def schedule_assumptions(labels: Sequence[str], results: Sequence[Result]) -> Table:
     works = [result.workload for result in results]
-    memory_ranges = [
-        bars and [factor * memory_use(result) for factor in bars.memory]
-        for result, bars in ((result, result.costs.error_bars) for result in results)
-    ]
+    memory_ranges = [result.memory_range_bytes(result.fullest_rank) for result in results]
     time_ranges = [result.step_time_range_s for result in results]
     transfers = ["blocking" if result.job.blocking else "async" for result in results]
     return (

@@ -196,8 +196,10 @@ def caveats(results: Sequence[Result]) -> list[str]:
     notes = list(dict.fromkeys(note for result in results for note in result.notes))
     bars = [result.costs.error_bars for result in results if result.costs.error_bars]
     if bars:
-        time, memory = _span([bar.time for bar in bars]), _span([bar.memory for bar in bars])
-        expected = f"expect 80% of real runs within {time} in time and {memory} in memory"
+        time, first = _span([bar.time for bar in bars]), results[0]
+        limit = first.memory[first.fullest_rank].cost.capacity_bytes or 0
+        more = f"up to {format_bytes(bars[0].memory[1] * limit)} higher in memory"
+        expected = f"expect 80% of real runs within {time} in time, and {more}"
         return [f"These are predictions: {expected}.", *map(sentence, notes)]
     return list(map(sentence, notes))
 

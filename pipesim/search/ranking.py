@@ -211,10 +211,12 @@ class Ranking:
                 continue
             if left <= 0:
                 return False
+            before = search.best
             if is_hopeful or not search.settle(0, to_beat_s):
                 search.improve(ROUNDS, left / 4)
                 is_proven &= search.settle(left / 2, to_beat_s)
-            self._confirm()
+            if search.best is not before:
+                self._confirm()
         return is_proven
 
     def _all_effort(self) -> float:

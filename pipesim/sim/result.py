@@ -87,11 +87,15 @@ class Result:
     @property
     def marginal(self) -> bool | None:
         """Whether the memory limit lies within the error bar of the fullest rank."""
-        fullest, bars = self.memory[self.fullest_rank], self.costs.error_bars
-        if bars is None or fullest.cost.capacity_bytes is None:
+        limit = self.memory[self.fullest_rank].cost.capacity_bytes or 0
+        span = self.memory_range_bytes(self.fullest_rank)
+        return span[0] <= limit <= span[1] if span else None
+
+    def memory_range_bytes(self, rank: int) -> list[float] | None:
+        memory, bars = self.memory[rank], self.costs.error_bars
+        if bars is None or (limit := memory.cost.capacity_bytes) is None:
             return None
-        low, high = (factor * fullest.device_bytes for factor in bars.memory)
-        return low <= fullest.cost.capacity_bytes <= high
+        return [max(0.0, memory.device_bytes + share * limit) for share in bars.memory]
 
     @property
     def step_time_range_s(self) -> list[float] | None:
@@ -141,15 +145,15 @@ class Result:
         }
 
     def _rank_dict(self, rank: int) -> dict[str, Any]:
-        memory, bars = self.memory[rank], self.costs.error_bars
+        memory = self.memory[rank]
         known = memory.cost.capacity_bytes is not None
         parts = {part: round(size) for part, size in memory.peak_parts.items()}
-        device_range = [round(f * memory.device_bytes) for f in bars.memory] if bars else None
+        span = self.memory_range_bytes(rank)
         return {
             "busy_s": float(self.timeline.busy_s[rank]),
             "peak_in_flight": memory.peak_in_flight,
             "peak_memory_bytes": sum(parts.values()) if known else None,
             "device_memory_bytes": round(memory.device_bytes) if known else None,
-            "device_memory_range_bytes": device_range,
+            "device_memory_range_bytes": span and list(map(round, span)),
             "memory_bytes": parts if known else None,
         }

@@ -114,5 +114,5 @@ def test_what_would_be_misread_is_refused(tmp_path, text, message):
 
 
 def test_a_name_that_starts_like_a_summary_is_a_run():
-    assert len(published_runs()) == 386 + 293 + 17
-    assert not [warning for run in published_runs() for warning in run.warnings]
+    assert len(runs := published_runs()) == 386 + 293 + 17
+    assert not [warning for run in runs for warning in run.warnings]

@@ -171,7 +171,8 @@ def test_common_accelerators_are_known(imported, name):
     [
         ("recompute_mlp.log", "memory_gib", 30, 56),
         ("mtp_last_rank.log", "memory_gib", 34, 49),
-        ("expert_overlap.log", "step_time_s", 26.6, 36.0),
+        # Measured: 41.25 s without the overlap, and 31.31 s with it. Most of the gain must show.
+        ("expert_overlap.log", "step_time_s", 26.6, (41.25 + 31.31) / 2),
     ],
 )
 def test_a_log_is_predicted(cli, log, key, low, high):

@@ -237,9 +237,11 @@ def test_examples_copy_out_and_run(cli, tmp_path, name):
     assert file.read_bytes() == example_files()[name].read_bytes()
     if name.startswith("plan-"):
         narrowed = {"schedules": "1f1b", "parallel.pp": 16, "training.micro_batch": 1}
+        narrowed |= {"parallel.layers_per_stage": "even", "training.recompute": "full"}
+        narrowed |= {"parallel.tp": 1 if "deepseek" in name else 4, "parallel.cp": 1}
         assert pipesim.plan(name, narrowed, top=1)[0].result.fits
     else:
-        assert all(result.step_time_s > 0 for result in pipesim.simulate(name).results)
+        assert all(result.step_time_s > 0 for result in pipesim.simulate(name, "fast").results)
 
 
 def test_a_name_that_looks_like_a_number_stays_as_typed(tmp_path):

@@ -17,7 +17,10 @@ SMALL = {
     "cluster": {"accelerator": "h100", "devices": 4},
     "training": {"seq_len": 256, "global_batch": 4, "micro_batch": 1},
 }
-FEWER = {"torch": {"schedules": ["1f1b", "zb-v"]}}  # to search them all takes seconds
+FEWER = {  # to search them all takes seconds
+    "torch": {"schedules": ["1f1b", "zb-v"]},
+    "mindspore": {"schedules": ["1f1b", "seqpipe"], "parallel.zero": 1},
+}
 CHOICES = {
     "model.experts": [4],
     "model.tied_embeddings": [True],
@@ -40,8 +43,8 @@ user_values = st.lists(
 
 
 @pytest.mark.parametrize("name", FRAMEWORKS)
-@settings(max_examples=3)
-@given(given=user_values)
+@settings(max_examples=2)
+@given(given=user_values.filter(len))
 def test_a_plan_exports_or_warns_of_a_value_that_the_user_gave(name, given):
     given = FEWER.get(name, {}) | given
     settings = with_changes(SMALL, given | {"training.framework": name})

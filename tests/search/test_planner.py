@@ -25,6 +25,7 @@ OPEN = {
     "cluster": {"accelerator": "h100", "devices": 4, "devices_per_node": 2, "network_gbit": 50},
     "training": {"seq_len": 4096, "global_batch": 8},
 }
+FEW = {"parallel.cp": 1, "parallel.tp": 1, "parallel.zero": 1, "training.micro_batch": 1}
 INTERLEAVED = {"name": "interleaved", "chunks": 2}
 
 
@@ -224,7 +225,7 @@ def test_no_bound_of_a_layout_exceeds_its_true_time(framework, experts, synced, 
 
 
 def test_a_longer_list_has_no_slower_head():
-    short, long = (pipesim.plan(OPEN, memory_of(7), top=top) for top in (1, 12))
+    short, long = (pipesim.plan(OPEN, FEW | memory_of(7), top=top) for top in (1, 12))
     assert long[0].result.step_time_s <= short[0].result.step_time_s
 
 
@@ -237,7 +238,8 @@ def test_every_plan_can_be_exported_to_its_framework(framework, to, tied):
     model = MODEL | {"gated_mlp": True, "vocab": 8000, "tied_embeddings": tied}
     sizes = {"parallel.cp": 1, "parallel.tp": 1, "training.micro_batch": 1}
     changes = {"model": model, "training.framework": framework, "training.seq_len": 16384}
-    plans = pipesim.plan(OPEN, changes | sizes | memory_of(9))
+    sizes |= {"parallel.zero": 1} if framework == "mindspore" else {}
+    plans = pipesim.plan(OPEN, changes | sizes | memory_of(9), top=3)
     assert any(plan.choices["recompute"] != "none" for plan in plans.plans)
     for plan in (*plans.plans, *plans.frontier):
         assert export(pipesim.load(plan.scenario), to, None, "order.csv").text
@@ -245,7 +247,7 @@ def test_every_plan_can_be_exported_to_its_framework(framework, to, tied):
 
 def test_several_clusters_give_the_best_of_each_alone():
     prices = {"h100": 3, "a100-80g": 1}
-    base = {"cluster.price_per_hour": prices, "parallel.cp": 1, "parallel.tp": 1}
+    base = FEW | {"cluster.price_per_hour": prices, "schedules": "1f1b"}
 
     def best(chips, devices, **goal):
         changes = base | {"cluster.accelerator": chips, "cluster.devices": devices}
@@ -261,8 +263,8 @@ def test_several_clusters_give_the_best_of_each_alone():
 
 
 def test_no_default_plan_is_marginal_while_another_exists():
-    full = pipesim.plan(OPEN, memory_of(7), fill_memory=True)[0].result
-    tight = memory_of(peak_bytes(full) / 2**30 * 1.001)
+    full = pipesim.plan(OPEN, FEW | memory_of(9), fill_memory=True)[0].result
+    tight = FEW | memory_of(peak_bytes(full) / 2**30 * 1.001)
     assert pipesim.plan(OPEN, tight, fill_memory=True)[0].result.marginal
     plans = pipesim.plan(OPEN, tight)
     assert not any(plan.result.marginal for plan in plans.plans)

@@ -63,7 +63,8 @@ def assert_equals_its_command_and_scenario(page, cli):
         rows = page.locator("#comparison tbody tr").all_text_contents()
         for row, result in zip(rows, results, strict=True):
             fullest = max(rank["device_memory_bytes"] for rank in result["ranks"])
-            figures = format_seconds(result["step_time_s"]), f"{result['bubble_fraction']:.1%}"
+            seconds = format_seconds(result["step_time_s"]).split()[0]  # a column pads with zeros
+            figures = seconds, f"{result['bubble_fraction']:.1%}"
             assert all(text in row for text in (result["label"], *figures, format_bytes(fullest)))
 
 

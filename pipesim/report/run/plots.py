@@ -106,8 +106,8 @@ def _draw_memory(axes: Axes, result: Result, bars: Sequence[Bar], top: float) ->
     if result.workload:
         limits, edges = [(bar.limit or 0) / unit for bar in bars], np.arange(len(bars) + 1) - 0.5
         axes.stairs(limits, edges, baseline=None, color=palette.INK, lw=1, ls=(0, (3, 2)), zorder=3)
-    if error_bars := result.costs.error_bars:
-        low, high = (factor * bars[rank].total / unit for factor in error_bars.memory)
+    if span := result.memory_range_bytes(rank):
+        low, high = (size / unit for size in span)
         axes.vlines(rank, low, high, palette.INK, lw=1)
         top = max(top, high * unit / 1.08)  # so that the range stays inside
     outcome = {None: "", True: ": fits", False: ": does not fit"}[result.fits]
