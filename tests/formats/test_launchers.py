@@ -215,3 +215,13 @@ def test_real_batches():
     apart = {"what_if": None, "training.seq_len": 4096, "training.micro_batch": 8}
     apart = result("packed.yaml", apart | {"training.global_batch": rows})
     assert packed.step_time_s == pytest.approx(apart.step_time_s, rel=0.05)
+
+
+def test_an_unknown_norm_is_refused_and_a_pasted_crash_is_read(cli):
+    flags = (CASES / "plain_flags.txt").read_text()
+    Path("flags.txt").write_text(f"{flags} --normalization RMSNrom")
+    assert "did you mean rmsnorm" in cli("import", "flags.txt").err
+    log = (CASES / "recompute_mlp.log").read_text()
+    Path("train.log").write_text(log + CRASH.replace(" ", "\N{NO-BREAK SPACE}"), encoding="utf-8")
+    imported = cli("import", "train.log", "--set", "cluster.accelerator=h100", "--json").json
+    assert imported["scenario"]["measured"]["out_of_memory"]

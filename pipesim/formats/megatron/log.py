@@ -35,7 +35,7 @@ def is_log(text: str) -> bool:
 def import_log(path: Path, text: str, changes: Changes | None = None) -> Imported:
     """Of several runs in one file, the last that got as far as a timed step or a crash."""
     imported = Imported(path, "a Megatron log", changes)
-    runs = _START.split(COLOUR_CODE.sub("", text))[1:]
+    runs = _START.split(COLOUR_CODE.sub("", text).replace("\N{NO-BREAK SPACE}", " "))[1:]
     if not runs:
         raise InputError(
             "has no list of arguments between Megatron's dashed `arguments` lines; "

@@ -80,7 +80,7 @@ def read_model(imported: Imported, arguments: Arguments) -> None:
         "experts": shape.experts,
         **{key: partial(shape.nested, key) for key in NESTED_ROWS},
         "sliding_window": lambda: _window(arguments),
-        "norm": lambda: "rms" if arguments.word("normalization") == "rmsnorm" else "layer",
+        "norm": lambda: arguments.read("normalization", _norm, "layer"),
         "norms_per_layer": lambda: 4 * on("post_norm"),
         "learned_positions": lambda: _learned_positions(arguments),
         "mtp_layers": lambda: (
@@ -250,3 +250,9 @@ def _learned_positions(arguments: Arguments) -> int:
     if not learns or arguments.switch("use_rotary_position_embeddings"):
         return 0
     return arguments.whole("max_position_embeddings")
+
+
+def _norm(name: object) -> str:
+    """NeMo's layernorm1p differs only in how its weight is stored."""
+    known = values.choice(name, ("layernorm", "layernorm1p", "rmsnorm"))
+    return "rms" if known == "rmsnorm" else "layer"
