@@ -34,6 +34,7 @@ PACKAGES = {
     "einops pyyaml packaging",
     "newer": "torchtitan==0.4.0 spmd_types==0.3.1 torch_remat==0.2.2 einops",
 }
+NOT_MEGATRONS = "same number of layers|no checked launch"  # no flags say it; our own caution
 TINY = {"layers": 8, "hidden": 64, "heads": 4, "kv_heads": 2, "vocab": 256, "gated_mlp": True}
 
 
@@ -71,8 +72,8 @@ def validate(folder: Path) -> None:
             break
         result = pipesim.simulate(scenario, "fast")[0]
         job, work, found = result.job, in_effect(result.workload), obstacles(result.job)
-        if not wanted[not found] or any("same number of layers" in o.problem for o in found):
-            continue  # no flags can say that one
+        if not wanted[not found] or any(re.search(NOT_MEGATRONS, o.problem) for o in found):
+            continue
         wanted[not found] -= 1
         flags = " ".join(flag_line(*flag) for flag in flags_of(job, work).items())
         chosen = {

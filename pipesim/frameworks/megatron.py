@@ -103,8 +103,8 @@ def _layout(job: Job, work: Workload) -> Iterator[Obstacle]:
         how = " with blocking transfers" * job.blocking
         problem = f"Megatron interleaves{how} only from pp = {2 + job.blocking}; use 1f1b"
         yield Obstacle(SCHEDULE, problem, (PP,))
-    if work.zero > 1 and job.shape.ranks > 1:
-        problem = "with a pipeline, Megatron shards only the optimizer state; use 0 or 1"
+    if work.zero > 1 and job.shape.ranks > 1:  # our caution: Megatron's validators allow it
+        problem = "pipesim has no checked launch of Megatron's FSDP in a pipeline; use 0 or 1"
         yield Obstacle(ZERO, problem, (PP,))
 
 
