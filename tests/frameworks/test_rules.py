@@ -79,7 +79,7 @@ def test_a_renamed_profile_plans_as_its_base_does(name):
         ("megatron", {"schedules": "interleaved", "parallel.transfers": "blocking"}, "pp = 3"),
         ("megatron", {"schedules": "interleaved", "training.global_batch": 6}, "last group"),
         ("megatron", {"training.recompute": [2, 1]}, "same number of layers"),
-        ("megatron", {"parallel.zero": 3}, "only the optimizer state"),
+        ("megatron", {"parallel.zero": 3}, "FSDP in a pipeline"),
         (
             "megatron-2022",
             {"parallel.cp": 2, "training.flash_attention": True},
