@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -54,10 +55,19 @@ def read_sheet(path: Path, marker: str, is_text: Callable[[str], bool]) -> Sheet
         start, delimiter = _find_header(lines, marker)
         sheet = _sorted_out(list(_split(lines, start, delimiter)), is_text)
         numbers = [(r, name) for r in sheet.rows for name in r.cells if not is_text(name)]
+        for row, name in numbers:
+            row.cells[name] = _bare(row.cells[name], name)
         mark = _decimal_mark((row.cells[name] for row, name in numbers), delimiter)
         for row, name in numbers:
             row.cells[name] = _with_point(row.cells[name], mark, name, row.line)
     return sheet
+
+
+def _bare(cell: str, column: str) -> str:
+    """In plain digits, and without the unit in which its column's name ends."""
+    plain, unit = unicodedata.normalize("NFKC", cell), re.escape(column.rpartition("_")[2])
+    number = re.fullmatch(rf"(?i)([\d.,]+) ?(?:{unit})?", plain)
+    return number[1] if number else cell
 
 
 def _sorted_out(rows: list[Row], is_text: Callable[[str], bool]) -> Sheet:

@@ -24,6 +24,7 @@ def read(tmp_path, text, encoding="utf-8", name="runs.csv"):
         (f"Läufe, März;;\n\n{SEMICOLONS}\nllama3-8b;h100;16;2;8192;64;3,912;61,5\n;;;\n", "cp1252"),
         (f"sep=;\n{SEMICOLONS}\nllama3-8b;h100;16;2;8.192;64;3,912;61,50\n", "utf-8"),
         (f"{SEMICOLONS}\nllama3-8b;h100;16;2;8\u202f192;64;3.912;61.5\n", "utf-8"),
+        (f"{HEADER}\nllama3-8b,h100,\uff11\uff16,2,8192,64,3.912 s,61.5GiB\n", "utf-8"),
         (f'{HEADER}\nllama3-8b,h100,16,2,"8,192",64,3.912,61.5\n', "utf-8"),
         (f'{HEADER}\nllama3-8b,h100,16,2,8192,64,"3,912","61,5"\n', "utf-8"),
     ],
