@@ -185,9 +185,12 @@ def comes_back_or_is_named(folder, to, model, changes):
 @pytest.mark.parametrize("to", PROFILES)
 def test_each_key_of_the_schema_comes_back_or_is_named(tmp_path, to):
     assert all(VALUES.values())
-    for key, values in VALUES.items():
-        for value in values[-2:]:
-            comes_back_or_is_named(tmp_path, to, "deepseek-v2-lite", {key: value})
+    written = [
+        comes_back_or_is_named(tmp_path, to, "deepseek-v2-lite", {key: value})
+        for key, values in VALUES.items()
+        for value in values[-2:]
+    ]
+    assert sum(written) > len(written) / 2  # refusing everything must not pass
 
 
 @settings(max_examples=40)
