@@ -19,7 +19,7 @@ from pipesim.graph.tasks import HAS_MICROBATCH, Lane, TaskGraph
 from pipesim.schedule.actions import Ints
 from pipesim.sim.breakdown import critical_path
 from pipesim.sim.durations import task_seconds
-from pipesim.sim.memory import rank_memories
+from pipesim.sim.memory import RankMemory, rank_memories
 from pipesim.sim.result import Result
 from pipesim.sim.timeline import Timeline
 
@@ -38,12 +38,14 @@ class StandIn:
         return float(self._scale * (self._counts @ task_seconds(self._samples, costs)))
 
     def memory_gib(self, values: Values) -> float:
-        costs = price(with_values(self._job, values))
-        return counted_gib(self.run, rank_memories(self._schedule, costs))
+        return counted_gib(self.run, self._memories(values))
 
     def fullness(self, values: Values) -> float:
-        ranks = rank_memories(self._schedule, price(with_values(self._job, values)))
+        ranks = self._memories(values)
         return max(rank.device_bytes / (rank.cost.capacity_bytes or math.inf) for rank in ranks)
+
+    def _memories(self, values: Values) -> tuple[RankMemory, ...]:
+        return rank_memories(self._schedule, price(with_values(self._job, values)))
 
 
 def _path_by_kind(timeline: Timeline) -> tuple[TaskGraph, Ints]:

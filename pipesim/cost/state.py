@@ -33,9 +33,7 @@ def rank_cost(
     setup = replicas.setup
     work, framework, device = setup.work, setup.framework, setup.work.accelerator
     own = replicas.own_elements(shares(runs)[0])
-    static = _model_state(replicas, runs, layers)
-    if not accumulates:  # each gradient is reduced, and so sharded, as soon as it exists
-        static["gradients"] = _gradient_bytes(setup) * own
+    static = _model_state(replicas, runs, layers, accumulates)
     static["buffers"] = receive_bytes + _buffer_bytes(replicas, runs, layers)
     clearing_s = setup.kernels.stream_s(static["gradients"])
     partial_bytes = sum(count * block.partial_bytes for block, count in runs)
@@ -55,7 +53,9 @@ def rank_cost(
     )
 
 
-def _model_state(replicas: Replicas, runs: Runs, layers: Runs) -> dict[str, float]:
+def _model_state(
+    replicas: Replicas, runs: Runs, layers: Runs, accumulates: bool
+) -> dict[str, float]:
     setup, level = replicas.setup, replicas.setup.work.zero
     trained, frozen = shares(runs)
     own = replicas.own_elements(trained)
@@ -72,7 +72,8 @@ def _model_state(replicas: Replicas, runs: Runs, layers: Runs) -> dict[str, floa
     if replicas.traffic_level < 3 and _keeps_fp8_copies(setup):
         weights += FP8_COPY_BYTES * sum(count * sum(block.share) for block, count in layers)
     # In a pipeline FSDP sums whole gradients, and frees each as it makes the shard.
-    held = own if replicas.traffic_level >= 2 else sum(trained)
+    # Without accumulation each is reduced, and so sharded, as soon as it exists.
+    held = own if replicas.traffic_level >= 2 or not accumulates else sum(trained)
     optimizer = master + moment_bytes(replicas, own, layers)
     return {
         "weights": weights,

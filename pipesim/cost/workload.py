@@ -233,7 +233,7 @@ class LayoutPrices:
         return stage_sync(self.replicas, self.runs(contents), contents.has_embedding)
 
     def _rank(
-        self, stages: tuple[Contents, ...], receive_buffers: int, accumulates: bool = True
+        self, stages: tuple[Contents, ...], receive_buffers: int, accumulates: bool
     ) -> RankCost:
         runs = [run for contents in stages for run in self.runs(contents)]
         layers = [run for contents in stages for run in self._layer_runs(contents)]

@@ -153,19 +153,19 @@ class LayoutSearch:
 
 def _fits(space: Space) -> bool:
     """Only the leanest are priced: the least micro-batch, the most sharding and the largest cp."""
-    estimator, layouts = Estimator(space), list[Layout]()
+    estimator = Estimator(space)
+    leanest: dict[tuple[int, ...], list[Layout]] = {}
     try:
-        found = set[tuple[int, ...]]()
         for cut, batches in sorted(
-            space.cuts(),
+            (pair for pair in space.cuts() if estimator.least_fullness(pair[0]) <= 1),
             key=lambda pair: (estimator.least_fullness(pair[0]), pair[0].etp, -pair[0].cp),
         ):
             family = cut.pp, cut.tp, cut.zero
-            if estimator.least_fullness(cut) <= 1 and family not in found:
-                layouts += (own := space.layouts_of(cut, batches[:1]))
-                found |= {family for _ in own}
+            if family not in leanest and (own := space.layouts_of(cut, batches[:1])):
+                leanest[family] = own
     except InputError:
         return False
+    layouts = [layout for own in leanest.values() for layout in own]
     ranking = Ranking(Bounds(estimator, is_loose=True), 1, FULL, layouts=layouts)
     ranking.survey(_GLANCE, MISS_DOUBT)
     return bool(ranking.leaders())
