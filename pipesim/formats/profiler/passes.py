@@ -114,15 +114,15 @@ class DeviceTrace:
 def _span(event: Any) -> Span | None:
     if not isinstance(event, dict) or event.get("ph") != "X":
         return None
+    details = event["args"] if isinstance(event.get("args"), dict) else {}
     try:
         start, length = float(event["ts"]), float(event["dur"])
+        links = (details.get(key) for key in ("Sequence number", "correlation"))
+        sequence, correlation = (None if link is None else int(link) for link in links)
     except (KeyError, TypeError, ValueError, OverflowError):
         start = length = math.nan
     if not (abs(start) < 1e18 and 0 <= length < 1e15):
-        raise InputError("has a span without a valid ts and dur; export the trace again")
-    details = event["args"] if isinstance(event.get("args"), dict) else {}
-    links = (details.get(key) for key in ("Sequence number", "correlation"))
-    sequence, correlation = (link if isinstance(link, int) else None for link in links)
+        raise InputError("has a span without a valid ts, dur or link; export the trace again")
     name, category = str(event.get("name")), str(event.get("cat")).lower()
     return Span(start, start + length, name, category, sequence, correlation)
 

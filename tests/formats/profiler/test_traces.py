@@ -1,5 +1,6 @@
 """The files in data/imports/traces are torch 2.13's own, from two CPU processes on gloo."""
 
+import gzip
 import json
 from pathlib import Path
 
@@ -31,6 +32,16 @@ def test_a_real_run_is_recognised_and_compared(run, name, stages):
     results = pipesim.simulate(scenario).to_dict()["results"]
     assert len(results) >= 4
     assert results[0]["step_time_s"] < found.measured.step_time_s
+
+
+@pytest.mark.parametrize("spelled", [str, float])
+def test_whole_numbers_read_alike_as_text_or_with_a_point(tmp_path, spelled):
+    for rank in range(2):
+        text = gzip.decompress((TRACES / f"1F1B_p2_v1_m4.rank{rank}.json.gz").read_bytes())
+        document = json.loads(text, parse_int=spelled)
+        (tmp_path / f"rank{rank}.json").write_text(json.dumps(document))
+    clean = import_traces([TRACES / "1F1B_p2_v1_m4.rank0.json.gz"])
+    assert import_traces([tmp_path]).settings == clean.settings
 
 
 def span(name, start_ms, length_ms, category="user_annotation", **details):
