@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import sys
 from collections.abc import Callable, Sequence
 from typing import Annotated
@@ -30,6 +32,7 @@ from pipesim.cli.streams import checked_streams
 from pipesim.errors import InputError
 from pipesim.files import guarding_inputs
 
+OBJECTS_BETWEEN_SCANS = 20_000
 COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.command,
     "ui": ui.command,
@@ -82,6 +85,9 @@ def _options(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # A search keeps millions of objects. Scanning them often, and at exit, takes a sixth of it.
+    gc.set_threshold(OBJECTS_BETWEEN_SCANS)
+    atexit.register(gc.freeze)
     with checked_streams(), guarding_inputs():
         try:
             build_app()(arguments, prog_name="pipesim")

@@ -33,8 +33,13 @@ class Share(NamedTuple):
 
     @staticmethod
     def total(counted: Iterable[tuple[Share, float]]) -> Share:
-        scaled = ([count * part for part in share] for share, count in counted)
-        return Share(*map(sum, zip(*scaled, strict=True)))
+        sharded = whole = routed_sharded = routed_whole = 0.0
+        for share, count in counted:  # spelled out, since a plan adds up millions
+            sharded += count * share.sharded
+            whole += count * share.whole
+            routed_sharded += count * share.routed_sharded
+            routed_whole += count * share.routed_whole
+        return Share(sharded, whole, routed_sharded, routed_whole)
 
 
 class Sharers(NamedTuple):

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from itertools import groupby
 from typing import NamedTuple
+from weakref import proxy
 
 from pipesim.cost.blocks import Block, Redo, make_block
 from pipesim.cost.buckets import Runs, stage_sync
@@ -24,7 +25,7 @@ from pipesim.cost.setup import FP32_BYTES, Setup
 from pipesim.cost.shared_head import with_shared_head
 from pipesim.cost.stages import stage_cost
 from pipesim.cost.state import rank_cost
-from pipesim.cost.table import Costs, PassTime, RankCost, Send, StageCost, StageSync
+from pipesim.cost.table import Costs, ErrorBars, PassTime, RankCost, Send, StageCost, StageSync
 from pipesim.model.layers import LayerSpec
 from pipesim.spec.job import Job, Workload
 from pipesim.spec.profiles import Framework
@@ -82,9 +83,16 @@ def price_workload(job: Job, work: Workload, layers: Sequence[LayerSpec] | None)
         tied_exchange_bytes=tied_bytes,
         tokens=job.shape.microbatches * work.dp * work.micro_batch * work.seq_len,
         ideal_s=job.shape.microbatches * prices.ideal_s,
-        error_bars=prices.error_bars,
-        notes=prices.notes,
+        error_bars=prices.evidence[0],
+        notes=prices.evidence[1],
     )
+
+
+def price_passes(job: Job, work: Workload, layers: Sequence[LayerSpec]) -> list[StageCost]:
+    """Of stages on one rank that `layers` fill, for a search that needs nothing else."""
+    prices = layout_prices(job, work)
+    contents = prices.contents(work, job.placement, layers)
+    return list(map(prices.stage, contents, prices.sends(job.placement)))
 
 
 def layout_prices(job: Job, work: Workload) -> LayoutPrices:
@@ -102,12 +110,13 @@ class LayoutPrices:
         self.spec = spec = work.spec
         self._tallies = [tally_layer(setup, kind) for kind in spec.kinds]
         self.embedding = self._lookup(tally_embedding(setup, spec.embedding))
-        self.error_bars, self.notes = error_bars(setup), notes(setup)
         self.message_bytes = setup.own_hidden_bytes * work.interleave_num * spec.streams
-        # Per instance, so that they are dropped with it.
-        self._ending, self._block = cache(self._ending_blocks), cache(self._layer_block)
-        self.stage, self.sync = cache(self._stage), cache(self._sync)
-        self.rank, self.sends = cache(self._rank), cache(self._sends)
+        # Per instance and by a weak reference, so that they are freed as soon as it is dropped.
+        own, weak = LayoutPrices, proxy(self)
+        self._ending = cache(partial(own._ending_blocks, weak))
+        self._block = cache(partial(own._layer_block, weak))
+        self.stage, self.sync = cache(partial(own._stage, weak)), cache(partial(own._sync, weak))
+        self.rank, self.sends = cache(partial(own._rank, weak)), cache(partial(own._sends, weak))
 
     def contents(
         self, work: Workload, placement: tuple[int, ...], layers: Sequence[LayerSpec] | None = None
@@ -128,6 +137,10 @@ class LayoutPrices:
         first = [(self.embedding, 1)] * contents.has_embedding
         last = self._ending(contents.shares_table).runs if contents.has_head else []
         return first + self._layer_runs(contents) + last
+
+    @cached_property
+    def evidence(self) -> tuple[ErrorBars | None, tuple[str, ...]]:
+        return error_bars(self.setup), notes(self.setup)
 
     @cached_property
     def ideal_s(self) -> float:

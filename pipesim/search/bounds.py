@@ -46,17 +46,15 @@ class Bounds:
     def _pairs(self) -> float:
         if not self.space.model.experts:  # a pair hides nothing else
             return 0.0
-        return max(float(self.estimator.outlines(one).pairs.max()) for one in self.space.shapes)
+        return max(self.estimator.outlines(one).most[1] for one in self.space.shapes)
 
     def of_layout(self, layout: Layout) -> float:
         """Its work spread perfectly, or the way of one micro-batch there and back."""
-        whole, each = self._probes.parts(layout).whole, self.estimator.outlines(layout)
-        pairs = each.pairs.max()
+        whole = self._probes.parts(layout).whole
+        splits, pairs, pieces = self.estimator.outlines(layout).most
         bound_s = self.space.microbatches(layout) * _least_s(whole, pairs) / layout.pp
         if self.space.document.training.sync_optimizer:
-            bound_s = max(
-                bound_s, _round_trip_s(whole, each.splits.max(), pairs) / each.pieces.max()
-            )
+            bound_s = max(bound_s, _round_trip_s(whole, splits, pairs) / pieces)
         return self._scale * float(bound_s)
 
     def within(self, layout: Layout, limit: Limit) -> float:
@@ -70,14 +68,14 @@ class Bounds:
         room_bytes = layout.pp * (state.limit_bytes(limit) - state.least_bytes)
         if room_bytes <= 0:
             return math.inf if self._scale else 0.0
-        parts, splits, pairs = self._probes.parts(layout), each.splits.max(), each.pairs.max()
+        parts, (splits, pairs, pieces) = self._probes.parts(layout), each.most
         by_mode = np.array([self._probes.parts(layout, mode).kinds for mode in (KEEP, *each.modes)])
         kinds = Part(*np.moveaxis(by_mode[:, list(parts.kind_of_layer)], -1, 0))
         seconds, shares = _least_s(kinds, pairs), kinds.held_bytes / room_bytes
         if shares.min(axis=0).sum() > 1:
             return math.inf if self._scale else 0.0
         trips_s = _round_trip_s(kinds, splits, pairs).min(axis=0)
-        lives_s = trips_s[::-1].cumsum()[::-1] / each.pieces.max()
+        lives_s = trips_s[::-1].cumsum()[::-1] / pieces
         ends_s = _least_s(parts.embedding, pairs) + _least_s(parts.head, pairs)
         pp, prices, whole_s = layout.pp, _PRICES[:, 0, 0], seconds[0].sum()
         over_time = (seconds + pp * _PRICES * lives_s * shares).min(axis=1).sum(axis=1)

@@ -82,9 +82,7 @@ class Estimator:
         )
         work_s = parts.whole.seconds(each.splits, each.pairs)
         if excess.max() > 0:  # else the other modes need not be priced
-            leaner = [self.probes.parts(layout, mode).layer for mode in each.modes]
-            rows = np.array([(part.held_bytes, part.backward_s) for part in leaner])
-            held_bytes, backward_s = rows[each.mode.astype(np.int64)].T
+            held_bytes, backward_s = self.probes.leaner(layout, each.modes).take(each.mode, axis=1)
             saved = each.in_flight * (count * (layer.held_bytes - held_bytes))
             share = np.maximum(np.minimum(excess / np.maximum(saved, 1), 1), 1 - each.counted)
             work_s += self.layers * share * (backward_s - layer.backward_s)
@@ -147,8 +145,8 @@ class Estimator:
         rank_bytes += self._buffers(layout, chunks) + layer.scratch_bytes / job.shape.splits
         logits = habits.last_stage_in_flight * head.held_bytes
         size = rank_bytes + copies * ((first + last) * end_bytes + last * logits)
-        size = size + count * (copies * layer_bytes + held(layer))
-        saved = np.maximum(held(layer) - held(redone), 1.0)
+        size = size + count * (copies * layer_bytes + (layer_held := held(layer)))
+        saved = np.maximum(layer_held - held(redone), 1.0)
         most_bytes = state.limit_bytes(limit)
         if isinstance(mode.recompute, tuple):
             wanted = np.bincount(job.placement, mode.recompute)[None, :, None]

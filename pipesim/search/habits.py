@@ -12,7 +12,16 @@ import numpy as np
 from pipesim.balance.search import with_stand_in
 from pipesim.graph.lower import lower
 from pipesim.graph.tasks import IS_PASS, Kind, StepOptions
-from pipesim.schedule.actions import HELD_CHANGE, KEPT_CHANGE, KIND, PAIRED, STAGE, Pass, Schedule
+from pipesim.schedule.actions import (
+    HELD_CHANGE,
+    KEPT_CHANGE,
+    KIND,
+    PAIRED,
+    STAGE,
+    Ints,
+    Pass,
+    Schedule,
+)
 from pipesim.schedule.catalog import FAMILIES, generate
 from pipesim.schedule.shape import Shape
 from pipesim.search.options import Mode, Option
@@ -54,8 +63,9 @@ class Outlines(NamedTuple):
     idle: Floats  # as a number of micro-batches
     in_flight: Floats  # the mean over the ranks
     counted: Floats  # whether it recomputes only as many layers as it must
-    mode: Floats  # the place in `modes` of what its layers do if they recompute
-    modes: list[Mode]
+    mode: Ints  # the place in `modes` of what its layers do if they recompute
+    modes: tuple[Mode, ...]
+    most: tuple[float, float, float]  # of `splits`, `pairs` and `pieces`
 
 
 def habits_of(job: Job) -> Habits:
@@ -64,12 +74,14 @@ def habits_of(job: Job) -> Habits:
 
 def outlines_of(options: Sequence[Option]) -> Outlines:
     leanest = [Mode("full") if each.mode.is_counted else each.mode for each in options]
-    modes = list(dict.fromkeys(leanest))
-    rows = [
-        (*_outline(option.job), option.mode.is_counted, modes.index(mode))
-        for option, mode in zip(options, leanest, strict=True)
-    ]
-    return Outlines(*np.array(rows, dtype=np.float64).T, modes)  # type: ignore[call-arg]
+    modes = tuple(dict.fromkeys(leanest))
+    rows = [(*_outline(option.job), option.mode.is_counted) for option in options]
+    splits, pairs, chunks, pieces, copies, idle, in_flight, counted = np.array(rows).T.copy()
+    mode = np.array(list(map(modes.index, leanest)))
+    most = splits.max().item(), pairs.max().item(), pieces.max().item()
+    return Outlines(
+        splits, pairs, chunks, pieces, copies, idle, in_flight, counted, mode, modes, most
+    )
 
 
 def _outline(job: Job) -> tuple[float, ...]:

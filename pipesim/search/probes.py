@@ -12,6 +12,7 @@ from pipesim.balance.rates import sync_seconds
 from pipesim.balance.search import Limit
 from pipesim.cost.price import price
 from pipesim.cost.table import Costs, ErrorBars, RankCost, StageCost
+from pipesim.cost.workload import price_passes
 from pipesim.search.options import Mode
 from pipesim.search.space import Layout, Space
 from pipesim.sim.durations import Floats
@@ -79,9 +80,14 @@ class Probes:
         self._space, self._layers = space, space.model.layers
         self.count = 0  # of the layouts priced, which is most of an estimate's work
         self._parts, self._state = cache(self._priced_parts), cache(self._priced_state)
+        self._leaner = cache(self._priced_leaner)
 
     def parts(self, layout: Layout, mode: Mode = KEEP) -> Parts:
         return self._parts(layout[1:5], layout[6:], mode)
+
+    def leaner(self, layout: Layout, modes: tuple[Mode, ...]) -> Floats:
+        """The bytes that a layer holds, and the seconds of its backward, by mode."""
+        return self._leaner(layout[1:5], layout[6:], modes)
 
     def state(self, layout: Layout) -> State:
         return self._state(layout[:6], layout.dispatcher)
@@ -100,7 +106,7 @@ class Probes:
         )
         shape = replace(job.shape, chunks=len(split))
         job = replace(job, work=work, shape=shape, placement=(0,) * len(split))
-        rows = np.array(list(map(_part, price(job, spec.kinds).stages)))
+        rows = np.array(list(map(_part, price_passes(job, work, spec.kinds))))
         stage = rows[-2].copy()
         rows[:, :-1] -= stage[:-1]  # workspace does not add up
         kinds = rows[1:-2]
@@ -110,6 +116,10 @@ class Probes:
         found = (rows[0], layer, rows[-1], stage, rows[0] + layers + rows[-1])
         embedding, mean, head, empty, whole = (Part(*row.tolist()) for row in found)
         return Parts(embedding, mean, head, empty, whole, kinds, spec.kind_of_layer)
+
+    def _priced_leaner(self, sizes: Any, rest: Any, modes: tuple[Mode, ...]) -> Floats:
+        layers = [self._parts(sizes, rest, mode).layer for mode in modes]
+        return np.array([(layer.held_bytes, layer.backward_s) for layer in layers]).T
 
     def _priced_state(self, sizes: Any, dispatcher: Any) -> State:
         self.count += 1

@@ -232,11 +232,15 @@ class Space:
         it depends on an option, and none is given.
         """
         is_few = self._has_few_sizes
-        if option is None and (is_few or len({o.asked for o in self.options(layout)}) > 1):
+        if option is None and (is_few or self._has_asked_options(layout)):
             return None
         own = option or self.options(layout)[0]
         rest = (layout.zero, layout.micro_batch, own.listing.key) if is_few else ()
         return (*layout[:4], *(layout[place] for place in self._listed_places), *own.asked, *rest)
+
+    def _has_asked_options(self, layout: Layout) -> bool:
+        options = self.options(layout)  # all ask for the same keys, and usually for none
+        return bool(options[0].asked) and len({option.asked for option in options}) > 1
 
     @cached_property
     def _has_few_sizes(self) -> bool:
