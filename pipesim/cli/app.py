@@ -32,7 +32,7 @@ from pipesim.cli.streams import checked_streams
 from pipesim.errors import InputError
 from pipesim.files import guarding_inputs
 
-OBJECTS_BETWEEN_SCANS = 20_000
+OBJECTS_BETWEEN_SCANS = 200_000
 COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.command,
     "ui": ui.command,

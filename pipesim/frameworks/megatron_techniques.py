@@ -59,7 +59,8 @@ def _precision_and_optimizer(work: Workload) -> Iterator[Obstacle]:
 
 def _recomputation(work: Workload) -> Iterator[Obstacle]:
     counts, modules = list(work.recomputed_counts), work.recompute_modules
-    nearest = [min(max(counts), layers) for layers in work.layers_per_stage]
+    most = max(counts)
+    nearest = [min(most, layers) for layers in work.layers_per_stage]
     if counts != nearest and not work.balance:
         problem = f"Megatron recomputes the same number of layers in every stage, not {counts}"
         yield Obstacle(RECOMPUTE, f"{problem}; use {nearest}, full or selective")

@@ -192,6 +192,19 @@ class TaskGraph:
                 np.putmask(heads, reached < never, following[heads])
         return level[:-1]
 
+    @cached_property
+    def renumbered(self) -> tuple[Ints, Ints, Ints, Ints]:
+        """An order to run in, each task's place in it, and in that order `previous` and `needs`.
+
+        Places count from 1, and 0 stands for NOTHING. A wide graph is ordered by level.
+        """
+        if self.is_wide:  # in a small type, for a radix sort
+            levels = self.levels.astype(np.min_scalar_type(int(self.levels.max())))
+        order = levels.argsort(kind="stable") if self.is_wide else np.array(self.order)
+        place = np.zeros(len(self) + 1, np.int64)
+        place[order] = np.arange(1, len(self) + 1)
+        return order, place[:-1], place[self.previous[order]], place[self.needs[order]]
+
     @property
     def can_finish(self) -> bool:
         return bool(self.levels.max() < np.inf) if self.is_wide else len(self.order) == len(self)

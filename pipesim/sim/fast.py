@@ -10,38 +10,34 @@ from itertools import pairwise
 
 import numpy as np
 
-from pipesim.graph.tasks import NOTHING, TaskGraph
+from pipesim.graph.tasks import TaskGraph
+from pipesim.schedule.actions import Ints
 from pipesim.sim.durations import Floats
 
 
 def run_fast(graph: TaskGraph, seconds: Floats) -> Floats:
     """The end time of every task."""
-    if graph.is_wide:
-        return _run_by_level(graph, seconds)
-    needs, previous, durations = graph.needs.tolist(), graph.previous.tolist(), seconds.tolist()
-    end = [0.0] * (len(graph) + 1)  # the last entry is the one that NOTHING indexes
-    for task in graph.order:
-        lane_free, input_ready = end[previous[task]], end[needs[task]]
+    order, place, previous, needs = graph.renumbered
+    run = _run_by_level if graph.is_wide else _run_in_turn
+    return run(graph, previous, needs, seconds[order]).take(place)
+
+
+def _run_in_turn(graph: TaskGraph, previous: Ints, needs: Ints, seconds: Floats) -> Floats:
+    end = [0.0]
+    for before, need, duration in zip(previous.data, needs.data, seconds.data, strict=True):
+        lane_free, input_ready = end[before], end[need]
         # Not max(), whose call would cost more than the rest of the loop.
-        end[task] = (lane_free if lane_free > input_ready else input_ready) + durations[task]
-    return np.array(end[:-1])
+        end.append((lane_free if lane_free > input_ready else input_ready) + duration)
+    return np.fromiter(end, np.float64, len(end))
 
 
-def _run_by_level(graph: TaskGraph, seconds: Floats) -> Floats:
-    levels = graph.levels.astype(np.min_scalar_type(int(graph.levels.max())))  # for a radix sort
-    order = levels.argsort(kind="stable")
-    place = np.full(len(graph) + 1, NOTHING)
-    place[order] = np.arange(len(graph))
-    previous, needs, durations = (
-        place[graph.previous[order]],
-        place[graph.needs[order]],
-        seconds[order],
-    )
+def _run_by_level(graph: TaskGraph, previous: Ints, needs: Ints, seconds: Floats) -> Floats:
     end = np.zeros(len(graph) + 1)
-    for first, stop in pairwise(np.bincount(levels).cumsum().tolist()):
+    own = end[1:]
+    for first, stop in pairwise(np.bincount(graph.levels.astype(np.int64)).cumsum().tolist()):
         starts = np.maximum(end[previous[first:stop]], end[needs[first:stop]])
-        np.add(starts, durations[first:stop], out=end[first:stop])
-    return end.take(place[:-1])
+        np.add(starts, seconds[first:stop], out=own[first:stop])
+    return end
 
 
 def run_many(graph: TaskGraph, seconds: Floats) -> Floats:

@@ -13,7 +13,7 @@ from pipesim.schedule.catalog import generate
 from pipesim.schedule.vocabulary import with_head_passes
 from pipesim.spec.job import Job
 
-MAX_CACHED_TASKS = 2_000_000  # at roughly 100 bytes each
+MAX_CACHED_TASKS = 2_000_000  # at roughly 130 bytes each
 _cache: OrderedDict[object, TaskGraph] = OrderedDict()
 _lock = threading.Lock()  # a Dask worker simulates on several threads
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import networkx as nx
 import numpy as np
 import pytest
@@ -78,7 +80,8 @@ def test_a_wide_graph_is_timed_by_level_to_the_same_bit(name, monkeypatch):
     scenario = {"parallel": {"pp": 4}, "training": {"microbatches": 8}, "costs": costs}
     timeline = pipesim.simulate(scenario | {"schedules": name}, "fast")[0].timeline
     monkeypatch.setattr(tasks, "WIDE_RANKS", 1)
-    assert run_fast(timeline.graph, timeline.seconds).tolist() == timeline.end.tolist()
+    unordered = replace(timeline.graph)  # a graph keeps the order that it first ran in
+    assert run_fast(unordered, timeline.seconds).tolist() == timeline.end.tolist()
     stuck = scenario | {"parallel": {"pp": 2}, "training": {"microbatches": 2}}
     rows = ["0F0,0B0,0F1,0B1", "1F1,1F0,1B0,1B1"]
     with pytest.raises(ValueError, match="deadlock"):
