@@ -39,7 +39,7 @@ def run_pipesim(engine, name, ranks, microbatches, chunks, transfer):
     return pipesim.simulate(scenario, engine).to_dict()
 
 
-def zero_bubble_peer(folder):
+def zero_bubble_modules(folder, *names):
     """Its schedulers alone: the packages around them, which import torch, are left empty."""
     package = "megatron.core.pipeline_parallel.zerobubble.scheduler"
     parts = package.split(".")
@@ -47,9 +47,12 @@ def zero_bubble_peer(folder):
         module = sys.modules[".".join(parts[:depth])] = types.ModuleType("empty")
         module.__path__ = [str(folder.joinpath(*parts[:depth]))]
     sys.modules["megatron.training"] = Mock()
-    graph, passes, plain, chunked = (
-        importlib.import_module(f"{package}.{name}")
-        for name in ("graph", "passes", "basic1f1b", "vpp")
+    return [importlib.import_module(f"{package}.{name}") for name in names]
+
+
+def zero_bubble_peer(folder):
+    graph, passes, plain, chunked = zero_bubble_modules(
+        folder, "graph", "passes", "basic1f1b", "vpp"
     )
 
     def run(name, ranks, microbatches, chunks, transfer):

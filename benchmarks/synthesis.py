@@ -3,12 +3,15 @@
 import argparse
 import csv
 import random
+import sys
 import time
 from functools import partial
 from pathlib import Path
 from timeit import timeit
+from unittest.mock import Mock
 
 import numpy as np
+from engines import zero_bubble_modules
 from exact_solver import PASSES, optimum, random_case
 
 import pipesim
@@ -42,6 +45,33 @@ def against_the_paper() -> None:
             least = max(0, 1 - result.timeline.busy_s.mean() / result.lower_bound_s)
             line += f"  {row[f'rate_zb_{k}p']} / {result.bubble_fraction:.4f} / {least:.4f}"
         print(line)
+
+
+def against_the_authors(folder: Path, seeds: range) -> None:
+    """`folder` is a checkout of sail-sg/zero-bubble-pipeline-parallelism. It needs torch."""
+    sys.modules["pulp"] = Mock()  # only its exact solver uses this
+    graph, zb = zero_bubble_modules(folder, "graph", "zb")
+    gaps = []
+    for draw in map(random.Random, seeds):
+        ranks = draw.choice([2, 3, 4, 6, 8, 12, 16])
+        microbatches = draw.choice([1, 2, 3, 4, 6]) * ranks + draw.choice([0, 0, 1, 3])
+        times = [100.0, float(draw.randint(80, 150)), float(draw.randint(40, 110))]
+        transfer, kept = draw.choice([0, 1, 3, 5, 10, 20]), draw.choice([0.25, 0.375, 0.5, 0.625])
+        twice = 2 * ranks
+        budget = draw.choice([ranks, ranks, twice, twice, 3 * ranks // 2, twice - 1, 3 * ranks])
+        by_rank = ([value] * ranks for value in (1.0, kept - 1, -kept, budget, *times))
+        config = graph.GraphConfig(*by_rank, float(transfer), n_stages=ranks, n_micro=microbatches)
+        theirs = zb.initial_solution(zb.Graph.build_graph(ranks, microbatches, config), False)[0]
+        costs = dict(zip(PASSES, times, strict=True))
+        scenario = {
+            "parallel": {"pp": ranks},
+            "training": {"microbatches": microbatches, "sync_optimizer": False},
+            "costs": costs | {"transfer": transfer, "kept_for_weight": kept},
+            "schedules": [{"name": "auto", "max_in_flight": budget}],
+        }
+        gaps.append(round(pipesim.simulate(scenario)[0].step_time_s / theirs - 1, 9))
+    faster, slower = sum(gap < 0 for gap in gaps), sum(gap > 0 for gap in gaps)
+    print(f"\nOf {len(gaps)}, auto is faster in {faster} and slower in {slower}: {max(gaps):+.2%}")
 
 
 def against_the_optimum(cases: int, seed: int) -> None:
@@ -121,7 +151,10 @@ if __name__ == "__main__":
     parser.add_argument("--only", choices=["paper", "optimum", "scale", "timing"])
     parser.add_argument("--cases", type=int, default=5, help="small cases of each size")
     parser.add_argument("--seed", type=int, default=1000, help="of the first small case")
+    parser.add_argument("--zero-bubble", type=Path, help="a checkout of the authors' scheduler")
     options = parser.parse_args()
+    if options.zero_bubble:
+        against_the_authors(options.zero_bubble, range(options.seed, options.seed + 1000))
     if options.only in (None, "paper"):
         against_the_paper()
     if options.only in (None, "optimum"):

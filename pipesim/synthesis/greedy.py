@@ -61,6 +61,12 @@ class Dispatcher:
         held_room = room - with_reserve
         held_room[passes.problem.stages :] = inf  # only forwards add to what is held
         self.limits = _Limits(*map(passes.flat, (room - need, held_room, room - entry_need, holds)))
+        # A pass is known to be coming only once its sender starts, which is too late if that is
+        # shorter than a forward. The first micro-batch meets no other, so its way back is known.
+        stages, hops_s = passes.problem.stages, passes.seconds_by_level + passes.send_by_level
+        foreseen = np.zeros_like(hops_s)
+        foreseen[stages : 2 * stages, 0] = hops_s[:, 0].cumsum()[stages - 1 : 2 * stages - 1]
+        self.foreseen = passes.flat(foreseen)
 
     def run(self, policy: Policy) -> tuple[float, Rows]:
         """The step time and the rows. The time is infinite if the policy gets stuck."""
@@ -77,6 +83,7 @@ class _Play:
         self.key = passes.flat(policy.lag[:, None] + np.arange(microbatches))
         self.patience_s = passes.flat(policy.patience[:, None] * passes.seconds_by_level)
         self.arrival = [0.0] * microbatches + [inf] * (len(self.key) - microbatches)
+        self.foreseen = dispatcher.foreseen
 
     def run(self) -> tuple[float, Rows]:
         passes, arrival, stride = self.passes, self.arrival, self.passes.stride
@@ -115,6 +122,7 @@ class _Play:
         """Sent the time, it answers with a pass, or with none and the time to ask again."""
         passes, arrival, key, patience_s = self.passes, self.arrival, self.key, self.patience_s
         most_used, most_held, most_entered, holds = self.limits
+        foreseen = self.foreseen
         seconds, change, to_weight = passes.seconds, passes.change, passes.first_weight // 2
         heads = [level * passes.stride for level in passes.levels_of(rank)]
         heads = [head for head in heads if head < passes.first_weight]  # the next pass of each
@@ -126,7 +134,9 @@ class _Play:
             chosen, best_key, urgent_key, blocked_key = _NO_PASS, inf, inf, inf
             urgent_at = soonest = inf
             for head in heads if places > 0 and entered <= most_entered[heads[0]] else heads[1:]:
-                if (at := arrival[head]) == inf or held > most_held[head]:
+                if (at := arrival[head]) == inf and (at := foreseen[head]) <= now:
+                    continue
+                if held > most_held[head]:
                     continue
                 if used > most_used[head]:
                     if key[head] < blocked_key and at <= now + seconds[head]:

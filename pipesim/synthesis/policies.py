@@ -42,6 +42,7 @@ FIRST_STYLES = (  # each does best where those before it do badly
     Style(1.5, 0.3, 0.5, 4.0, 1.0),
     Style(2.0, 0.3, 0.0, 0.3, 1.0),
     Style(3.0, 0.6, 0.0, 1.0, 2.0),
+    Style(1.5, 1.0, 0.5, 0.0, 1.0),
 )
 
 

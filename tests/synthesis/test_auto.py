@@ -42,6 +42,17 @@ def test_it_beats_the_zero_bubble_paper_unless_the_paper_is_optimal(row, factor)
     assert activations(result) <= budget + 1e-9
 
 
+def test_no_forward_delays_a_first_gradient_that_is_shorter_than_it():
+    costs = {"forward": 100, "backward_input": 80, "backward_weight": 56, "transfer": 1}
+    scenario = {
+        "parallel": {"pp": 8},
+        "training": {"microbatches": 27, "sync_optimizer": False},
+        "costs": costs | {"kept_for_weight": 0.25},
+        "schedules": [{"name": "auto", "max_in_flight": 12}],
+    }
+    assert with_effort(scenario, 0.3).step_time_s == 6546  # as by the Zero Bubble authors' code
+
+
 @pytest.mark.parametrize(
     ("seed", "ranks", "microbatches", "chunks"),
     [(1, 2, 6, 1), (2, 3, 4, 1), (1, 3, 5, 1), (0, 4, 4, 1), (3, 4, 6, 1), (1, 2, 3, 2)],
