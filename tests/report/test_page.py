@@ -148,6 +148,24 @@ def test_a_models_page_fits_a_phone_and_shows_its_peak(findings_of, show):
     assert -0.1 < rank.device_bytes / 2**30 - held_gib < 1.5 * one_microbatch / 2**30
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["plan", "llama8", "--set=schedules=[1f1b, gpipe]", "--set=parallel.pp=[4, 8]"],
+        ["sweep", "llama8", "--set=schedules=1f1b", "--vary=training.global_batch=64,256"],
+    ],
+)
+def test_a_phone_shows_time_memory_and_verdict_without_scrolling_sideways(
+    browser, cli, tmp_path, command
+):
+    cli(*command, "--out", tmp_path / "page")
+    with browser.new_page(viewport={"width": 360, "height": 900}) as page:
+        page.goto((tmp_path / "page" / "report.html").as_uri())
+        for title in ("Step", "Memory", "Fits"):
+            box = page.locator(f"td[data-title={title}]").first.bounding_box()
+            assert 0 <= box["x"] < box["x"] + box["width"] <= 360
+
+
 def test_a_huge_step_is_small_and_zooms_to_single_passes(findings_of, show, tmp_path):
     changes = {"parallel.pp": 16, "training.microbatches": 512, "costs.transfer": 0.01}
     findings = findings_of([{"name": "interleaved", "chunks": 5}], changes)
