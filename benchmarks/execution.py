@@ -18,7 +18,7 @@ import numpy as np
 
 from pipesim import nn
 from pipesim.nn.builder import Builder
-from pipesim.runtime.lockstep import run_alone
+from pipesim.runtime.messages.lockstep import run_alone
 from pipesim.schedule.catalog import FAMILIES
 
 MODEL = {"layers": 8, "hidden": 256, "heads": 8, "kv_heads": 2, "ffn_hidden": 704, "vocab": 1024}

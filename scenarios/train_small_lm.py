@@ -15,7 +15,7 @@ from pipesim import nn
 
 # Internal, and here only to inject the fault. A training loop needs nothing but `nn`.
 from pipesim.runtime.devices import Device
-from pipesim.runtime.transport import InProcessTransport
+from pipesim.runtime.messages.transport import InProcessTransport
 
 STEPS, FAULTY_STEP = 50, 20
 ROWS, TOKENS = 8, 32

@@ -81,7 +81,7 @@ from pipesim.nn.training.wrappers import (
     PipelineCell,
     WithLossCell,
 )
-from pipesim.runtime.mpi import MpiTransport
+from pipesim.runtime.messages.mpi import MpiTransport
 from pipesim.runtime.precision import bfloat16
 
 float16, float32, float64, bool_ = np.float16, np.float32, np.float64, np.bool_

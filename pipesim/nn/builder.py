@@ -9,7 +9,7 @@ from typing import Any, Self
 from pipesim.nn.parameter import Parameter, dotted
 from pipesim.runtime.blocks import Block, Cast, Chain, Leaf, Recompute
 from pipesim.runtime.devices import Device
-from pipesim.runtime.lockstep import Group
+from pipesim.runtime.messages.lockstep import Group
 from pipesim.runtime.precision import Array
 from pipesim.runtime.site import Site
 from pipesim.runtime.weights import Home, Sharding, Weight, WeightSpec

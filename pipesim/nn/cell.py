@@ -16,7 +16,7 @@ from pipesim.nn.parameter import UNNAMED, Parameter, ParameterTuple, dotted
 from pipesim.nn.tape.recording import cast_for, inside
 from pipesim.nn.tensor import RECORDING, Tensor, as_tensor
 from pipesim.runtime.blocks import Block
-from pipesim.runtime.lockstep import run_alone
+from pipesim.runtime.messages.lockstep import run_alone
 from pipesim.runtime.precision import Array, Dtype, float_dtype
 
 NO_SHARDING_SEARCH = (

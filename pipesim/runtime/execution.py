@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 
 from pipesim.graph.tasks import Kind, Task
 from pipesim.runtime.devices import Device, Grid, Piece, assemble
+from pipesim.runtime.messages.transport import Operation, Purpose
 from pipesim.runtime.precision import Array
-from pipesim.runtime.transport import Operation, Purpose
 
 
 class Traffic(NamedTuple):

@@ -13,10 +13,10 @@ from pipesim.graph.tasks import Kind, Task
 from pipesim.runtime.devices import Device
 from pipesim.runtime.execution import DeviceReport
 from pipesim.runtime.holding import Holding
-from pipesim.runtime.lockstep import Lockstep
+from pipesim.runtime.messages.lockstep import Lockstep
+from pipesim.runtime.messages.transport import Transport
 from pipesim.runtime.plan import Plan, StepRule
 from pipesim.runtime.precision import Array
-from pipesim.runtime.transport import Transport
 from pipesim.runtime.vocabulary import VocabularyWorker
 from pipesim.runtime.worker import Worker
 

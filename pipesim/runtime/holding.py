@@ -8,15 +8,15 @@ from typing import TypeVar
 import numpy as np
 
 from pipesim.graph.tasks import Task
-from pipesim.runtime import fusion
 from pipesim.runtime.blocks import Block
 from pipesim.runtime.devices import Device
 from pipesim.runtime.execution import DeviceReport, Traffic
-from pipesim.runtime.lockstep import Group
+from pipesim.runtime.messages import fusion
+from pipesim.runtime.messages.lockstep import Group
+from pipesim.runtime.messages.transport import Collective
 from pipesim.runtime.plan import Plan
 from pipesim.runtime.precision import Array
 from pipesim.runtime.site import Groups, Site
-from pipesim.runtime.transport import Collective
 from pipesim.runtime.weights import Weight
 
 Key = TypeVar("Key", bound=Hashable)

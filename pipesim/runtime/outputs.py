@@ -10,9 +10,9 @@ import numpy as np
 
 from pipesim.runtime.batch import Cut, Tokens
 from pipesim.runtime.holding import Holding
+from pipesim.runtime.messages.transport import Tag
 from pipesim.runtime.post import Post
 from pipesim.runtime.precision import Array
-from pipesim.runtime.transport import Tag
 
 
 class Output(NamedTuple):

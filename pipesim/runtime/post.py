@@ -10,8 +10,8 @@ import numpy as np
 from pipesim.runtime.execution import Traffic
 from pipesim.runtime.holding import Holding
 from pipesim.runtime.ledger import arrays_in
+from pipesim.runtime.messages.transport import Tag, Transport
 from pipesim.runtime.precision import Array
-from pipesim.runtime.transport import Tag, Transport
 
 
 class Post:

@@ -9,7 +9,7 @@ from typing import Any
 from pipesim.runtime.batch import Cut
 from pipesim.runtime.blocks import Block
 from pipesim.runtime.devices import Device, Mesh
-from pipesim.runtime.lockstep import Group
+from pipesim.runtime.messages.lockstep import Group
 from pipesim.runtime.plan import Plan
 from pipesim.runtime.weights import Home
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from pipesim.runtime.blocks import Block, Labels, Pending
 from pipesim.runtime.devices import cut, whole
-from pipesim.runtime.lockstep import Group
+from pipesim.runtime.messages.lockstep import Group
 from pipesim.runtime.precision import Array
 
 SEQUENCE_AXIS = 1

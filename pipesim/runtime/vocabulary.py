@@ -16,9 +16,9 @@ import numpy as np
 from pipesim.graph.tasks import Task
 from pipesim.runtime.blocks import Block, Pending
 from pipesim.runtime.devices import cut, whole
+from pipesim.runtime.messages.transport import Tag
 from pipesim.runtime.outputs import Output
 from pipesim.runtime.precision import Array, like, wide
-from pipesim.runtime.transport import Tag
 from pipesim.runtime.worker import Worker
 
 _INPUT, _SOFTMAX, _TO_LAST = range(3)  # the messages of a micro-batch

@@ -13,11 +13,11 @@ from pipesim.runtime.closing import Closing
 from pipesim.runtime.execution import DeviceReport
 from pipesim.runtime.holding import Holding
 from pipesim.runtime.ledger import Ledger
+from pipesim.runtime.messages.transport import Purpose, Tag, Transport
 from pipesim.runtime.outputs import Output, Outputs
 from pipesim.runtime.plan import StepRule
 from pipesim.runtime.post import Post
 from pipesim.runtime.precision import Array
-from pipesim.runtime.transport import Purpose, Tag, Transport
 
 
 class Worker:

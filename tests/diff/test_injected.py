@@ -10,7 +10,7 @@ import pipesim
 from pipesim import nn
 from pipesim.diff.diagnose import diagnose
 from pipesim.resolve import simulate_scenario
-from pipesim.runtime.transport import InProcessTransport
+from pipesim.runtime.messages.transport import InProcessTransport
 from pipesim.verification.checks import Unsplit
 from pipesim.verification.twin import twin_of
 

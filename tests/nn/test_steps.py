@@ -9,8 +9,8 @@ import pytest
 from pipesim import nn
 from pipesim.graph.tasks import Kind
 from pipesim.runtime.devices import Device
+from pipesim.runtime.messages.transport import InProcessTransport
 from pipesim.runtime.precision import bfloat16
-from pipesim.runtime.transport import InProcessTransport
 from tests.nn.stacks import context, largest_error, per_token, ragged_batch, transformer, unsplit
 
 SMALL = {"layers": 2}

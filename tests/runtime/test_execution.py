@@ -11,8 +11,8 @@ from pipesim.graph.tasks import Kind
 from pipesim.resolve import simulate_job
 from pipesim.runtime.devices import Grid
 from pipesim.runtime.ledger import buffer_bytes
-from pipesim.runtime.lockstep import Group, Lockstep
-from pipesim.runtime.transport import InProcessTransport
+from pipesim.runtime.messages.lockstep import Group, Lockstep
+from pipesim.runtime.messages.transport import InProcessTransport
 from pipesim.runtime.worker import Worker
 from pipesim.schedule.catalog import FAMILIES
 from tests.nn.stacks import context, per_token, ragged_batch, transformer

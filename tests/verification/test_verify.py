@@ -9,7 +9,7 @@ import pipesim
 from pipesim import nn
 from pipesim.resolve import simulate_scenario
 from pipesim.runtime.ledger import Ledger
-from pipesim.runtime.transport import InProcessTransport
+from pipesim.runtime.messages.transport import InProcessTransport
 from pipesim.runtime.worker import Worker
 from pipesim.schedule.catalog import FAMILIES
 from pipesim.verification import twin as twins

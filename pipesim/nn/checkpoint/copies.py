@@ -12,7 +12,7 @@ from pipesim.nn.parallel.layout import Layout
 from pipesim.nn.parallel.runner import Runner
 from pipesim.nn.training.gradient_cell import GradientCell
 from pipesim.runtime.devices import Device
-from pipesim.runtime.transport import Collective
+from pipesim.runtime.messages.transport import Collective
 
 
 def sync_pipeline_shared_parameters(net: Network) -> None:

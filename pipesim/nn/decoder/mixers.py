@@ -26,7 +26,7 @@ from pipesim.nn.tape.recording import Recording, Scout, setting
 from pipesim.nn.tape.replay import Machine, Replay
 from pipesim.nn.tensor import RECORDING
 from pipesim.runtime.blocks import Block, Branches
-from pipesim.runtime.lockstep import run_alone
+from pipesim.runtime.messages.lockstep import run_alone
 from pipesim.runtime.precision import Array, Dtype, like, wide
 from pipesim.runtime.sequence import recurring
 

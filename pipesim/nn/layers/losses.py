@@ -14,7 +14,7 @@ from pipesim.nn.functional.losses import class_axis_of, cross_entropy, mse_loss
 from pipesim.nn.tape.recording import needs_gradient, operand_of
 from pipesim.runtime.blocks import Labels, Pending
 from pipesim.runtime.devices import cut, whole
-from pipesim.runtime.lockstep import Group, run_alone
+from pipesim.runtime.messages.lockstep import Group, run_alone
 from pipesim.runtime.precision import Array, is_float, like, wide, wide_dtype
 
 REDUCTIONS = ("mean", "sum", "none", "token_mean")

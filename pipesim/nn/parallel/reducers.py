@@ -15,12 +15,12 @@ from pipesim.nn.parallel.communication import check_group
 from pipesim.nn.parallel.context import ParallelContext, current_context
 from pipesim.nn.parameter import Parameter
 from pipesim.nn.tensor import as_tensor
-from pipesim.runtime import fusion
 from pipesim.runtime.devices import Grid
-from pipesim.runtime.lockstep import Group, Lockstep
+from pipesim.runtime.messages import fusion
+from pipesim.runtime.messages.lockstep import Group, Lockstep
+from pipesim.runtime.messages.transport import InProcessTransport
 from pipesim.runtime.plan import Bucket
 from pipesim.runtime.precision import Array, like, wide, wide_dtype
-from pipesim.runtime.transport import InProcessTransport
 
 
 class DistributedGradReducer:

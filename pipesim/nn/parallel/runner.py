@@ -29,9 +29,9 @@ from pipesim.runtime.devices import assemble
 from pipesim.runtime.execution import Execution
 from pipesim.runtime.executor import execute, inference_order
 from pipesim.runtime.holding import Holding
+from pipesim.runtime.messages.transport import InProcessTransport, Transport
 from pipesim.runtime.plan import StepRule
 from pipesim.runtime.precision import Array
-from pipesim.runtime.transport import InProcessTransport, Transport
 from pipesim.runtime.weights import Weight
 
 

@@ -16,7 +16,7 @@ from pipesim.nn.tape.replay import Machine
 from pipesim.nn.tape.rule import Rule
 from pipesim.nn.tensor import RECORDING, Operand, Tensor, as_tensor, leaves, mapped
 from pipesim.runtime.devices import Device
-from pipesim.runtime.lockstep import run_alone
+from pipesim.runtime.messages.lockstep import run_alone
 from pipesim.runtime.precision import Array, Dtype, is_float, wide_dtype
 from pipesim.runtime.weights import Sharding, Weight, WeightSpec
 

@@ -24,9 +24,9 @@ from pipesim.nn.parameter import Parameter, ParameterTuple
 from pipesim.nn.tensor import as_tensor
 from pipesim.nn.training.records import keep_layout, keep_norms
 from pipesim.runtime.execution import Execution
+from pipesim.runtime.messages.transport import Transport
 from pipesim.runtime.plan import StepRule
 from pipesim.runtime.precision import float_dtype
-from pipesim.runtime.transport import Transport
 
 
 class StepKeywords(TypedDict, total=False):

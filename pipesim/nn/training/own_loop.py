@@ -25,7 +25,7 @@ from pipesim.nn.tensor import RECORDING, as_tensor, leaves, mapped
 from pipesim.nn.training.gradient_cell import GradientCell, StepKeywords
 from pipesim.nn.training.wrappers import NestedWrapperError
 from pipesim.runtime.blocks import Labels, Pending
-from pipesim.runtime.lockstep import run_alone
+from pipesim.runtime.messages.lockstep import run_alone
 from pipesim.runtime.plan import StepRule
 from pipesim.runtime.precision import Array
 

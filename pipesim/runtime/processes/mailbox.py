@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 from pipesim.graph.tasks import Task
 from pipesim.runtime.devices import Device, Grid
+from pipesim.runtime.messages.transport import Collective, Tag, results_of
+from pipesim.runtime.messages.waiting import wait_for
 from pipesim.runtime.precision import Array
 from pipesim.runtime.processes.board import Board, State
-from pipesim.runtime.transport import Collective, Tag, results_of
-from pipesim.runtime.waiting import wait_for
 
 
 class Span(NamedTuple):

@@ -12,9 +12,9 @@ import numpy as np
 
 from pipesim.graph.tasks import Kind, Task
 from pipesim.runtime.devices import Grid
-from pipesim.runtime.mpi import MpiTransport
+from pipesim.runtime.messages.mpi import MpiTransport
+from pipesim.runtime.messages.transport import Collective, Tag
 from pipesim.runtime.precision import bfloat16
-from pipesim.runtime.transport import Collective, Tag
 
 GRID = Grid(pp=3)
 OPERATIONS = ("all_reduce", "all_max", "all_gather", "reduce_scatter", "all_to_all", "broadcast")

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from pipesim.runtime.messages.transport import InProcessTransport
 from pipesim.runtime.processes.board import Board, State
 from pipesim.runtime.processes.launch import ProcessFailure, _hang, run_processes
-from pipesim.runtime.transport import InProcessTransport
 
 SECOND = r"process 1 \(rank 1, replica 0, tensor shard 0\)"
 

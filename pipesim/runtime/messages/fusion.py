@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from pipesim.runtime.lockstep import Group, Program
+from pipesim.runtime.messages.lockstep import Group, Program
+from pipesim.runtime.messages.transport import Purpose
 from pipesim.runtime.precision import Array, Dtype
-from pipesim.runtime.transport import Purpose
 
 Arrays = Mapping[str, Array]
 

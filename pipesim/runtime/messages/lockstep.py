@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from pipesim.runtime.devices import Device
+from pipesim.runtime.messages.transport import Collective, Operation, Purpose, Transport
 from pipesim.runtime.precision import Array, like, wide
-from pipesim.runtime.transport import Collective, Operation, Purpose, Transport
 
 T = TypeVar("T")
 Program = Coroutine[Any, Any, T]

@@ -13,9 +13,9 @@ import numpy as np
 from pipesim.errors import InputError
 from pipesim.graph.tasks import Task
 from pipesim.runtime.devices import Device, Grid
+from pipesim.runtime.messages.transport import Collective, Tag
+from pipesim.runtime.messages.waiting import wait_for
 from pipesim.runtime.precision import Array, like, wide
-from pipesim.runtime.transport import Collective, Tag
-from pipesim.runtime.waiting import wait_for
 
 T = TypeVar("T")
 _MESSAGE, _GREETING, _CREATION = range(3)  # MPI tags

@@ -1,0 +1,1 @@
+"""How values pass between devices, in one process or under MPI."""
