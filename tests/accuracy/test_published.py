@@ -68,4 +68,5 @@ def test_the_means_of_the_other_tables_do_not_grow(table, time_error, memory_err
     scores = overall(scores_by_source(predictions).values())
     assert scores.time_error <= time_error
     assert (scores.memory_error or 0) <= memory_error
+    assert scores.right_verdicts >= 0.95 * scores.verdicts
     assert share_that_fits(predictions) >= fitting
