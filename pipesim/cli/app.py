@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import gc
 import sys
 from collections.abc import Callable, Sequence
 from typing import Annotated
@@ -32,7 +30,6 @@ from pipesim.cli.streams import checked_streams
 from pipesim.errors import InputError
 from pipesim.files import guarding_inputs
 
-OBJECTS_BETWEEN_SCANS = 200_000
 COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.command,
     "ui": ui.command,
@@ -85,9 +82,6 @@ def _options(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    # A search keeps millions of objects. Scanning them often, and at exit, takes a sixth of it.
-    gc.set_threshold(OBJECTS_BETWEEN_SCANS)
-    atexit.register(gc.freeze)
     with checked_streams(), guarding_inputs():
         try:
             build_app()(arguments, prog_name="pipesim")

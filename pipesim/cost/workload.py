@@ -83,8 +83,8 @@ def price_workload(job: Job, work: Workload, layers: Sequence[LayerSpec] | None)
         tied_exchange_bytes=tied_bytes,
         tokens=job.shape.microbatches * work.dp * work.micro_batch * work.seq_len,
         ideal_s=job.shape.microbatches * prices.ideal_s,
-        error_bars=prices.evidence[0],
-        notes=prices.evidence[1],
+        error_bars=prices.error_bars,
+        notes=prices.notes,
     )
 
 
@@ -139,8 +139,12 @@ class LayoutPrices:
         return first + self._layer_runs(contents) + last
 
     @cached_property
-    def evidence(self) -> tuple[ErrorBars | None, tuple[str, ...]]:
-        return error_bars(self.setup), notes(self.setup)
+    def error_bars(self) -> ErrorBars | None:
+        return error_bars(self.setup)
+
+    @cached_property
+    def notes(self) -> tuple[str, ...]:
+        return notes(self.setup)
 
     @cached_property
     def ideal_s(self) -> float:

@@ -200,7 +200,9 @@ class TaskGraph:
         """
         if self.is_wide:  # in a small type, for a radix sort
             levels = self.levels.astype(np.min_scalar_type(int(self.levels.max())))
-        order = levels.argsort(kind="stable") if self.is_wide else np.array(self.order)
+            order = levels.argsort(kind="stable")
+        else:
+            order = np.array(self.order)
         place = np.zeros(len(self) + 1, np.int64)
         place[order] = np.arange(1, len(self) + 1)
         return order, place[:-1], place[self.previous[order]], place[self.needs[order]]

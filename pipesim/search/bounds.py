@@ -46,7 +46,7 @@ class Bounds:
     def _pairs(self) -> float:
         if not self.space.model.experts:  # a pair hides nothing else
             return 0.0
-        return max(self.estimator.outlines(one).most[1] for one in self.space.shapes)
+        return max(self.estimator.outlines(one).most.pairs for one in self.space.shapes)
 
     def of_layout(self, layout: Layout) -> float:
         """Its work spread perfectly, or the way of one micro-batch there and back."""

@@ -145,7 +145,8 @@ class Estimator:
         rank_bytes += self._buffers(layout, chunks) + layer.scratch_bytes / job.shape.splits
         logits = habits.last_stage_in_flight * head.held_bytes
         size = rank_bytes + copies * ((first + last) * end_bytes + last * logits)
-        size = size + count * (copies * layer_bytes + (layer_held := held(layer)))
+        layer_held = held(layer)
+        size = size + count * (copies * layer_bytes + layer_held)
         saved = np.maximum(layer_held - held(redone), 1.0)
         most_bytes = state.limit_bytes(limit)
         if isinstance(mode.recompute, tuple):

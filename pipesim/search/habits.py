@@ -52,6 +52,14 @@ class Manner(NamedTuple):
     in_flight: float  # infinite if it holds every micro-batch at once
 
 
+class Most(NamedTuple):
+    """The largest among a layout's options, which a bound must allow for."""
+
+    splits: float
+    pairs: float
+    pieces: float
+
+
 class Outlines(NamedTuple):
     """Hopeful guesses for the options of a layout, an entry each, without building any."""
 
@@ -65,7 +73,7 @@ class Outlines(NamedTuple):
     counted: Floats  # whether it recomputes only as many layers as it must
     mode: Ints  # the place in `modes` of what its layers do if they recompute
     modes: tuple[Mode, ...]
-    most: tuple[float, float, float]  # of `splits`, `pairs` and `pieces`
+    most: Most
 
 
 def habits_of(job: Job) -> Habits:
@@ -78,7 +86,7 @@ def outlines_of(options: Sequence[Option]) -> Outlines:
     rows = [(*_outline(option.job), option.mode.is_counted) for option in options]
     splits, pairs, chunks, pieces, copies, idle, in_flight, counted = np.array(rows).T.copy()
     mode = np.array(list(map(modes.index, leanest)))
-    most = splits.max().item(), pairs.max().item(), pieces.max().item()
+    most = Most(splits.max().item(), pairs.max().item(), pieces.max().item())
     return Outlines(
         splits, pairs, chunks, pieces, copies, idle, in_flight, counted, mode, modes, most
     )

@@ -239,7 +239,7 @@ class Space:
         return (*layout[:4], *(layout[place] for place in self._listed_places), *own.asked, *rest)
 
     def _has_asked_options(self, layout: Layout) -> bool:
-        options = self.options(layout)  # all ask for the same keys, and usually for none
+        options = self.options(layout)  # if one has nothing listed, as is usual, none has
         return bool(options[0].asked) and len({option.asked for option in options}) > 1
 
     @cached_property

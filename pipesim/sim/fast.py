@@ -18,11 +18,12 @@ from pipesim.sim.durations import Floats
 def run_fast(graph: TaskGraph, seconds: Floats) -> Floats:
     """The end time of every task."""
     order, place, previous, needs = graph.renumbered
-    run = _run_by_level if graph.is_wide else _run_in_turn
-    return run(graph, previous, needs, seconds[order]).take(place)
+    if graph.is_wide:
+        return _run_by_level(graph, previous, needs, seconds[order]).take(place)
+    return _run_in_turn(previous, needs, seconds[order]).take(place)
 
 
-def _run_in_turn(graph: TaskGraph, previous: Ints, needs: Ints, seconds: Floats) -> Floats:
+def _run_in_turn(previous: Ints, needs: Ints, seconds: Floats) -> Floats:
     end = [0.0]
     for before, need, duration in zip(previous.data, needs.data, seconds.data, strict=True):
         lane_free, input_ready = end[before], end[need]

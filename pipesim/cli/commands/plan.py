@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import atexit
+import gc
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -25,6 +27,8 @@ from pipesim.report.heading import plan_heading
 
 if TYPE_CHECKING:
     from pipesim.search.plans import Plans
+
+OBJECTS_BETWEEN_SCANS = 200_000
 
 TopOption = Annotated[int, typer.Option(metavar="N", help="How many plans to list.")]
 TokensOption = Annotated[
@@ -75,6 +79,9 @@ def command(
     from pipesim.search.planner import plan
     from pipesim.search.sweep import name_of
 
+    # A search keeps millions of objects. Scanning them often, and at exit, takes a sixth of it.
+    gc.set_threshold(OBJECTS_BETWEEN_SCANS)
+    atexit.register(gc.freeze)
     fixed, budget = parse_changes(changes or []), cast(float, tokens)  # `plan` reads such text
     draft, folder = read_draft(scenario, fixed), None
     if not no_report and (out or not as_json):  # scripts that want figures do not wait for plots
