@@ -90,11 +90,6 @@ class Execution:
         """Per stage, what one forward leaves for its backward."""
         return self.largest_change(Kind.FORWARD, sign=1)
 
-    @property
-    def kept_bytes(self) -> tuple[int, ...]:
-        """Per stage, what an input gradient leaves for its weight gradient; 0 if never split."""
-        return self.largest_change(Kind.WEIGHT_GRAD, sign=-1)
-
     def largest_change(self, kind: Kind, sign: int, piece: int | None = None) -> tuple[int, ...]:
         changes = [0] * (1 + max(task.stage for task in self.order))
         for report in self.reports.values():

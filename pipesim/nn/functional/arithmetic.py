@@ -135,8 +135,15 @@ def argmax(input: Any, dim: int | None = None, keepdim: bool = False, **other: A
     )
 
 
+def _in_reverse_order(x: Any) -> Any:
+    """Its own inverse. Negating would wrap unsigned numbers round, and fail on flags."""
+    if x.dtype.kind == "b":
+        return logical_not(x)
+    return sub(x.dtype.type(np.iinfo(x.dtype).max), x) if x.dtype.kind == "u" else neg(x)
+
+
 def argmin(input: Any, axis: int | None = None, keepdims: bool = False) -> Any:
-    return argmax(neg(input), axis, keepdims)
+    return argmax(_in_reverse_order(input), axis, keepdims)
 
 
 def max(input: Any, axis: int | None = None, keepdims: bool = False) -> tuple[Any, Any]:
@@ -149,12 +156,12 @@ def max(input: Any, axis: int | None = None, keepdims: bool = False) -> tuple[An
 
 
 def min(input: Any, axis: int | None = None, keepdims: bool = False) -> tuple[Any, Any]:
-    negated, places = max(neg(input), axis, keepdims)
-    return neg(negated), places
+    turned, places = max(_in_reverse_order(input), axis, keepdims)
+    return _in_reverse_order(turned), places
 
 
 def argsort(input: Any, axis: int = -1, descending: bool = False) -> Any:
-    return apply(RULES["argsort"], neg(input) if descending else input, axis=axis)
+    return apply(RULES["argsort"], _in_reverse_order(input) if descending else input, axis=axis)
 
 
 def sort(input_x: Any, axis: int = -1, descending: bool = False) -> tuple[Any, Any]:
