@@ -4,21 +4,32 @@ from __future__ import annotations
 
 import math
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipesim.balance.search import Limit
 from pipesim.cost.state import least_bytes
-from pipesim.search.habits import Outlines, habits_of, idle_microbatches, outlines_of
+from pipesim.search.habits import Habits, Outlines, habits_of, idle_microbatches, outlines_of
 from pipesim.search.options import Option
-from pipesim.search.probes import KEEP, REDO, Part, Probes, State
+from pipesim.search.probes import KEEP, REDO, Probes
 from pipesim.search.space import Layout, Space
 from pipesim.sim.durations import Floats
 from pipesim.spec.job import Job, Workload
 from pipesim.units import GIB
 
 MEMORY_DOUBT = 1.02  # an estimate this far over the limit is still worth a simulation
+
+
+class _Loads(NamedTuple):
+    """Of a rank without layers, of each layer, and of recomputing one. Arrays have a row a rank."""
+
+    fixed_bytes: Floats
+    layer_bytes: Floats
+    saved_bytes: Floats
+    fixed_s: Floats
+    layer_s: float
+    redoing_s: float
 
 
 class Estimator:
@@ -33,7 +44,11 @@ class Estimator:
         self._routed = space.model.spec.routed_parameters
         self._dense = space.model.parameters - self._routed
         self._least_bytes = least_bytes(space.document.training)
-        self._habits = cache(lambda option: habits_of(option.job))
+        self._counts = np.arange(self.layers + 1.0)
+        # Each search under another memory limit asks for these again.
+        self._kept, self._redone = cache(self._with_all_kept), cache(self._with_all_redone)
+        self._loads, self._habits = cache(self._loads_of), cache(_habits_and_ends)
+        self.least_fullness = cache(self._least_fullness)
         self._outlines: dict[int, Outlines] = {}
 
     @property
@@ -41,7 +56,7 @@ class Estimator:
         """With fewer, the model's state cannot fit however it is sharded."""
         return int((self._dense + self._routed) * sum(self._least_bytes) / self._capacity_bytes)
 
-    def least_fullness(self, layout: Layout) -> float:
+    def _least_fullness(self, layout: Layout) -> float:
         """Certain, and from the parameter count alone."""
         own = (self._dense / layout.tp + self._routed / layout.ep / layout.etp) / layout.pp
         shard = (self._dense + self._routed) / self.space.cluster.devices
@@ -74,22 +89,33 @@ class Estimator:
         return fullness, estimates_s + state.closing_s(self.layers / layout.pp, each.chunks)
 
     def _spread_evenly(self, layout: Layout, room_bytes: Floats | float) -> tuple[Floats, Floats]:
+        held_bytes, work_s, rounds = self._kept(layout)
+        excess = held_bytes - room_bytes
+        if excess.max() <= 0:  # the other modes need not be priced
+            return np.ones(len(excess)), rounds * work_s
+        saved, least_share, redoing_s = self._redone(layout)
+        share = np.maximum(np.minimum(excess / saved, 1), least_share)
+        fullness = 1 + np.maximum(excess - saved, 0) / self._capacity_bytes
+        return fullness, np.where(fullness > 1, math.inf, rounds * (work_s + share * redoing_s))
+
+    def _with_all_kept(self, layout: Layout) -> tuple[Floats, Floats, Floats]:
+        """By option: a rank's bytes, its seconds for a micro-batch, and how many of those pass."""
         each, parts = self.outlines(layout), self.probes.parts(layout)
         layer, count = parts.layer, self.layers / layout.pp
-        excess = each.in_flight * (count * layer.held_bytes) - room_bytes
-        excess += (layer.scratch_bytes + each.splits / each.chunks * layer.kept_bytes * count) / (
-            each.pieces
+        in_pass = layer.scratch_bytes + each.splits / each.chunks * layer.kept_bytes * count
+        return (
+            each.in_flight * (count * layer.held_bytes) + in_pass / each.pieces,
+            parts.whole.seconds(each.splits, each.pairs) / layout.pp,
+            self.space.microbatches(layout) + each.idle,
         )
-        work_s = parts.whole.seconds(each.splits, each.pairs)
-        if excess.max() > 0:  # else the other modes need not be priced
-            held_bytes, backward_s = self.probes.leaner(layout, each.modes).take(each.mode, axis=1)
-            saved = each.in_flight * (count * (layer.held_bytes - held_bytes))
-            share = np.maximum(np.minimum(excess / np.maximum(saved, 1), 1), 1 - each.counted)
-            work_s += self.layers * share * (backward_s - layer.backward_s)
-            excess -= saved
-        seconds = (self.space.microbatches(layout) + each.idle) * work_s / layout.pp
-        fullness = 1 + np.maximum(excess, 0) / self._capacity_bytes
-        return fullness, np.where(fullness > 1, math.inf, seconds)
+
+    def _with_all_redone(self, layout: Layout) -> tuple[Floats, Floats, Floats]:
+        """By option: the bytes saved, the share of layers that has to, and the seconds added."""
+        each, layer = self.outlines(layout), self.probes.parts(layout).layer
+        held_bytes, backward_s = self.probes.leaner(layout, each.modes).take(each.mode, axis=1)
+        count = self.layers / layout.pp
+        saved = np.maximum(each.in_flight * (count * (layer.held_bytes - held_bytes)), 1)
+        return saved, 1 - each.counted, count * (backward_s - layer.backward_s)
 
     def _buffers(self, layout: Layout, chunks: Any) -> Any:
         """The bytes in receive buffers, where the framework keeps one for every micro-batch."""
@@ -100,7 +126,8 @@ class Estimator:
     def of_option(self, layout: Layout, option: Option, limit: Limit) -> tuple[float, float]:
         """The fullness and the step time, with layers dealt to the ranks by time and memory."""
         job, state = option.job, self.probes.state(layout)
-        seconds, fullness = self._by_rank_and_layers(layout, option, state, limit)
+        loads = self._loads(layout, option)
+        seconds, fullness = self._by_rank_and_layers(option, loads, state.limit_bytes(limit))
         load_s = self._least_peak(np.where(fullness <= MEMORY_DOUBT, seconds, math.inf), job)
         if math.isinf(load_s):
             return max(self._least_peak(fullness, job), MEMORY_DOUBT), math.inf
@@ -121,47 +148,58 @@ class Estimator:
         return float(np.maximum(last_dealt, table[..., 0].max(axis=1)).min())
 
     def _by_rank_and_layers(
-        self, layout: Layout, option: Option, state: State, limit: Limit
+        self, option: Option, loads: _Loads, most_bytes: float
     ) -> tuple[Floats, Floats]:
         """Seconds per micro-batch and fullness, by recomputation policy, rank and layer count."""
-        job, habits, mode = option.job, self._habits(option), option.mode
-        parts = self.probes.parts(layout, KEEP if mode.is_counted else mode)
-        embedding, layer, head, stage = parts[:4]
-        redone = self.probes.parts(layout, REDO).layer if mode.is_counted else layer
-        ranks, chunks, copies = job.shape.ranks, job.shape.chunks, len(job.routes)
-        first, last = np.zeros((2, ranks, 1))
-        for route in job.routes:
-            first[route[0]] += 1 / copies
-            last[route[-1]] += 1 / copies
-        if job.shape.vocab_parallel:
-            first[:] = last[:] = 1 / ranks
-        count = np.arange(self.layers + 1)
-
-        def held(part: Part) -> Floats:
-            sizes = habits.peaks @ (part.held_bytes, part.kept_bytes)
-            return np.asarray(sizes.max(axis=1, keepdims=True))
-
-        rank_bytes, end_bytes, layer_bytes = state.static_bytes
-        rank_bytes += self._buffers(layout, chunks) + layer.scratch_bytes / job.shape.splits
-        logits = habits.last_stage_in_flight * head.held_bytes
-        size = rank_bytes + copies * ((first + last) * end_bytes + last * logits)
-        layer_held = held(layer)
-        size = size + count * (copies * layer_bytes + layer_held)
-        saved = np.maximum(layer_held - held(redone), 1.0)
-        most_bytes = state.limit_bytes(limit)
+        job, mode, count = option.job, option.mode, self._counts
+        size = loads.fixed_bytes + count * loads.layer_bytes
+        seconds = loads.fixed_s + count * loads.layer_s
+        if not mode.is_counted:
+            return seconds[None], size[None] / most_bytes
         if isinstance(mode.recompute, tuple):
             wanted = np.bincount(job.placement, mode.recompute)[None, :, None]
-        elif option.uniform and mode.is_counted:
-            wanted = chunks * np.arange(self.layers // job.shape.stages + 3)[:, None, None]
+        elif option.uniform:
+            wanted = job.shape.chunks * np.arange(self.layers // job.shape.stages + 3)
+            wanted = wanted[:, None, None]
         else:
-            wanted = np.ceil(np.maximum(size / MEMORY_DOUBT - most_bytes, 0) / saved)[None]
-        recomputed = np.minimum(wanted * mode.is_counted, count)
-        gathering_s = state.gathering_s / layout.micro_batch * job.shape.splits
-        seconds = (
-            chunks * job.shape.splits * stage.seconds(*habits[:2])
-            + first * embedding.seconds(*habits[:2])
-            + last * head.seconds(*habits[:2])
-            + count * (layer.seconds(*habits[:2]) + gathering_s)
-            + recomputed * (redone.seconds(*habits[:2]) - layer.seconds(*habits[:2]))
+            excess = np.maximum(size / MEMORY_DOUBT - most_bytes, 0)
+            wanted = np.ceil(excess / loads.saved_bytes)[None]
+        redone = np.minimum(wanted, count)
+        return seconds + redone * loads.redoing_s, (size - redone * loads.saved_bytes) / most_bytes
+
+    def _loads_of(self, layout: Layout, option: Option) -> _Loads:
+        job, mode, state = option.job, option.mode, self.probes.state(layout)
+        habits, first, last = self._habits(option)
+        embedding, layer, head, stage = self.probes.parts(
+            layout, KEEP if mode.is_counted else mode
+        )[:4]
+        redone = self.probes.parts(layout, REDO).layer if mode.is_counted else layer
+        chunks, pieces, copies = job.shape.chunks, job.shape.splits, len(job.routes)
+        sizes = [[part.held_bytes, part.kept_bytes] for part in (layer, redone)]
+        held, held_redone = (habits.peaks @ np.array(sizes).T).max(axis=1).T[..., None]
+        rank_bytes, end_bytes, layer_bytes = state.static_bytes
+        rank_bytes += self._buffers(layout, chunks) + layer.scratch_bytes / pieces
+        last_bytes = end_bytes + habits.last_stage_in_flight * head.held_bytes
+        stage_s, first_s, last_s, layer_s, redone_s = (
+            part.seconds(habits.splits, habits.pairs)
+            for part in (stage, embedding, head, layer, redone)
         )
-        return seconds, (size - recomputed * saved) / most_bytes
+        return _Loads(
+            fixed_bytes=rank_bytes + first * (copies * end_bytes) + last * (copies * last_bytes),
+            layer_bytes=copies * layer_bytes + held,
+            saved_bytes=np.maximum(held - held_redone, 1.0),
+            fixed_s=chunks * pieces * stage_s + first * first_s + last * last_s,
+            layer_s=layer_s + state.gathering_s / layout.micro_batch * pieces,
+            redoing_s=redone_s - layer_s,
+        )
+
+
+def _habits_and_ends(option: Option) -> tuple[Habits, Floats, Floats]:
+    """With each rank's share of the embedding and of the head, as columns."""
+    job = option.job
+    ends = np.zeros((2, job.shape.ranks, 1))
+    for route in job.routes:
+        ends[[0, 1], [route[0], route[-1]]] += 1 / len(job.routes)
+    if job.shape.vocab_parallel:
+        ends[:] = 1 / job.shape.ranks
+    return habits_of(job), ends[0], ends[1]

@@ -10,7 +10,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import NamedTuple
@@ -61,13 +61,12 @@ class Contender:
         return self.search.best.time_s
 
 
-@dataclass(order=True)
-class _Entry:
+class _Entry(NamedTuple):
     opinion: Opinion
-    number: int
-    step: Callable[[], None] = field(compare=False)
-    effort: float = field(compare=False)  # of simulating all that it stands for
-    substance: object = field(compare=False)  # None if it stands for several
+    number: int  # unique, so that what follows is never compared
+    step: Callable[[], None]
+    effort: float  # of simulating all that it stands for
+    substance: object  # None if it stands for several
 
 
 def leaders_of(contenders: Iterable[Contender]) -> list[Contender]:
@@ -107,12 +106,6 @@ class Ranking:
     @property
     def effort(self) -> float:
         return sum(contender.search.effort for contender in self.contenders)
-
-    @property
-    def hope_s(self) -> float:
-        """The least time that was found, or that is expected of what is left."""
-        left = [entry.opinion for entry in self._queue[:1] if entry.opinion.fullness <= 1]
-        return min([*self._fastest_s.values(), *(each.estimate_s for each in left), math.inf])
 
     def leaders(self) -> list[Contender]:
         return leaders_of(self.contenders)
