@@ -55,9 +55,6 @@ class Framework:
         family = FAMILIES.get(name or "")
         return name in self.built_in or (self.loads_schedules and (not family or family.fits_csv))
 
-    def can_set(self, key: str) -> bool:
-        return key not in self.lacks
-
     def environment(self, job: Job, work: Workload) -> dict[str, str]:
         """The variables without which the job would not launch, or not run as simulated."""
         return {}
@@ -81,6 +78,9 @@ class Framework:
             if not self.empty_stages and not work.balance and 0 in work.layers_per_stage[1:-1]:
                 problem = f"{self.title} lets only the first and the last stage be empty"
                 found.append(Obstacle(SPLIT, f"{problem}; fill the others"))
+            if work.dtype == "bf16" and not work.accelerator.has_bf16:
+                problem = f"{work.accelerator.name} has no bf16; use fp16"
+                found.append(Obstacle("training.dtype", problem))
             found += self._unset(work)
             found += self._obstacles(job, work)
         if name and (refusal := self.refusal(name, self.shape_of(job))):

@@ -42,6 +42,17 @@ user_values = st.lists(
 ).map(dict)
 
 
+def test_a_chip_without_bf16_is_an_obstacle():
+    def problems(dtype):
+        changes = {"cluster.accelerator": "v100", "parallel.pp": 2, "training.dtype": dtype}
+        return [
+            each.key
+            for each in obstacles(pipesim.load(SMALL, changes | {"schedules": "1f1b"}).jobs[0])
+        ]
+
+    assert (problems("bf16"), problems("fp16")) == (["training.dtype"], [])
+
+
 @pytest.mark.parametrize("name", FRAMEWORKS)
 @settings(max_examples=2)
 @given(given=user_values.filter(len))
