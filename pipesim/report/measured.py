@@ -12,6 +12,7 @@ from pipesim.spec.measured import Measured
 from pipesim.units import GIB, format_bytes, format_seconds
 
 USUAL_SPREAD = (0.9, 1.1)  # for costs that were given, and so have no error bars
+SAME_DEVICE_SHARE = 0.03  # drivers reserve different amounts
 
 
 def beside_prediction(findings: Findings) -> Iterator[str]:
@@ -24,6 +25,7 @@ def beside_prediction(findings: Findings) -> Iterator[str]:
     result, asked = findings.results[0], findings.scenario.jobs[0].work
     if measured.out_of_memory and result.workload:
         yield _crash(measured, result)
+        yield from _other_device(measured, result.workload)
     if result.workload and isinstance(asked, Workload):
         yield from _disagreement(
             result.workload.accelerator.context_gib - asked.accelerator.context_gib
@@ -51,6 +53,15 @@ def _crash(measured: Measured, result: Result) -> str:
     rest = " and ".join(f"{size} of {name}" for name, size in others)
     largest = f"The largest part there is {name}, at {size}, beside {rest}"
     return f"The run ran out of memory {where}. {largest}."
+
+
+def _other_device(measured: Measured, work: Workload) -> Iterator[str]:
+    logged_gib, device = measured.crash and measured.crash.capacity_gib, work.accelerator
+    if logged_gib and abs(logged_gib / device.memory_gib - 1) > SAME_DEVICE_SHARE:
+        yield (
+            f"The log's device has {logged_gib:g} GiB, and {device.name} has {device.memory_gib:g}:"
+            " correct cluster.accelerator, or its memory_gib."
+        )
 
 
 def _disagreement(gib: float) -> Iterator[str]:

@@ -2,11 +2,14 @@
 
 import shlex
 from pathlib import Path
+from statistics import median
 
 import pytest
 
 import pipesim
+from pipesim.accuracy.published import published_runs
 from pipesim.spec.settings import value_at
+from pipesim.spec.what_if import Documents
 from pipesim.units import GIB
 
 CASES = Path(__file__).parents[1] / "data" / "cases"
@@ -172,7 +175,7 @@ def test_common_accelerators_are_known(imported, name):
         ("recompute_mlp.log", "memory_gib", 30, 56),
         ("mtp_last_rank.log", "memory_gib", 34, 49),
         # Measured: 41.25 s without the overlap, and 31.31 s with it. Most of the gain must show.
-        ("expert_overlap.log", "step_time_s", 26.6, (41.25 + 31.31) / 2),
+        ("expert_overlap.log", "step_time_s", 26.6, 36.0),
     ],
 )
 def test_a_log_is_predicted(cli, log, key, low, high):
@@ -189,6 +192,9 @@ def test_from_a_crash_to_settings_that_fit_in_three_commands(cli):
     )
     run = cli("run", "job.yaml", "--no-verify", "--no-report")
     assert "ran out of memory" in run.out
+    assert "The log's device" not in run.out
+    cli("import", "train.log", "--set", "cluster.accelerator=h200", "-o", "other.yaml")
+    assert "device has 79.1 GiB" in cli("run", "other.yaml", "--no-verify", "--no-report").out
     options = next(line for line in run.out.splitlines() if line.strip().startswith("--set"))
     options = shlex.split(options)
     assert all(
@@ -201,6 +207,46 @@ def test_from_a_crash_to_settings_that_fit_in_three_commands(cli):
         "--pipeline-model-parallel-size"
         in cli("export", "job.yaml", *options, "--to", "megatron").out
     )
+
+
+@pytest.mark.parametrize(
+    ("share", "said"),
+    [(1, "as fast as it should be"), (2, "100% slower"), (0.5, "believe the log")],
+)
+def test_a_measured_step_is_set_beside_the_prediction(cli, share, said):
+    measured_s = (
+        share * pipesim.simulate(pipesim.load("llama8", {"schedules": "1f1b"}))[0].step_time_s
+    )
+    changes = ("--set=schedules=1f1b", f"--set=measured.step_time_s={measured_s}")
+    assert said in cli("run", "llama8", *changes, "--no-verify", "--no-report").out
+
+
+def test_nanotron_splits_and_costs_as_in_its_published_run(imported):
+    (run,) = (run for run in published_runs() if run.id == "ultrascale-0034")
+    changes = "model=llama3-8b cluster.devices=8 parallel.pp=4 parallel.tp=1 training.seq_len=4096"
+    found = imported("nanotron.yaml", f"{changes} training.micro_batch=1 training.global_batch=256")
+    result, _ = simulated(found)
+    assert result.workload.layers_per_stage == run.work.layers_per_stage
+    assert result.step_time_s == pytest.approx(run.measured.step_time_s, rel=0.1)
+
+
+def test_megatron_bridge_settings_with_links_and_a_named_model(imported, tmp_path):
+    (tmp_path / "bridge.yaml").write_text(
+        "model:\n  hf_model_id: meta-llama/Meta-Llama-3.1-8B-Instruct\n  seq_length: 4096\n"
+        "  pipeline_model_parallel_size: 2\n"
+        "  tensor_model_parallel_size: ${train.micro_batch_size}\n"
+        "train:\n  micro_batch_size: 2\n  global_batch_size: 64\n"
+        "mixed_precision: bf16_with_fp8_current_scaling_mixed\npeft:\n  dim: 16\n"
+    )
+    work = simulated(imported(tmp_path / "bridge.yaml", "cluster.devices=16"))[0].workload
+    assert (work.model.layers, work.tp, work.dp, work.zero, work.lora.rank) == (32, 2, 4, 1, 16)
+    assert (work.dtype, work.fp8_recipe, work.seq_len) == ("fp8", "tensorwise", 4096)
+
+
+def test_drawn_documents_fill_each_sequence_and_have_their_median():
+    packs = Documents(median=200, spread=0.5).packs(8192, 40)
+    assert {sum(pack) for pack in packs} == {8192}
+    assert median(length for pack in packs for length in pack[:-1]) == pytest.approx(200, rel=0.05)
 
 
 def test_real_batches():

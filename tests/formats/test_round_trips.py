@@ -134,6 +134,33 @@ def test_a_job_comes_back_the_same(tmp_path_factory, to, data):
     assert after | {"step_time_s": after["step_time_s"].expected} == before
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"schedules": "zb-h1", "training.recompute": "full", "training.fused_loss": True},
+        {"parallel.cp": 2, "parallel.cp_kind": "all_to_all", "training.recompute": "selective"},
+        {"schedules": "interleaved", "parallel.tp_overlap": True, "training.micro_batch": 2},
+        {"model": "deepseek-v2-lite", "parallel.ep": 4, "parallel.etp": 1, "parallel.cp": 2},
+        {"parallel.pp": 1, "training.dtype": "fp8", "training.fp8_recipe": "mxfp8"},
+    ],
+)
+def test_a_torchtitan_recipe_comes_back_the_same(tmp_path, changes):
+    job = {
+        "model": "llama3-8b",
+        "cluster": {"accelerator": "b200", "devices": 32},
+        "parallel": {"pp": 4, "tp": 2, "zero": 3},
+        "training": {"framework": "torch", "seq_len": 1024, "global_batch": 64},
+        "schedules": "1f1b",
+    }
+    written = export(scenario := pipesim.load(job, changes), "torchtitan-config", None, "order.csv")
+    (tmp_path / "my_job.py").write_text(written.text)
+    (tmp_path / "order.csv").write_text(written.schedule_csv or "")
+    cluster = {f"cluster.{key}": value for key, value in job["cluster"].items()}
+    after = facts(import_files([tmp_path / "my_job.py"], cluster).scenario())
+    assert after | {"step_time_s": after["step_time_s"].expected} == facts(scenario)
+
+
 def values_of(schema):
     for choice in schema.get("anyOf", [schema]):
         yield from choice.get("enum", ())

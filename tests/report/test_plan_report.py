@@ -9,6 +9,7 @@ import pytest
 import pipesim
 from pipesim.formats.yaml_text import parse_yaml
 from pipesim.report.pictures import style
+from pipesim.report.plan.plots import cost_plot
 from pipesim.report.plan.table import plan_table
 
 
@@ -41,6 +42,16 @@ def test_a_plan_on_the_frontier_keeps_its_number():
     numbers = {plan.result.step_time_s: str(place) for place, plan in enumerate(plans.plans, 1)}
     expected = [numbers.get(plan.result.step_time_s, "") for plan in plans.frontier]
     assert [cell.text for cell in places.cells] == expected and "2" in expected
+
+
+def test_each_cluster_is_drawn_at_its_days_and_its_cost(monkeypatch):
+    monkeypatch.setattr(style, "png", lambda figure: figure.axes[0].lines)
+    fixed = {"schedules": "1f1b", "parallel.tp": 1, "parallel.cp": 1, "cluster.price_per_hour": 2}
+    plans = pipesim.plan("llama8", fixed | {"cluster.devices": [32, 64]}, deadline_days=900)
+    clusters, _, deadline = cost_plot(plans)
+    for (days, cost), devices in zip(clusters.get_xydata(), (32, 64), strict=True):
+        assert cost == pytest.approx(days * 24 * devices * 2)
+    assert deadline.get_xdata()[0] == 900
 
 
 def test_a_plan_that_does_not_fit_shows_its_closest_miss(cli):

@@ -6,7 +6,7 @@ import math
 import re
 
 from pipesim.errors import InputError
-from pipesim.formats.imported import Undecided
+from pipesim.formats.imported import Imported, Undecided
 from pipesim.formats.launchers.launch import Launch, Launcher, Settings
 from pipesim.formats.launchers.tuning import set_dtype
 from pipesim.spec import values
@@ -125,10 +125,23 @@ def _nanotron(launch: Launch) -> None:
         launch.derive(name, read)
     is_gpipe = size("pp") > 1 and own.word("parallelism.pp_engine", "afab") == "afab"
     launch.imported.settle("schedules", lambda: ["gpipe" if is_gpipe else "1f1b"])
-    launch.imported.settle("training.framework", lambda: "megatron-2024")
-    launch.imported.assumed.append("Megatron's kernels and an even split; nanotron splits by FLOPs")
+    profile = {"preset": "torch", "keeps_receive_buffers": False}
+    launch.imported.settle("training.framework", lambda: profile)
+    launch.late["parallel.layers_per_stage"] = lambda: _nanotron_split(launch.imported)
     if own.switch(f"{shape}moe_config.enable_shared_expert"):
         launch.default("n_shared_experts", 1)
+
+
+def _nanotron_split(imported: Imported) -> list[int] | None:
+    """A rank takes layers until it is past its share of the weights, the head's among them."""
+    ranks, hidden = imported.count("parallel.pp"), imported.count("model.hidden")
+    each = 4 * hidden + 3 * imported.count("model.ffn_hidden", 4 * hidden)
+    total = (layers := imported.count("model.layers")) * each + imported.count("model.vocab")
+    counts, rank = [0] * ranks, 0
+    for layer in range(1, layers + 1):
+        counts[rank] += 1
+        rank += layer * each * ranks > total * (rank + 1)
+    return counts if len(set(counts)) > 1 else None
 
 
 def _neox(launch: Launch) -> None:
