@@ -21,7 +21,8 @@ MAX_RUNS = 200
 SPEED_SPREAD = 0.1  # between clusters of one device; about that between the published sources
 SPEED_RANGE = (0.1, 1.5)
 RANGE_WIDENING = 2  # a real cluster may be further from the usual than a shipped profile may
-NOISE = 0.015
+NOISE = 0.015  # of runs that are all off by one factor
+SCATTER_SHARE = 0.85  # of the standard error of their factors, which adds to the noise
 RUNS_PER_SOURCE = 10
 SMALLEST_CHANGE = 0.002
 ROUNDS = 3
@@ -45,12 +46,12 @@ class Calibrated:
 
 def calibrate(runs: Sequence[Run]) -> Calibrated:
     runs = _usable(runs)
-    belief = belief_about(runs)
     stand_ins, before = [], []
     for run in runs:
         result = simulate_run(run)
         stand_ins.append(StandIn(run, result))
         before.append(Prediction.of(run, result))
+    belief = belief_about(stand_ins)
     point = settle(
         belief, measurements_of(belief, stand_ins), np.zeros(len(belief.constants)), ROUNDS
     )
@@ -63,10 +64,18 @@ def calibrate(runs: Sequence[Run]) -> Calibrated:
     return Calibrated(changes, before, [predict(run, belief.job_at(run, point)) for run in runs])
 
 
-def belief_about(runs: Sequence[Run]) -> Belief:
-    constants = tuple(c for profile in _profiles(runs) for c in _constants(profile))
+def belief_about(stand_ins: Sequence[StandIn]) -> Belief:
+    """A few runs that disagree mostly differ in what no key says, so they are trusted less."""
+    profiles = _profiles([stand_in.run for stand_in in stand_ins])
+    constants = tuple(c for profile in profiles for c in _constants(profile))
+    errors = [
+        math.log(stand_in.step_time_s({}) / measured_s)
+        for stand_in in stand_ins
+        if (measured_s := stand_in.run.measured.step_time_s)
+    ] or [0.0]
+    noise = math.hypot(NOISE, SCATTER_SHARE * float(np.std(errors)) / math.sqrt(len(errors)))
     return Belief(
-        constants, kinship=0.5, inherited=False, noise=NOISE, runs_per_source=RUNS_PER_SOURCE
+        constants, kinship=0.5, inherited=False, noise=noise, runs_per_source=RUNS_PER_SOURCE
     )
 
 

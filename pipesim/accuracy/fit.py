@@ -22,8 +22,10 @@ from pipesim.spec.job import Job
 
 _NUDGE = 0.03  # of a logarithm, for slopes
 _REWEIGHTINGS = 8
-# A run that ran bounds the memory from above. Far past the bound, the table lacks a setting.
-_TELLING_FULLNESS = (0.96, 1.06)
+# A run that ran bounds the memory from above, and one that crashed from below. Further from the
+# limit a bound either holds anyway, or the table lacks a setting.
+_TELLING_FULLNESS = (0.96, 1.03)
+_BOUND_MARGIN = 0.01
 _BOUND_WEIGHT = 5
 
 
@@ -31,7 +33,7 @@ class Belief(NamedTuple):
     """What a fit assumes before it sees the runs."""
 
     constants: tuple[Constant, ...]
-    kinship: float  # correlation of one constant between profiles
+    kinship: float  # correlation of one constant of time between profiles
     inherited: bool  # a constant also reaches the profiles that are based on its own
     noise: float  # of the logarithm of one measurement
     runs_per_source: float  # as how many independent runs a source counts, at most
@@ -59,7 +61,7 @@ class Belief(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Measurement:
-    """A run's step time, its memory, or without a figure that it had room."""
+    """A run's step time, its memory, or without a figure whether it had room."""
 
     stand_in: StandIn
     is_memory: bool
@@ -71,8 +73,10 @@ class Measurement:
 
     def error(self, belief: Belief, values: Values) -> float:
         if self.measured is None:
-            fullness = self.stand_in.fullness(self.own(belief, values))
-            return _BOUND_WEIGHT * max(0.0, math.log(fullness / 0.99))
+            excess = math.log(self.stand_in.fullness(self.own(belief, values)))
+            if self.stand_in.run.measured.out_of_memory:
+                return _BOUND_WEIGHT * min(0.0, excess - _BOUND_MARGIN)
+            return _BOUND_WEIGHT * max(0.0, excess + _BOUND_MARGIN)
         predict = self.stand_in.memory_gib if self.is_memory else self.stand_in.step_time_s
         return math.log(predict(self.own(belief, values)) / self.measured)
 
@@ -88,8 +92,7 @@ def measurements_of(
                 n for n in columns if (belief.constants[n].name in MEMORY_CONSTANTS) == is_memory
             ]
             low, high = _TELLING_FULLNESS
-            is_bound = bounds and is_memory and not (value or measured.out_of_memory)
-            if value or (is_bound and low < stand_in.fullness({}) < high):
+            if value or (bounds and is_memory and low < stand_in.fullness({}) < high):
                 found.append(Measurement(stand_in, is_memory, value, own))
     return found
 
@@ -150,7 +153,9 @@ def improve(
 def _prior_precision(belief: Belief) -> Floats:
     names = np.array([constant.name for constant in belief.constants])
     spreads = np.array([constant.spread for constant in belief.constants])
-    correlation = belief.kinship * (names[:, None] == names)
+    # Memory is mostly known from bounds, which say little about another profile.
+    is_kin = (names[:, None] == names) & ~np.isin(names, list(MEMORY_CONSTANTS))
+    correlation = belief.kinship * is_kin
     np.fill_diagonal(correlation, 1)
     precision: Floats = np.linalg.inv(correlation) / np.outer(spreads, spreads)
     return precision

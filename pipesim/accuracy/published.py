@@ -10,7 +10,13 @@ from pipesim.formats.scenario_yaml import Changes
 _DATA = Path(__file__).parent.parent / "data"
 TABLES = tuple(_DATA / name for name in ("runs.csv", "runs-modern.csv", "runs-lora.csv"))
 ONLY_CHECKED = frozenset(  # scored but never fitted; runs-sources.md says why
-    ("deepseek-v3-0001", "deepseek-v3-0002", *(f"mindformers-{n:04}" for n in (3, 4, 9, 28)))
+    f"{source}-{number:04}"
+    for source, numbers in (
+        ("deepseek-v3", (1, 2)),
+        ("mindformers", (3, 4, 9, 28)),
+        ("automodel", (2, 4)),
+    )
+    for number in numbers
 )
 
 

@@ -23,14 +23,19 @@ def errors_by_source(
     return {source: [error for _, error in pairs] for source, pairs in sources.items()}
 
 
-def factor_range(errors: Errors) -> tuple[float, float]:
-    """The factors on a prediction that enclose COVERAGE of measurements, sources weighing alike.
+def time_range(errors: Errors) -> tuple[float, float]:
+    """A new source is one more, and may be the furthest out, so few sources need a wider range."""
+    return factor_range(errors, min(1.0, COVERAGE * (len(errors) + 1) / len(errors)))
+
+
+def factor_range(errors: Errors, share: float = COVERAGE) -> tuple[float, float]:
+    """The factors on a prediction that enclose `share` of measurements, sources weighing alike.
 
     It always holds the prediction itself.
     """
     factors = np.concatenate([1 / (1 + np.array(own)) for own in errors.values()])
     weights = np.concatenate([np.full(len(own), 1 / len(own)) for own in errors.values()])
-    tails = [(1 - COVERAGE) / 2, (1 + COVERAGE) / 2]
+    tails = [(1 - share) / 2, (1 + share) / 2]
     low, high = np.quantile(factors, tails, weights=weights, method="inverted_cdf").tolist()
     return min(low, 1.0), max(high, 1.0)
 
@@ -45,7 +50,7 @@ def coverage(predictions: Sequence[Prediction]) -> dict[Run, bool]:
     inside, errors = dict[Run, bool](), time_errors_by_kind(predictions)
     for (kind, source), own in grouped(predictions, _kind_and_source).items():
         others = {other: e for other, e in errors[kind].items() if other != source}
-        low, high = factor_range(others or errors[kind])
+        low, high = time_range(others or errors[kind])
         timed = [(p.run, p.time_error) for p in own if p.time_error is not None]
         inside |= {run: low <= 1 / (1 + error) <= high for run, error in timed}
     return inside

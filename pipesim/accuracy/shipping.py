@@ -9,7 +9,7 @@ from typing import Any
 
 from pipesim.accuracy.constants import rounded
 from pipesim.accuracy.prediction import Prediction
-from pipesim.accuracy.ranges import errors_by_source, factor_range, time_errors_by_kind
+from pipesim.accuracy.ranges import errors_by_source, factor_range, time_errors_by_kind, time_range
 from pipesim.accuracy.runs import Run
 from pipesim.accuracy.scores import grouped, overall, scores_by_source
 from pipesim.accuracy.study import Study
@@ -48,8 +48,11 @@ def _memory_error(prediction: Prediction) -> float | None:
 def _evidence(study: Study) -> dict[str, Any]:
     runs = [prediction.run for prediction in study.left_out]
     times = time_errors_by_kind(study.left_out) | {"calibrated": study.calibrated}
-    ranges = {f"time_range.{kind}": errors for kind, errors in times.items()}
-    ranges["memory_range"] = errors_by_source(study.left_out, _memory_error)
+    ranges = {
+        f"time_range.{kind}": time_range({source: own for source, own in errors.items() if own})
+        for kind, errors in times.items()
+    }
+    ranges["memory_range"] = factor_range(errors_by_source(study.left_out, _memory_error))
     pairs = grouped(runs, lambda run: (job_kind(run.work), run.work.accelerator.name))
     known = sorted(pair for pair, own in pairs.items() if len({run.source for run in own}) > 1)
     left_out = overall(scores_by_source(study.left_out).values())
@@ -59,10 +62,5 @@ def _evidence(study: Study) -> dict[str, Any]:
         "features": sorted({name for run in runs for name in features(_setup(run))}),
         **{f"well_measured.{k}": [chip for kind, chip in known if kind == k] for k, _ in pairs},
         "left_out_time_error": round(left_out.time_error or 0, 4),
-        **{
-            name: [
-                round(factor, 3) for factor in factor_range({s: e for s, e in errors.items() if e})
-            ]
-            for name, errors in ranges.items()
-        },
+        **{name: [round(factor, 3) for factor in ends] for name, ends in ranges.items()},
     }

@@ -28,7 +28,7 @@ from pipesim.accuracy.stand_in import StandIn
 from pipesim.sim.durations import Floats
 
 KINSHIP = 0.25
-NOISE = 0.03
+NOISE = 0.02
 RUNS_PER_SOURCE = 2.5  # runs on one cluster and one software release share most of their error
 FOLD_ROUNDS = 3
 CALIBRATION_RUNS = 3
@@ -90,7 +90,7 @@ def _calibrated_errors(stand_ins: list[StandIn]) -> Iterator[float]:
     draws = random.Random(0)
     for _ in range(CALIBRATION_DRAWS if len(stand_ins) > CALIBRATION_RUNS else 0):
         chosen = draws.sample(stand_ins, CALIBRATION_RUNS)
-        belief = calibration.belief_about([stand_in.run for stand_in in chosen])
+        belief = calibration.belief_about(chosen)
         start = np.zeros(len(belief.constants))
         point = settle(belief, measurements_of(belief, chosen), start, calibration.ROUNDS)
         rest = measurements_of(belief, [other for other in stand_ins if other not in chosen])

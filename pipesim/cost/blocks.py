@@ -160,15 +160,15 @@ def _longer_s(device_s: float, host_s: float) -> float:
 def _hidden_in_pair_s(tally: Tally, forward: _Work, backward: _Work) -> tuple[float, float]:
     """A forward and a backward run layer against layer, in three windows.
 
-    Both dispatches lie beside the two passes' experts, and each combine beside the rest of the
-    other pass. No traffic hides in time that the host needs anyway.
+    Both dispatches lie beside the two passes' experts and the wait for their token counts, and
+    each combine beside the rest of the other pass. No traffic hides in time that launching needs.
     """
     one, other = forward.time, backward.time
     if not (traffic_s := one.expert_s + other.expert_s):
         return 0.0, 0.0
     slices = tally.setup.work.interleave_num
     routed_s = slices * tally.routed_s[FORWARD], slices * sum(tally.routed_s[INPUT:])
-    dispatch_share = min(1.0, 2 * sum(routed_s) / traffic_s)
+    dispatch_share = min(1.0, 2 * (sum(routed_s) + one.host_s + other.host_s) / traffic_s)
     hidden = [
         own.expert_s / 2 * dispatch_share
         + min(own.expert_s / 2, beside.compute_s + beside.recompute_s - beside_routed_s)

@@ -15,6 +15,7 @@ from pipesim.units import BYTES_PER_GBIT
 
 Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send"]
 SWITCH_REDUCES_FROM = 4  # devices; with fewer, a ring moves no more bytes than the switch
+MOST_DISPATCH_GAIN = 1.4  # over NCCL: a network that is unusually slow is so for DeepEP too
 
 
 class Group(NamedTuple):
@@ -42,7 +43,8 @@ class Network:
         self._switch_reduction = device.switch_reduction
         self._all_to_all_speed = framework.all_to_all_speed
         self._dispatch_speed = framework.dispatch_speed
-        dispatch_share = min(1, device.network_efficiency * framework.dispatch_network_speed)
+        most = MOST_DISPATCH_GAIN * device.network_efficiency
+        dispatch_share = min(framework.dispatch_network_efficiency, most)
         self._dispatch_network_rate = work.network_gbit * BYTES_PER_GBIT * dispatch_share
 
     def group(self, size: int, stride: int) -> Group:

@@ -27,14 +27,14 @@ def least_bytes(training: Training) -> tuple[float, float, float]:
 
 
 def rank_cost(
-    replicas: Replicas, runs: Runs, layers: Runs, receive_bytes: float, accumulates: bool
+    replicas: Replicas, runs: Runs, layers: Runs, carried_bytes: float, accumulates: bool
 ) -> RankCost:
     """`runs` are all the rank's blocks, and `layers` the transformer layers among them."""
     setup = replicas.setup
     work, framework, device = setup.work, setup.framework, setup.work.accelerator
     own = replicas.own_elements(shares(runs)[0])
     static = _model_state(replicas, runs, layers, accumulates)
-    static["buffers"] = receive_bytes + _buffer_bytes(replicas, runs, layers)
+    static["buffers"] = carried_bytes + _buffer_bytes(replicas, runs, layers)
     clearing_s = setup.kernels.stream_s(static["gradients"])
     partial_bytes = sum(count * block.partial_bytes for block, count in runs)
     summing_s = setup.network.seconds("all_reduce", partial_bytes, setup.tensor_group)
@@ -77,7 +77,7 @@ def _model_state(
     optimizer = master + moment_bytes(replicas, own, layers)
     return {
         "weights": weights,
-        "gradients": _gradient_bytes(setup) * held,
+        "gradients": _gradient_bytes(replicas) * held,
         "optimizer": 0.0 if setup.work.offload_optimizer else optimizer,
     }
 
@@ -89,9 +89,11 @@ def _keeps_fp8_copies(setup: Setup) -> bool:
     return setup.fp8 and caches and not setup.work.stores_fp8_weights(framework)
 
 
-def _gradient_bytes(setup: Setup) -> int:
-    both = setup.framework.separate_accumulator and setup.gradient_bytes > setup.value_bytes
-    return setup.gradient_bytes + both * setup.value_bytes
+def _gradient_bytes(replicas: Replicas) -> int:
+    setup, framework = replicas.setup, replicas.setup.framework
+    accumulated = framework.separate_accumulator and setup.gradient_bytes > setup.value_bytes
+    bucketed = framework.separate_buckets and setup.work.zero < 2 and replicas.count > 1
+    return setup.gradient_bytes + (accumulated or bucketed) * setup.value_bytes
 
 
 def _buffer_bytes(replicas: Replicas, runs: Runs, layers: Runs) -> float:

@@ -59,22 +59,23 @@ def price_workload(job: Job, work: Workload, layers: Sequence[LayerSpec] | None)
     syncs = list(map(prices.sync, contents))
     on_rank: list[list[Contents]] = [[] for _ in range(job.shape.ranks)]
     incoming = [0] * job.shape.ranks
-    for stage, holders in enumerate(zip(*job.routes, strict=True)):
-        if len(set(holders)) > 1:
-            copies = prices.sum_of_copies(contents[stage], tuple(sorted(set(holders))))
+    for stage, holders in enumerate(prices.holders(job.routes)):
+        if len(holders) > 1:
+            copies = prices.sum_of_copies(contents[stage], tuple(sorted(holders)))
             syncs[stage] = replace(syncs[stage], copies=copies)
-        for rank, route in dict(zip(holders, job.routes, strict=True)).items():
+        for rank, links in holders.items():
             on_rank[rank].append(contents[stage])
-            incoming[rank] += sum(send.port is not None for send in prices.sends(route)[stage])
+            incoming[rank] += links
     buffers = job.shape.microbatches if job.framework.keeps_receive_buffers else 1
     accumulates = job.shape.microbatches > 1 or job.framework.keeps_gradient_buffers
     ends = placement[-1 if contents[-1].shares_table else 0], placement[-1]
+    carried = (job.shape.splits > 1) * job.work.seq_len / work.seq_len  # type: ignore[union-attr]
     tied_s, tied_bytes = prices.tied_exchange(*ends)
     return Costs(
         variants=(tuple(map(prices.stage, contents, prices.sends(placement))),),
         syncs=tuple(syncs),
         ranks=tuple(
-            prices.rank(tuple(stages), links * buffers, accumulates)
+            prices.rank(tuple(stages), links * buffers, accumulates, carried)
             for stages, links in zip(on_rank, incoming, strict=True)
         ),
         overlap_reduce=prices.replicas.overlaps_reduction,
@@ -117,6 +118,7 @@ class LayoutPrices:
         self._block = cache(partial(own._layer_block, weak))
         self.stage, self.sync = cache(partial(own._stage, weak)), cache(partial(own._sync, weak))
         self.rank, self.sends = cache(partial(own._rank, weak)), cache(partial(own._sends, weak))
+        self.holders = cache(partial(own._holders, weak))
 
     def contents(
         self, work: Workload, placement: tuple[int, ...], layers: Sequence[LayerSpec] | None = None
@@ -159,11 +161,6 @@ class LayoutPrices:
             flops += 2 * tally.flops + (tally.flops if tally.trains else tally.core_flops)
         flops *= setup.work.interleave_num
         return flops / setup.ranks / peak_flops(setup.work.accelerator, setup.work.dtype)
-
-    def key_value_bytes(self, contents: Contents) -> float:
-        """Of one micro-batch in all of a stage's layers. Its `held` bytes include them."""
-        each = sum(self._tallies[kind].key_value_bytes for kind in contents.layers)
-        return self.setup.work.interleave_num * each
 
     def tied_exchange(self, first_rank: int, last_rank: int) -> tuple[float, float]:
         """Seconds and bytes."""
@@ -250,19 +247,31 @@ class LayoutPrices:
         return stage_sync(self.replicas, self.runs(contents), contents.has_embedding)
 
     def _rank(
-        self, stages: tuple[Contents, ...], receive_buffers: int, accumulates: bool
+        self, stages: tuple[Contents, ...], receive_buffers: int, accumulates: bool, pieces: float
     ) -> RankCost:
+        """Between the backwards of a cut sequence, one stage carries its keys' and values'
+        gradients. The sequence is as long as `pieces` of the piece that is priced."""
         runs = [run for contents in stages for run in self.runs(contents)]
         layers = [run for contents in stages for run in self._layer_runs(contents)]
         layers += [r for c in stages if c.has_head for r in self._ending(c.shares_table).layers]
-        return rank_cost(
-            self.replicas, runs, layers, receive_buffers * self.message_bytes, accumulates
-        )
+        buffer_bytes = receive_buffers * self.message_bytes
+        if pieces:
+            each = max(sum(self._tallies[k].key_value_bytes for k in c.layers) for c in stages)
+            buffer_bytes += pieces * self.setup.work.interleave_num * each
+        return rank_cost(self.replicas, runs, layers, buffer_bytes, accumulates)
 
     def _sends(self, placement: tuple[int, ...]) -> list[tuple[Send, Send]]:
         """For each stage, its message to the next stage and to the one before."""
-        links = [Send(), *map(self._send, placement, placement[1:]), Send()]
+        links = [Send(), *map(cache(self._send), placement, placement[1:]), Send()]
         return list(zip(links[1:], links, strict=False))
+
+    def _holders(self, routes: tuple[tuple[int, ...], ...]) -> list[dict[int, int]]:
+        """For each stage, the ranks that hold it, with the number of its links to other ranks."""
+        holders: list[dict[int, int]] = [{} for _ in routes[0]]
+        for route in routes:
+            for own, rank, sends in zip(holders, route, self.sends(route), strict=True):
+                own[rank] = sum(send.port is not None for send in sends)
+        return holders
 
     def _send(self, sender: int, receiver: int) -> Send:
         setup, size = self.setup, self.message_bytes

@@ -11,7 +11,7 @@ import pytest
 import pipesim
 from pipesim.accuracy.calibration import belief_about, calibrate
 from pipesim.accuracy.prediction import Prediction, predict, simulate_run
-from pipesim.accuracy.ranges import coverage, factor_range
+from pipesim.accuracy.ranges import coverage, factor_range, time_range
 from pipesim.accuracy.runs import Measured, Run
 from pipesim.accuracy.scores import overall, scores_by_source
 from pipesim.accuracy.shipping import write_study
@@ -38,7 +38,8 @@ def run_of(layout, truth=None, source="mine", **measured):
 @pytest.mark.parametrize("layout", [*LAYOUTS, {"training.sync_optimizer": False}])
 def test_a_stand_in_follows_the_simulator_to_other_constants(layout):
     run = run_of(layout, {})
-    stand_in, belief = StandIn(run, simulate_run(run)), belief_about([run])
+    stand_in = StandIn(run, simulate_run(run))
+    belief = belief_about([stand_in])
     point = np.full(len(belief.constants), -0.1)
     simulated_s = predict(run, belief.job_at(run, point)).step_time_s
     assert simulated_s > 1.1 * run.measured.step_time_s
@@ -55,6 +56,14 @@ def test_three_runs_on_a_slow_cluster_predict_a_fourth():
     assert max(abs(prediction.time_error) for prediction in calibrated.after) < 0.03
     untouched = {"fp8_efficiency", "fragmentation", "tensor_overlap", "score_traffic"}
     assert not untouched & {constant.name for constant in calibrated.changes}
+
+
+def test_one_odd_run_among_three_hardly_moves_a_fourth():
+    usual, other, odd, unseen = (run_of(layout, {}) for layout in LAYOUTS)
+    odd = run_of(LAYOUTS[2], step_time_s=1.6 * odd.measured.step_time_s)
+    settings = calibrate([usual, other, odd]).settings()
+    step_s = only_result(small_model(LARGE | LAYOUTS[-1] | {"calibration": settings})).step_time_s
+    assert step_s == pytest.approx(unseen.measured.step_time_s, rel=0.15)
 
 
 def test_runs_that_agree_with_the_profile_change_nothing():
@@ -107,6 +116,12 @@ def test_scores_weigh_sources_alike_and_price_a_wrong_choice():
 def test_ranges_weigh_sources_alike_and_are_checked_on_others():
     errors = {"many": [0.0] * 100, "slow": [-0.2], "fast": [0.25]}
     assert factor_range(errors) == pytest.approx((0.8, 1.25))
+    draws = np.random.default_rng(0).normal(0, 0.1, (300, 10))
+    ranges = (time_range({source: [e] for source, e in enumerate(row[1:])}) for row in draws)
+    inside = [
+        low <= 1 / (1 + new) <= high for (low, high), new in zip(ranges, draws[:, 0], strict=True)
+    ]
+    assert np.mean(inside) == pytest.approx(0.8, abs=0.05)  # from nine sources, of a tenth
     predictions = [
         Prediction(run_of(LAYOUTS[0], None, source, step_time_s=10), seconds, 1, True)
         for source, seconds in {"fast": 8, "middle": 10.5, "slow": 12}.items()

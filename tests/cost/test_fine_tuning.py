@@ -32,7 +32,8 @@ def test_only_adapters_have_gradients_state_and_traffic(changes, adapters):
     job = job_of(LORA | {"parallel.zero": 0} | changes)
     static = price(job).ranks[1].static_bytes
     assert static["weights"] == 2 * 2 * (LAYER + adapters)
-    assert (static["gradients"], static["optimizer"]) == (2 * 4 * adapters, 2 * 12 * adapters)
+    each = 4 + 2 * (job.framework.name == "torch")  # with the copy in DDP's buckets
+    assert (static["gradients"], static["optimizer"]) == (2 * each * adapters, 2 * 12 * adapters)
     assert step_traffic(job, job.work)[Flow(1, "data", "all_reduce")] == 2 * 4 * adapters
 
 

@@ -3,11 +3,15 @@
 from dataclasses import dataclass, replace
 from itertools import product
 
+import numpy as np
 import pytest
 
 import pipesim
+from pipesim.accuracy.prediction import predict
+from pipesim.accuracy.published import published_runs
 from pipesim.cost.network import Group, Network
 from pipesim.cost.parts import COSTS, tally_layer
+from pipesim.cost.parts.dispatch import places_reached_in_turn
 from pipesim.cost.price import price
 from pipesim.cost.setup import Setup
 from pipesim.cost.traffic import Flow, step_traffic
@@ -97,6 +101,20 @@ def test_more_devices_than_key_heads_share_each_head():
     changes = {"model.kv_heads": 2, "parallel.pp": 1, "parallel.sequence_parallel": False}
     two, four = (price(job_of(changes | {"parallel.tp": tp})).ranks[0] for tp in (2, 4))
     assert four.static_bytes["weights"] == pytest.approx(two.static_bytes["weights"] / 2, rel=0.01)
+
+
+@pytest.mark.parametrize(("places", "experts", "top_k"), [(8, 128, 8), (64, 256, 8), (8, 48, 10)])
+def test_round_robin_routing_reaches_as_many_places_as_counting_shows(places, experts, top_k):
+    chosen = np.arange(experts * top_k).reshape(experts, top_k) % experts
+    counted = np.mean([len(set(row)) for row in chosen // (experts // places)])
+    assert places_reached_in_turn(places, experts, top_k) == pytest.approx(counted)
+
+
+def test_biased_experts_come_nearer_to_gpt_oss_as_measured():
+    (run,) = (run for run in published_runs() if run.id == "megatron-bridge-moe-0015")
+    biased = replace(run.work, model=run.work.model.model_copy(update={"mlp_bias": True}))
+    assert predict(run, quick=True).time_error < -0.1  # the table cannot say that they are
+    assert abs(predict(run, replace(run.job, work=biased), quick=True).time_error) < 0.07
 
 
 def test_an_all_to_all_across_nodes_waits_for_the_share_that_leaves_the_node():

@@ -104,6 +104,26 @@ def test_llama2_7b_as_measured_by_a_user():
     assert result.memory[0].device_bytes / GIB == pytest.approx(69.1, rel=0.1)
 
 
+def test_torchs_ddp_keeps_a_copy_of_each_gradient_in_its_buckets():
+    def per_weight(devices):
+        changes = {"training.framework": "torch", "parallel.zero": 0, "cluster.devices": devices}
+        static = costs_of(changes).ranks[1].static_bytes
+        return static["gradients"] / (static["weights"] / 2)
+
+    assert (per_weight(4), per_weight(8)) == (4, 4 + 2)
+
+
+@pytest.mark.parametrize("pieces", ["equal", "balanced"])
+def test_a_cut_sequence_carries_the_gradients_of_its_keys_and_values(pieces):
+    def buffers(layers):
+        entry = {"name": "seq1f1b", "splits": 4, "pieces": pieces}
+        changes = {"schedules": [entry], "model.layers": 4 * layers, "model.vocab": 128}
+        changes["training.framework"] = {"preset": "megatron", "placeholder_gradients": False}
+        return costs_of(changes).ranks[1].static_bytes["buffers"]
+
+    assert buffers(3) - buffers(2) == pytest.approx(2 * 2 * S * H, rel=0.01)
+
+
 def test_torch_keeps_a_receive_buffer_for_every_microbatch():
     few, many = (
         costs_of({"training.framework": "torch", "training.global_batch": batch}).ranks[1]

@@ -100,13 +100,23 @@ def _folded_group(setup: Setup, load: Load) -> Group:
 def _once_per_node(setup: Setup, part: MoeSpec, load: Load, group: Group) -> Exchange:
     def copies(places: int) -> float:
         holders = min(places, setup.work.ep)  # beyond these, places hold slices of one expert
-        groups = part.groups, part.top_groups
-        reached = places_reached(holders, part.experts, part.top_k, *groups)
+        if setup.framework.balances_in_turn and setup.work.expert_imbalance == 1:
+            reached = places_reached_in_turn(holders, part.experts, part.top_k)
+        else:
+            reached = places_reached(
+                holders, part.experts, part.top_k, part.groups, part.top_groups
+            )
         return load.own * load.share * reached * places / holders
 
     to_nodes, to_devices = copies(group.size // group.per_node), copies(group.size)
     seconds = setup.network.two_hops_s(to_nodes, to_devices, group)
     return Exchange("expert", FORWARD, "all_to_all", to_devices, group, seconds=seconds)
+
+
+def places_reached_in_turn(places: int, experts: int, top_k: int) -> float:
+    """When each token takes the next `top_k` experts, which lie side by side."""
+    per_place = max(1, experts // places)
+    return min(places, 1 + (top_k - math.gcd(top_k, per_place)) / per_place)
 
 
 @cache

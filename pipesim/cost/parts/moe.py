@@ -16,6 +16,9 @@ from pipesim.model.parts import MlpSpec, MoeSpec
 SCORE_PASSES = 10  # over the router's scores: top-k, sorting, counting and the balancing loss
 COUNTING_SHARE = 0.3  # of the routing's launches, those of the dispatcher's counting
 FUSED_ROW_MULTIPLE = 256
+# Bytes moved per output value, forward and backward. Megatron scales each expert's bias by the
+# float32 routing weights, adds it, joins the experts and casts back, in an operator each.
+EXPERT_BIAS_TRAFFIC = (28, 40)
 
 
 def add_moe(tally: Tally, part: MoeSpec) -> None:
@@ -98,6 +101,11 @@ def _add_experts(tally: Tally, expert: MlpSpec, rows: float, count: int) -> None
         tally.products(rows, inputs, outputs, fp8=setup.fp8, experts=count)
         tally.saved_bytes += tokens * inputs * operand
         tally.kept_bytes += tokens * (inputs + outputs) * operand
+    if expert.bias and setup.framework.family == "megatron" and not setup.fuses_experts:
+        launches = 2 * count + 2
+        for phase, moved in zip((FORWARD, INPUT), EXPERT_BIAS_TRAFFIC, strict=True):
+            seconds = setup.kernels.stream_s(tokens * expert.hidden * moved, launches)
+            tally.spend(phase, seconds, launches)
     add_adapter(tally, "fc1", (tokens, expert.hidden, [widened]), "columns", routed=True)
     add_adapter(tally, "fc2", (tokens, expert.width, [expert.hidden]), "rows", routed=True)
     tally.offloadable("expert_fc1", tokens * expert.hidden * operand)
