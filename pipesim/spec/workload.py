@@ -104,7 +104,7 @@ _FIELDS = {field.name for field in fields(Workload)}
 
 def _as_written(*sections: Section) -> dict[str, Any]:
     """The keys that a workload holds under their own names."""
-    return {key: value for section in sections for key, value in section if key in _FIELDS}
+    return {key: own[key] for own in map(vars, sections) for key in _FIELDS & own.keys()}
 
 
 def check_divisions(work: Workload) -> None:
