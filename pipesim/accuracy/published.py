@@ -14,7 +14,7 @@ ONLY_CHECKED = frozenset(  # scored but never fitted; runs-sources.md says why
     for source, numbers in (
         ("deepseek-v3", (1, 2)),
         ("mindformers", (3, 4, 9, 28)),
-        ("automodel", (2, 4)),
+        ("automodel", range(1, 7)),
     )
     for number in numbers
 )
