@@ -52,20 +52,18 @@ class Undecided(Exception):
 class Measured:
     step_time_s: float | None = None
     peak_memory_by_rank: Mapping[int, int] = field(default_factory=dict)  # allocated bytes
-    peak_bytes: int | None = None  # where the log names no rank
-    memory_kind: str = "allocated"
     crash: Mapping[str, float] | None = None  # an out-of-memory error, by the keys of `Crash`
 
     @property
     def peak_memory_bytes(self) -> int | None:
-        return max(self.peak_memory_by_rank.values(), default=self.peak_bytes)
+        return max(self.peak_memory_by_rank.values(), default=None)
 
     def to_settings(self) -> Settings:
         peak = self.peak_memory_bytes
         stated = {
             "step_time_s": self.step_time_s and float(f"{self.step_time_s:.6g}"),
             "peak_memory_gib": peak and round(peak / GIB, 3),
-            "memory_kind": peak and self.memory_kind,
+            "memory_kind": peak and "allocated",
             "out_of_memory": self.crash is not None,
             "crash": self.crash and dict(self.crash),
         }

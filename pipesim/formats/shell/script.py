@@ -39,10 +39,10 @@ _WRITTEN = "#file "  # and its name: the variable that holds what the script wro
 @dataclass(frozen=True)
 class Command:
     words: tuple[str, ...]
-    line: int = 0
     environment: Mapping[str, str] = field(default_factory=dict)
     written: Mapping[str, str] = field(default_factory=dict)
     folder: str = ""
+    line: int = 0  # of a stray
 
 
 class Script:
@@ -61,7 +61,6 @@ class Script:
         self.commands: list[Command] = []
         self.strays: list[Command] = []  # lines that start with a flag, for want of a backslash
         self.unread: list[str] = []  # the files that it sources and that are not here
-        self.unfollowed: list[str] = []  # the scripts that it starts, likewise
         self.places = Places(path)
         self._is_wanted = is_wanted
         self._words = Words(pinned, wary, output_of)
@@ -88,7 +87,7 @@ class Script:
         variables = self._words.variables
         written = {n: str(text) for n, text in variables.items() if n.startswith(_WRITTEN)}
         environment = self._flow.variables.exported() | self._words.pinned
-        return Command(tuple(words), 0, environment, written, self._folder)
+        return Command(tuple(words), environment, written, self._folder)
 
     def text_of(self, name: str, command: Command) -> str | None:
         """A file that the command names, as the script wrote it or as it lies beside the script."""
@@ -109,12 +108,9 @@ class Script:
             return self._with(given, lambda: self._call(self._flow.functions[name], arguments))
         if name in _BUILTINS:
             return self._with(given, lambda: self._builtin(name, arguments))
-        line, launched = node.start_point.row + 1, len(self.commands)
         self._flow.isolated(lambda: self._with(given, lambda: self._start(words, fed)))
-        for number in range(launched, len(self.commands)):
-            self.commands[number] = replace(self.commands[number], line=line)
         if name.startswith("--"):
-            self.strays.append(Command(_spread(words), line))
+            self.strays.append(Command(_spread(words), line=node.start_point.row + 1))
         return unknown.output_of(name)
 
     def _own_environment(self, node: Node, words: list[str]) -> dict[str, str]:
@@ -173,9 +169,8 @@ class Script:
                 self._run_inner(following[1])
                 return position
             is_started = not position or not _STARTERS.isdisjoint(names[:position])
-            is_script = name.endswith(_SCRIPT_SUFFIXES) or names[position - 1 : position] in (
-                [shell] for shell in _SHELLS
-            )
+            follows_shell = position > 0 and names[position - 1] in _SHELLS
+            is_script = follows_shell or name.endswith(_SCRIPT_SUFFIXES)
             if is_started and is_script and not word.startswith("-"):
                 self._run_script(word, following, is_batch="sbatch" in names[:position])
                 return position
@@ -188,7 +183,6 @@ class Script:
         words, text = self._words, self._words.variables.get(_WRITTEN + name)
         path = self.places.running[-1] if text else self.places.find(name, self._folder)
         if path is None or (not text and path in self.places.running):
-            self.unfollowed += [_short(name)] * (path is None)
             return
         exported = self._flow.variables.exported()
         kept = {n: v for n, v in words.variables.items() if n.startswith((_WRITTEN, FOLDER))}
@@ -199,7 +193,7 @@ class Script:
             exported |= slurm_environment(text) if is_batch else {}
             self._with(exported, lambda: self._run_file(path, text))
         except InputError:  # a helper that pipesim cannot follow seldom holds the launch
-            self.unfollowed.append(_short(name))
+            pass
         finally:
             words.in_function = outer
 
@@ -263,7 +257,7 @@ class Script:
 
     def _source(self, name: str, arguments: list[str]) -> None:
         if (path := self.places.find(name, self._folder)) is None:
-            self.unread.append(_short(name))
+            self.unread.append(os.path.basename(unknown.plain(name)) or "a file")
             return
         variables = self._words.variables
         outer = variables[unknown.ARGUMENTS]
@@ -298,7 +292,3 @@ def _spread(words: list[str]) -> tuple[str, ...]:
 
 def _has_document(redirect: Node) -> bool:
     return [child.type for child in redirect.children[-2:]] == ["heredoc_body", "heredoc_end"]
-
-
-def _short(name: str) -> str:
-    return os.path.basename(unknown.plain(name)) or "a file"
