@@ -47,7 +47,7 @@ class Launch:
                     self.given.borrow(short, own, name)
         for ours, theirs in launcher.names.items():
             for name in reversed(theirs.split("|")):
-                if own.given.get(name, ["None"]) != ["None"]:
+                if own.has(name):
                     self.given.borrow(ours, own, name)
                     self.given.consulted.add(name.rpartition(".")[2])
         for name, _, value in (default.partition("=") for default in launcher.defaults.split()):
@@ -59,25 +59,25 @@ class Launch:
         try:
             self._launcher.adapt(self)
         except Undecided as undecided:
-            raise InputError(
-                f"{undecided.reason}; write the value into a copy of the file"
-            ) from None
+            fix = "write the value into a copy of the file"
+            raise InputError(f"{undecided.reason}; {fix}") from None
         self.given.consulted |= {name.rpartition(".")[2] for name in self.own.consulted}
         read_job(self.imported, self.given, self.devices)
         for key, read in self.late.items():
             self.imported.decide(key, read)
 
     def default(self, name: str, value: object) -> None:
-        if self.given.given.get(name, ["None"]) == ["None"]:
+        if not self.given.has(name):
             self.given.given[name] = [str(value)]
 
-    def derive(self, name: str, read: Callable[[], object]) -> None:
-        """Give one of Megatron's arguments what `read` returns, unless that is None."""
-        try:
-            if (value := read()) is not None:
-                self.given.given[name] = [str(value)]
-        except Undecided as undecided:
-            self.given.open[name] = undecided.reason
+    def derive(self, **reads: Callable[[], object]) -> None:
+        """Give each of Megatron's arguments in turn what its function returns, if not None."""
+        for name, read in reads.items():
+            try:
+                if (value := read()) is not None:
+                    self.given.given[name] = [str(value)]
+            except Undecided as undecided:
+                self.given.open[name] = undecided.reason
 
     def name_model(self, name: str) -> None:
         """The model is that of a checkpoint: a folder beside the file, or one with a preset."""
@@ -99,6 +99,12 @@ class Launch:
         self.imported.settle("model", with_predictions)
         for rate in ("hidden_dropout", "attention_dropout"):
             self.default(rate, 0)
+
+    def refuse_model(self, reason: str) -> None:
+        def read() -> None:
+            raise Undecided(reason)
+
+        self.imported.settle("model", read)
 
     def note_length_limit(self) -> None:
         with suppress(Undecided):

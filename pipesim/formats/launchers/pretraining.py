@@ -6,10 +6,14 @@ import math
 import re
 
 from pipesim.errors import InputError
-from pipesim.formats.imported import Imported, Undecided
+from pipesim.formats.imported import Imported
 from pipesim.formats.launchers.launch import Launch, Launcher, Settings
 from pipesim.formats.launchers.tuning import set_dtype
 from pipesim.spec import values
+
+_PEFT_KEYS = ("model.peft.peft_scheme", "peft_scheme", "peft", "recipe")
+_BRIDGE_KEYS = {"train.global_batch_size", "train.micro_batch_size", "train.train_iters"}
+_MEGATRON_KEYS = ("num_layers", "num_attention_heads", "seq_length", "model_parallel_size")
 
 
 def _has(own: Settings, *sections: str) -> bool:
@@ -25,28 +29,18 @@ def _from_model_class(launch: Launch, class_key: str) -> None:
         launch.name_model("checkpoint")
         launch.imported.assumed.append("the base recipe changes none of the keys that are left out")
     tied = "share_embeddings_and_output_weights"
-    launch.derive("untie_embeddings_and_output_weights", lambda: not given.switch(tied, True))
-    launch.derive("group_query_attention", lambda: bool(given.whole("num_query_groups")))
     launch.derive(
-        "swiglu", lambda: given.switch("gated_linear_unit") or "glu" in given.word("activation")
+        untie_embeddings_and_output_weights=lambda: not given.switch(tied, True),
+        group_query_attention=lambda: bool(given.whole("num_query_groups")),
+        swiglu=lambda: given.switch("gated_linear_unit") or "glu" in given.word("activation"),
+        fp8=lambda: "hybrid" if given.switch("fp8") or "fp8" in given.word("precision") else "None",
+        cpu_offloading_num_layers=lambda: None if given.switch("cpu_offloading") else 0,
     )
-    launch.derive(
-        "fp8",
-        lambda: "hybrid" if given.switch("fp8") or "fp8" in given.word("precision") else "None",
-    )
-    launch.derive(
-        "cpu_offloading_num_layers", lambda: None if given.switch("cpu_offloading") else 0
-    )
-    given.given["lora_r"] = given.given.get("lora_r", ["0"])
-    schemes = (
-        own.given.get(key, [])
-        for key in ("model.peft.peft_scheme", "peft_scheme", "peft", "recipe")
-    )
-    if _has(own.given, "peft.") or re.search("[ld]ora|peft", str(list(schemes)).lower()):
-        launch.derive("lora_r", lambda: given.whole("lora_r", low=0) or 32)
-    else:
-        launch.derive("lora_r", lambda: 0)
-    if given.given["lora_r"] != ["0"] or own.given.keys() & {"model.data.train_ds.max_seq_length"}:
+    given.given.setdefault("lora_r", ["0"])
+    schemes = [own.given.get(key) for key in _PEFT_KEYS]
+    is_lora = _has(own.given, "peft.") or re.search("[ld]ora|peft", str(schemes).lower())
+    launch.derive(lora_r=lambda: (given.whole("lora_r", low=0) or 32) if is_lora else 0)
+    if given.given["lora_r"] != ["0"] or "model.data.train_ds.max_seq_length" in own.given:
         launch.note_length_limit()
 
 
@@ -57,20 +51,17 @@ def _nemo(launch: Launch) -> None:
     _from_model_class(launch, "model.config._target_|model.restore_from_path")
     set_dtype(launch, "trainer.precision|trainer.plugins.precision|model.precision", "")
     launch.devices = lambda: own.required("trainer.devices") * own.whole("trainer.num_nodes", 1)
-    launch.derive(
-        "use_distributed_optimizer", lambda: "distributed" in own.word("model.optim.name") or None
-    )
     if given.given.get("recompute_num_layers") == ["0"]:  # a block of no layers
-        given.given["recompute_num_layers"] = given.given["activations_checkpoint_num_layers"] = [
-            "1"
-        ]
-        launch.derive(
-            "recompute_granularity",
-            lambda: "None" if given.word("recompute_granularity") == "full" else None,
-        )
-    launch.derive("use_torch_fsdp2", lambda: given.switch("fsdp"))
-    launch.derive("grad_reduce_in_bf16", lambda: own.word("model.optim.grad_sync_dtype") == "bf16")
-    launch.derive("normalization", lambda: given.word("normalization", "layernorm"))
+        for name in ("recompute_num_layers", "activations_checkpoint_num_layers"):
+            given.given[name] = ["1"]
+        kind = "recompute_granularity"
+        launch.derive(recompute_granularity=lambda: "None" if given.word(kind) == "full" else None)
+    launch.derive(
+        use_distributed_optimizer=lambda: "distributed" in own.word("model.optim.name") or None,
+        use_torch_fsdp2=lambda: given.switch("fsdp"),
+        grad_reduce_in_bf16=lambda: own.word("model.optim.grad_sync_dtype") == "bf16",
+        normalization=lambda: given.word("normalization", "layernorm"),
+    )
     if "model.config._target_" not in own.given:  # NeMo 1, which ended in 2024
         given.given["use_legacy_models"] = []
         is_older = not own.switch("model.mcore_gpt|model.transformer_engine", default=True)
@@ -81,26 +72,23 @@ def _bridge(launch: Launch) -> None:
     own = launch.own
     _from_model_class(launch, "model.hf_model_id|hf_path|recipe")
     if "mixed_precision.bf16" in own.given or "model.bf16" in own.given:
-        launch.derive("bf16", lambda: own.switch("mixed_precision.bf16|model.bf16"))
-        launch.derive("fp16", lambda: own.switch("mixed_precision.fp16|model.fp16"))
+        launch.derive(bf16=lambda: own.switch("mixed_precision.bf16|model.bf16"))
+        launch.derive(fp16=lambda: own.switch("mixed_precision.fp16|model.fp16"))
     else:
         set_dtype(launch, "mixed_precision", "bf16")
     recipes = {"current": "tensorwise", "mxfp8": "mxfp8", "subchannel": "blockwise"}
     for word, recipe in recipes.items():
         if word in own.word("mixed_precision"):
             launch.default("fp8_recipe", recipe)
-    in_fp32 = (
-        "mixed_precision.grad_reduce_in_fp32"
-        if "mixed_precision.grad_reduce_in_fp32" in own.given
-        else "ddp.grad_reduce_in_fp32"
-    )
-    launch.derive("grad_reduce_in_bf16", lambda: not own.switch(in_fp32, default=True))
+    section = "mixed_precision" if "mixed_precision.grad_reduce_in_fp32" in own.given else "ddp"
+    in_fp32 = f"{section}.grad_reduce_in_fp32"
+    launch.derive(grad_reduce_in_bf16=lambda: not own.switch(in_fp32, default=True))
 
 
 def _nanotron(launch: Launch) -> None:
     own, shape = launch.own, "model.model_config."
     if not own.given.keys() & {f"{shape}is_{kind}_config" for kind in ("llama", "qwen2")}:
-        launch.imported.settle("model", lambda: _refuse("its layers are not Llama's or Qwen2's"))
+        launch.refuse_model("its layers are not Llama's or Qwen2's")
 
     def size(*names: str) -> int:
         return math.prod(own.whole(f"parallelism.{name}", 1) for name in names)
@@ -108,21 +96,15 @@ def _nanotron(launch: Launch) -> None:
     rounds = "tokens.batch_accumulation_per_replica"
     launch.devices = lambda: size("dp", "pp", "tp", "context_parallel_size", "expert_parallel_size")
     set_dtype(launch, "model.dtype", "bf16")
-    derived = {
-        "global_batch_size": lambda: (
+    launch.derive(
+        global_batch_size=lambda: (
             size("dp") * own.required("tokens.micro_batch_size") * own.whole(rounds, 1)
         ),
-        "untie_embeddings_and_output_weights": lambda: (
-            not own.switch(f"{shape}tie_word_embeddings")
-        ),
-        "group_query_attention": lambda: bool(launch.given.whole("num_query_groups")),
-        "sequence_parallel": lambda: own.word("parallelism.tp_mode") == "reduce_scatter",
-        "recompute_granularity": lambda: (
-            "full" if own.switch("parallelism.recompute_layer") else None
-        ),
-    }
-    for name, read in derived.items():
-        launch.derive(name, read)
+        untie_embeddings_and_output_weights=lambda: not own.switch(f"{shape}tie_word_embeddings"),
+        group_query_attention=lambda: bool(launch.given.whole("num_query_groups")),
+        sequence_parallel=lambda: own.word("parallelism.tp_mode") == "reduce_scatter",
+        recompute_granularity=lambda: "full" if own.switch("parallelism.recompute_layer") else None,
+    )
     is_gpipe = size("pp") > 1 and own.word("parallelism.pp_engine", "afab") == "afab"
     launch.imported.settle("schedules", lambda: ["gpipe" if is_gpipe else "1f1b"])
     profile = {"preset": "torch", "keeps_receive_buffers": False}
@@ -148,9 +130,7 @@ def _neox(launch: Launch) -> None:
     own, imported = launch.own, launch.imported
     kinds = own.word("attention_config")
     if any(kind in kinds for kind in ("mamba", "rwkv", "gmlp", "amlp")):
-        imported.settle(
-            "model", lambda: _refuse(f"attention_config has other layers: {kinds[:40]}")
-        )
+        launch.refuse_model(f"attention_config has other layers: {kinds[:40]}")
 
     def width() -> int | None:
         """A gated MLP has a third of the stated width in each matrix."""
@@ -161,40 +141,32 @@ def _neox(launch: Launch) -> None:
         return size + -size % unit
 
     def batch() -> int:
-        per_replica = own.required("train_micro_batch_size_per_gpu") * own.whole(
-            "gradient_accumulation_steps|gas", 1
-        )
+        rows = own.required("train_micro_batch_size_per_gpu")
+        per_replica = rows * own.whole("gradient_accumulation_steps|gas", 1)
         return own.whole("train_batch_size") or per_replica * imported.replicas()
 
     def dtype() -> str:
         is_bf16 = own.switch("bf16.enabled") or own.word("fp16.type") == "bfloat16"
-        return own.word("precision") or (
-            "bf16" if is_bf16 else "fp16" if own.switch("fp16.enabled") else "fp32"
-        )
+        enabled = "bf16" if is_bf16 else "fp16" if own.switch("fp16.enabled") else "fp32"
+        return own.word("precision") or enabled
 
-    derived = {
-        "pipeline_model_parallel_size": lambda: max(1, own.whole("pipe_parallel_size", low=0)),
-        "ffn_hidden_size": width,
-        "swiglu": lambda: "glu" in own.word("activation"),
-        "position_embedding_type": lambda: (
+    launch.derive(
+        pipeline_model_parallel_size=lambda: max(1, own.whole("pipe_parallel_size", low=0)),
+        ffn_hidden_size=width,
+        swiglu=lambda: "glu" in own.word("activation"),
+        position_embedding_type=lambda: (
             "learned_absolute" if own.word("pos_emb", "learned") == "learned" else "rope"
         ),
-        "normalization": lambda: "rmsnorm" if "rms" in own.word("norm") else "layernorm",
-        "bf16": lambda: dtype().startswith("bf"),
-        "fp16": lambda: dtype() == "fp16",
-        "use_flash_attn": lambda: "flash" in kinds,
-        "num_experts": lambda: own.whole("moe_num_experts", 1),
-    }
-    for name, read in derived.items():
-        launch.derive(name, read)
+        normalization=lambda: "rmsnorm" if "rms" in own.word("norm") else "layernorm",
+        bf16=lambda: dtype().startswith("bf"),
+        fp16=lambda: dtype() == "fp16",
+        use_flash_attn=lambda: "flash" in kinds,
+        num_experts=lambda: own.whole("moe_num_experts", 1),
+    )
     launch.late["training.global_batch"] = batch
     launch.devices = lambda: (
         own.whole("global_num_gpus") or own.required("num_gpus") * own.whole("num_nodes", 1)
     )
-
-
-def _refuse(reason: str) -> None:
-    raise Undecided(reason)
 
 
 NEMO = Launcher(
@@ -205,13 +177,8 @@ NEMO = Launcher(
         and any(name.endswith(("model_parallel_size", "global_batch_size")) for name in own)
     ),
     sections=(
-        "data.",
-        "model.",
-        "model.config.",
-        "optim.config.",
-        "trainer.strategy.",
-        "trainer.strategy.ddp.",
-        "trainer.plugins.",
+        *("data.", "model.", "model.config.", "optim.config."),
+        *("trainer.strategy.", "trainer.strategy.ddp.", "trainer.plugins."),
     ),
     names={
         "seq_length": "data.seq_length|model.data.train_ds.max_seq_length|model.encoder_seq_length",
@@ -235,21 +202,11 @@ BRIDGE = Launcher(
     "Megatron-Bridge",
     lambda own: (
         "megatron.bridge" in "".join(own.get("_target_", ""))
-        or (
-            _has(own, "model.")
-            and own.keys()
-            & {"train.global_batch_size", "train.micro_batch_size", "train.train_iters"}
-        )
+        or (_has(own, "model.") and own.keys() & _BRIDGE_KEYS)
     ),
     sections=(
-        "dataset.",
-        "dist.",
-        "optimizer.",
-        "ddp.",
-        "model.",
-        "train.",
-        "mixed_precision.",
-        "comm_overlap.",
+        *("dataset.", "dist.", "optimizer.", "ddp.", "model.", "train."),
+        *("mixed_precision.", "comm_overlap."),
     ),
     names={
         "seq_length": "model.seq_length|dataset.seq_length|dataset.sequence_length",
@@ -312,15 +269,7 @@ NEOX = Launcher(
 )
 ARGUMENTS = Launcher(
     "Megatron",
-    lambda own: (
-        sum(
-            name.endswith(
-                ("num_layers", "num_attention_heads", "seq_length", "model_parallel_size")
-            )
-            for name in own
-        )
-        > 2
-    ),
+    lambda own: sum(name.endswith(_MEGATRON_KEYS) for name in own) > 2,
     sections=(
         "",
         "args.",

@@ -35,10 +35,7 @@ _LARGEST_NODE = 16  # a larger fast domain spans several hosts, so a host's size
 
 
 def import_script(
-    path: Path,
-    text: str,
-    changes: Changes | None = None,
-    variables: Mapping[str, str] | None = None,
+    path: Path, text: str, changes: Changes, variables: Mapping[str, str]
 ) -> Imported:
     """`variables` fix shell variables by name and the script's arguments by number."""
     if listed := _plain_flags(text):
@@ -46,7 +43,7 @@ def import_script(
         _read_launch(imported, listed, {}, lambda name: None)
         return imported
     imported = Imported(path, "a Megatron launch script", changes)
-    script = Script(path, variables or {}, _is_launch).follow(text)
+    script = Script(path, variables, _is_launch).follow(text)
     words = _launch_words(script)
     command = (script.commands or [script.command(words)])[0]
     arguments = _read_launch(
@@ -54,7 +51,7 @@ def import_script(
     )
     _note_gaps(imported, script, arguments)
     with suppress(InputError):  # again, to learn which of the script's defaults mattered
-        wary = Script(path, variables or {}, _is_launch, wary=True).follow(text)
+        wary = Script(path, variables, _is_launch, wary=True).follow(text)
         _note_defaults(imported, arguments, Arguments.of_words(_launch_words(wary)))
     return imported
 
@@ -113,13 +110,8 @@ def _read_launch(
     read_job(imported, arguments, launcher.devices)
     with suppress(Undecided):
         per_node, devices = launcher.devices_per_node(), imported.count("cluster.devices")
-        accelerator = Accelerator.parse(
-            imported.value("cluster.accelerator"), "cluster.accelerator"
-        )
-        if (
-            launcher.devices() > per_node < devices
-            and accelerator.devices_per_node <= _LARGEST_NODE
-        ):
+        chip = Accelerator.parse(imported.value("cluster.accelerator"), "cluster.accelerator")
+        if launcher.devices() > per_node < devices and chip.devices_per_node <= _LARGEST_NODE:
             imported.put("cluster.devices_per_node", per_node)
     return arguments
 
@@ -155,9 +147,8 @@ def _note_gaps(imported: Imported, script: Script, arguments: Arguments) -> None
         names = ", ".join(dict.fromkeys(script.unread))
         imported.assumed.append(f"the sourced files that are not here change nothing: {names}")
     for path in dict.fromkeys(script.places.guessed):
-        imported.assumed.append(
-            f"the file that the script names is {os.path.relpath(path, imported.file.parent)}"
-        )
+        relative = os.path.relpath(path, imported.file.parent)
+        imported.assumed.append(f"the file that the script names is {relative}")
     for stray in script.strays[:3] if script.commands else ():
         imported.assumed.append(
             f"line {stray.line}, {unknown.plain(stray.words[0])}, is not part of the launch, "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 
 from pipesim.errors import InputError
 from pipesim.formats.imported import Undecided
@@ -23,8 +24,7 @@ def set_dtype(launch: Launch, name: str, default: str) -> None:
             raise Undecided(f"the file has no {name.partition('|')[0]}")
         return dtype.removeprefix("torch.").startswith(spellings)
 
-    launch.derive("bf16", lambda: is_it("bf", "fp8"))
-    launch.derive("fp16", lambda: is_it("fp16", "float16", "16"))
+    launch.derive(bf16=lambda: is_it("bf", "fp8"), fp16=lambda: is_it("fp16", "float16", "16"))
 
 
 def swift_devices(environment: Mapping[str, str]) -> int:
@@ -39,26 +39,16 @@ def swift_devices(environment: Mapping[str, str]) -> int:
 
 def _swift(launch: Launch) -> None:
     own, imported = launch.own, launch.imported
-    launch.name_model(
-        "model" if "model" in own.given else "load" if "load" in own.given else "mcore_model"
-    )
+    launch.name_model(next((key for key in ("model", "load") if key in own.given), "mcore_model"))
     if not own.given.keys() & {"torch_dtype", "bf16", "fp16"}:
         imported.assumed.append("bf16, for the type that the model's config names")
     set_dtype(launch, "torch_dtype", "fp16" if own.given.get("fp16") == ["true"] else "bf16")
     launch.derive(
-        "lora_r", lambda: own.whole("lora_rank", 8) * ("lora" in own.word("tuner_type|train_type"))
+        lora_r=lambda: own.whole("lora_rank", 8) * ("lora" in own.word("tuner_type|train_type"))
     )
-    launch.derive(
-        "frozen_layers",
-        lambda: (
-            int(
-                own.read("freeze_parameters_ratio", values.number, 0)
-                * imported.count("model.layers")
-            )
-            if "freeze_parameters_ratio" in own.given
-            else None
-        ),
-    )
+    if "freeze_parameters_ratio" in own.given:
+        share = partial(own.read, "freeze_parameters_ratio", values.number, 0)
+        launch.derive(frozen_layers=lambda: int(share() * imported.count("model.layers")))
     if "rlhf_type" in own.given:
         imported.unmodelled.append(f"{_ONLY_TRAINING}, with one sequence for each sample")
     launch.note_length_limit()
@@ -81,12 +71,10 @@ def _slime(launch: Launch) -> None:
     launch.devices = lambda: (
         own.whole("actor_num_nodes", 1) * own.whole("actor_num_gpus_per_node", 8)
     )
-    launch.derive("bf16", lambda: not own.switch("fp16"))
-    launch.derive("seq_length", length)
-    launch.derive("global_batch_size", batch)
-    launch.derive("micro_batch_size", lambda: 1 if own.switch("use_dynamic_batch_size") else None)
+    launch.derive(bf16=lambda: not own.switch("fp16"), seq_length=length, global_batch_size=batch)
+    launch.derive(micro_batch_size=lambda: 1 if own.switch("use_dynamic_batch_size") else None)
     if own.given.get("moe_token_dispatcher_type") == ["allgather"]:
-        launch.derive("moe_token_dispatcher_type", lambda: "alltoall")
+        launch.derive(moe_token_dispatcher_type=lambda: "alltoall")
     if "num_layers" not in own.given:
         launch.name_model("hf_checkpoint")
     if "spec" in own.given:
@@ -114,29 +102,23 @@ def _verl(launch: Launch) -> None:
     def batch() -> int:
         if not is_loop:
             return own.whole("data.train_batch_size", 256)
-        return own.whole(f"{_ACTOR}ppo_mini_batch_size", 256) * own.whole(
-            "actor_rollout_ref.rollout.n", 1
-        )
+        samples = own.whole("actor_rollout_ref.rollout.n", 1)
+        return own.whole(f"{_ACTOR}ppo_mini_batch_size", 256) * samples
 
     def micro_batch() -> int | None:
         """With a budget of tokens: as many sequences of the full length as it holds."""
         if not own.switch(f"{_ACTOR}use_dynamic_bsz|data.use_dynamic_bsz", default=not is_loop):
             return None
-        tokens = own.whole(
-            f"{_ACTOR}ppo_max_token_len_per_gpu|data.max_token_len_per_gpu",
-            16384 if is_loop else 8192,
-        )
+        budget = f"{_ACTOR}ppo_max_token_len_per_gpu|data.max_token_len_per_gpu"
+        tokens = own.whole(budget, 16384 if is_loop else 8192)
         tp, pp, cp = (
             launch.given.whole(f"{kind}_parallel_size", 1)
             for kind in ("tensor_model", "pipeline_model", "context")
         )
         share = 1
         with suppress(Undecided):
-            devices = (
-                imported.count("cluster.devices")
-                if "cluster.devices" in imported.changes
-                else launch.devices()
-            )
+            is_given = "cluster.devices" in imported.changes
+            devices = imported.count("cluster.devices") if is_given else launch.devices()
             share = max(1, batch() * tp * pp * cp // devices)
         return max(size for size in divisors(share) if size <= max(1, tokens * cp // length()))
 
@@ -145,9 +127,7 @@ def _verl(launch: Launch) -> None:
     )
     launch.name_model(f"{_MODEL}path" if is_loop else "model.path")
     set_dtype(launch, f"{_ACTOR}megatron.dtype|engine.dtype", "bf16")
-    launch.derive("seq_length", length)
-    launch.derive("global_batch_size", batch)
-    launch.derive("micro_batch_size", micro_batch)
+    launch.derive(seq_length=length, global_batch_size=batch, micro_batch_size=micro_batch)
     # These park the state during generation, and do not lower a step's peak.
     launch.given.consulted |= {"param_offload", "grad_offload", "optimizer_offload"}
     imported.unmodelled += [_ONLY_TRAINING] * is_loop

@@ -86,6 +86,9 @@ class Arguments:
         if own_name in other.doubts:
             self.doubts[name] = other.doubts[own_name]
 
+    def has(self, name: str) -> bool:
+        return self.given.get(name, ["None"]) != ["None"]
+
     def loose_words(self) -> list[str]:
         """The unknown words that are not a flag's value, and so may hold further flags."""
         return [word for name, position, word in self._after if position or name in self._switches]

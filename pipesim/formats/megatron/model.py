@@ -58,7 +58,7 @@ NESTED_ROWS = {  # the rows of each key that holds a mapping
 
 
 def read_model(imported: Imported, arguments: Arguments) -> None:
-    if arguments.given.get("decoder_num_layers", ["None"]) != ["None"]:
+    if arguments.has("decoder_num_layers"):
         problem = "pipesim simulates decoder-only models, and no others"
         raise arguments.error("decoder_num_layers", problem)
     shape = _Shape(imported, arguments)
@@ -198,10 +198,9 @@ class _Shape:
         return [n for n, mark in enumerate(self._marked("moe_layer_freq", 1) or ()) if not mark]
 
     def window_period(self) -> int:
-        period = _window(self._given) and self._given.word("window_attn_skip_freq")
-        return (
-            self._given.whole("window_attn_skip_freq") if str(period).isdecimal() and period else 0
-        )
+        name = "window_attn_skip_freq"
+        is_period = _window(self._given) and self._given.word(name).isdecimal()
+        return self._given.whole(name) if is_period else 0
 
     def layer_changes(self) -> list[dict[str, Any]]:
         dense = [] if self.pattern() else self.dense_layers()
