@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -83,16 +83,19 @@ def keys_of(job: Job) -> dict[str, Any]:
 def finished(
     result: Result,
     family: FrameworkFamily,
-    text: str,
+    written: Exported,
     read: Callable[[Imported], object],
-    **given: Any,
+    advice: Sequence[str] = (),
 ) -> Exported:
     """With warnings of how the launch differs. `read` imports it, so no key is lost unnamed."""
-    job, work, warnings = result.job, result.workload, []
+    job, work, warnings = result.job, result.workload, list(written.warnings)
     assert work
     devices = job.shape.ranks * work.rank_devices
-    cluster = {"cluster.accelerator": work.accelerator, "cluster.devices": devices}
-    read(imported := Imported(Path("the export"), "", cluster | given))
+    given: dict[str, Any] = {"cluster.accelerator": work.accelerator, "cluster.devices": devices}
+    if family == "torch":  # whose files only name the model and the schedule's rows
+        given["model"] = work.model
+        given |= {"schedules": [{"rows": written.schedule_csv}]} if written.schedule_csv else {}
+    read(imported := Imported(Path("the export"), "", given))
     if job.framework.family != family:
         warnings.append(
             f"the scenario is simulated for {job.framework.name}; to predict this launch, "
@@ -105,9 +108,8 @@ def finished(
         warnings.append("what_if describes the cluster and the data, and is not written")
     if result.fits is False:
         warnings.append(f"this layout is predicted not to fit on rank {result.fullest_rank}")
-    return Exported(
-        text, warnings, environment=FRAMEWORKS[family].environment(job, in_effect(work))
-    )
+    environment = FRAMEWORKS[family].environment(job, in_effect(work))
+    return replace(written, warnings=[*warnings, *advice], environment=environment)
 
 
 def different_keys(meant: Job, launched: Job) -> list[str]:

@@ -95,11 +95,8 @@ def _layout(job: Job, work: Workload) -> Iterator[Obstacle]:
     if work.cp > 1 and not work.flash_attention:  # Transformer Engine finds no kernel
         problem = "Megatron needs it for context parallelism; set it to true"
         yield Obstacle("training.flash_attention", problem, (CP,))
-    if (
-        job.schedule == "interleaved"
-        and job.shape.chunks > 1
-        and job.shape.ranks < 2 + job.blocking
-    ):
+    is_interleaved = job.schedule == "interleaved" and job.shape.chunks > 1
+    if is_interleaved and job.shape.ranks < 2 + job.blocking:
         how = " with blocking transfers" * job.blocking
         problem = f"Megatron interleaves{how} only from pp = {2 + job.blocking}; use 1f1b"
         yield Obstacle(SCHEDULE, problem, (PP,))

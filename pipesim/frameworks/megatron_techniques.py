@@ -91,7 +91,7 @@ def _offloading(job: Job, work: Workload) -> Iterator[Obstacle]:
 
 
 def _experts(work: Workload) -> Iterator[Obstacle]:
-    copies = work.dp * work.cp // work.zero_group if work.zero and work.zero_group else 1
+    copies = optimizer_copies(work)
     if work.expert_replicas % copies:  # in making the process groups
         problem = f"leaves {copies} copies of the optimizer, and Megatron needs that to divide"
         problem += f" the experts' {work.expert_replicas} replicas; raise or remove it"
@@ -157,6 +157,10 @@ def _graphs(job: Job, work: Workload) -> Iterator[Obstacle]:
         if applies:
             involves = (key, MODULES) if key == RECOMPUTE else (key,) * bool(key)
             yield Obstacle(_GRAPHS, f"Megatron cannot capture {what}; change this list", involves)
+
+
+def optimizer_copies(work: Workload) -> int:
+    return work.dp * work.cp // work.zero_group if work.zero and work.zero_group else 1
 
 
 def stashes_experts(work: Workload) -> bool:

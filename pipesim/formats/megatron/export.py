@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import shlex
-from dataclasses import replace
 
 from pipesim.cost.setup import Setup
 from pipesim.formats.exported import Exported, finished, keys_of, launchable
@@ -14,7 +13,7 @@ from pipesim.formats.megatron.model_flags import blocks_per_layer, model_flags
 from pipesim.formats.megatron.techniques import technique_flags
 from pipesim.formats.rows import written
 from pipesim.frameworks import framework_of
-from pipesim.frameworks.megatron_techniques import is_hybrid
+from pipesim.frameworks.megatron_techniques import is_hybrid, optimizer_copies
 from pipesim.sim.result import Result
 from pipesim.spec.job import Job, Workload
 from pipesim.units import MIB
@@ -27,10 +26,8 @@ def export_megatron(result: Result) -> Exported:
     job, work = result.job, launchable(result, "megatron")
     text = "".join(f"{flag_line(*flag)}\n" for flag in flags_of(job, work).items())
     arguments = Arguments.of_words(shlex.split(text))
-    exported = finished(result, "megatron", text, lambda again: read_job(again, arguments, int))
-    return replace(
-        exported, warnings=exported.warnings + advice(job, work), checked_against=CHECKED_AGAINST
-    )
+    exported, notes = Exported(text, checked_against=CHECKED_AGAINST), advice(job, work)
+    return finished(result, "megatron", exported, lambda to: read_job(to, arguments, int), notes)
 
 
 def flags_of(job: Job, work: Workload) -> Flags:
@@ -94,7 +91,7 @@ def _interleaving_flags(job: Job) -> dict[str, object]:
 
 
 def _sharding_flags(work: Workload, setup: Setup) -> dict[str, object]:
-    copies = work.dp * work.cp // work.zero_group if work.zero and work.zero_group else 1
+    copies = optimizer_copies(work)
     return {
         "use_distributed_optimizer": work.zero > 0,
         "num_distributed_optimizer_instances": copies > 1 and copies,
@@ -108,9 +105,8 @@ def _sharding_flags(work: Workload, setup: Setup) -> dict[str, object]:
 
 def _training_flags(job: Job, work: Workload, setup: Setup) -> dict[str, object]:
     in_bf16, halved = work.dtype in ("bf16", "fp8"), setup.gradient_bytes == 2
-    multiple = (
-        job.framework.vocab_multiple if job.framework.family == "megatron" else VOCAB_MULTIPLE
-    )
+    is_own = job.framework.family == "megatron"
+    multiple = job.framework.vocab_multiple if is_own else VOCAB_MULTIPLE
     layers = work.model.layers // blocks_per_layer(work)
     offloaded = math.ceil(round(work.offload * layers, 6))
     gathers_fp8 = work.stores_fp8_weights(job.framework)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from pipesim.formats.exported import Exported, finished, keys_of, launchable
@@ -68,11 +67,10 @@ def export_mindformers(result: Result) -> Exported:
     warnings += [SELECTIVE_DIFFERS] * (work.recompute == "selective")
     if name == "interleaved-low-memory":
         header += f"# Launch with {LOW_MEMORY} in the environment, and jit_level O0 or O1.\n"
-    text = header + dump_yaml(sections)
-    exported = finished(
-        result, "mindspore", text, lambda to: Config(to, Keys(sections), False).read()
+    exported = Exported(header + dump_yaml(sections), checked_against=CHECKED_AGAINST)
+    return finished(
+        result, "mindspore", exported, lambda to: Config(to, Keys(sections), False).read(), warnings
     )
-    return replace(exported, warnings=exported.warnings + warnings, checked_against=CHECKED_AGAINST)
 
 
 def _context(result: Result, accelerator: Accelerator) -> dict[str, Any]:
@@ -94,9 +92,8 @@ def _sharding(work: Workload) -> dict[str, Any]:
             "optimizer_weight_shard_size": work.zero_group or -1,
         }
     if work.bucket_mib:
-        keys["comm_fusion"] = {
-            "allreduce": {"mode": "size", "config": max(1, round(work.bucket_mib))}
-        }
+        size = max(1, round(work.bucket_mib))
+        keys["comm_fusion"] = {"allreduce": {"mode": "size", "config": size}}
     elif work.bucket_ends:
         keys["comm_fusion"] = {"allreduce": {"mode": "index", "config": list(work.bucket_ends)}}
     return keys
@@ -104,9 +101,5 @@ def _sharding(work: Workload) -> dict[str, Any]:
 
 def _recompute(work: Workload, ranks: int, folded: bool) -> dict[str, Any]:
     counts = work.recompute
-    return {
-        "recompute": as_table(counts, ranks, folded)
-        if isinstance(counts, tuple)
-        else counts == "full",
-        "select_recompute": counts == "selective",
-    }
+    whole = as_table(counts, ranks, folded) if isinstance(counts, tuple) else counts == "full"
+    return {"recompute": whole, "select_recompute": counts == "selective"}

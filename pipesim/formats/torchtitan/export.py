@@ -68,12 +68,9 @@ def export_torchtitan(result: Result, csv_name: str) -> Exported:
         f"# For {CHECKED_AGAINST}. Versions from 0.3 on read no TOML: use --to torchtitan-config.\n"
     )
     text += "\n".join(_section(*item) for item in sections.items())
-    given = {"model": work.model} | ({"schedules": [{"rows": csv}]} if csv else {})
-    exported = finished(
-        result, "torch", text, lambda to: Config(to, Keys(tomllib.loads(text))).read(), **given
-    )
-    warnings += exported.warnings
-    return replace(exported, warnings=warnings, schedule_csv=csv, checked_against=CHECKED_AGAINST)
+    exported = Exported(text, warnings, csv, checked_against=CHECKED_AGAINST)
+    settings = Keys(tomllib.loads(text))
+    return finished(result, "torch", exported, lambda to: Config(to, settings).read())
 
 
 def parallelism_of(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import replace
+import re
 from typing import Any
 
 from pipesim.errors import InputError
@@ -86,15 +86,9 @@ def export_recipe(result: Result, csv_name: str) -> Exported:
         transforms=", ".join(_transforms(work)),
     )
     if work.cp == 1:
-        text = "".join(
-            line
-            for line in text.splitlines(True)
-            if " attention\n" not in line and "cp_mla\n" not in line
-        )
-    given = {"model": work.model} | ({"schedules": [{"rows": csv}]} if csv else {})
-    exported = finished(result, "torch", text, lambda to: read_recipe(to, text), **given)
-    warnings += exported.warnings
-    return replace(exported, warnings=warnings, schedule_csv=csv, checked_against=CHECKED_AGAINST)
+        text = re.sub(r"from \S+\.common(\.attention)? import .*\n", "", text)
+    exported = Exported(text, warnings, csv, checked_against=CHECKED_AGAINST)
+    return finished(result, "torch", exported, lambda to: read_recipe(to, text))
 
 
 def _refuse_what_was_removed(work: Workload) -> None:
@@ -122,19 +116,16 @@ def _transforms(work: Workload) -> list[str]:
             for p in prefixes
         ]
         if work.model.latent_attention:
-            pairs = [
-                f"attention.MLAAttention: cp_mla.{kind}MLA{'Flex' * (kind != 'Ulysses')}Attention"
-            ]
+            flex = "Flex" * (kind != "Ulysses")
+            pairs = [f"attention.MLAAttention: cp_mla.{kind}MLA{flex}Attention"]
         found.append(f"ContextParallelTransform(inner_attention_map={{{', '.join(pairs)}}})")
     return [f"transform.{call}" for call in found]
 
 
 def _arguments(keys: dict[str, Any]) -> str:
     def written(value: Any) -> str:
-        return (
-            str(value) if isinstance(value, _Code | bool) else json.dumps(value, ensure_ascii=False)
-        )
+        is_literal = isinstance(value, _Code | bool)
+        return str(value) if is_literal else json.dumps(value, ensure_ascii=False)
 
-    return (
-        "\n" + "".join(f"        {key}={written(value)},\n" for key, value in keys.items()) + "    "
-    )
+    lines = "".join(f"        {key}={written(value)},\n" for key, value in keys.items())
+    return f"\n{lines}    "
