@@ -93,14 +93,9 @@ def _arrows(graph: TaskGraph, start_ns: Floats, end_ns: Floats) -> Iterator[_Eve
             # An arrow belongs to the slice that encloses its end, so both lie just inside.
             arrow = {"name": name, "cat": "transfer", "id": user}
             leaves, lands = (end_ns[maker] - 1) / 1000, (start_ns[user] + 1) / 1000
-            yield {"ph": "s", **arrow, **_on_lane(graph, int(graph.lane[maker])), "ts": leaves}
-            yield {
-                "ph": "f",
-                "bp": "e",
-                **arrow,
-                **_on_lane(graph, int(graph.lane[user])),
-                "ts": lands,
-            }
+            source, target = (_on_lane(graph, int(graph.lane[task])) for task in (maker, user))
+            yield {"ph": "s", **arrow, **source, "ts": leaves}
+            yield {"ph": "f", "bp": "e", **arrow, **target, "ts": lands}
 
 
 def _counters(result: Result, start_ns: Floats, end_ns: Floats) -> Iterator[_Event]:
@@ -129,15 +124,8 @@ def _counter(
 ) -> Iterator[_Event]:
     """A value while each task runs, and another from its end unless the next task follows."""
     value_at = {}
-    for start, end, high, rest in zip(
-        *(c.tolist() for c in (starts, ends, during, after)), strict=True
-    ):
+    for start, end, high, rest in np.column_stack([starts, ends, during, after]).tolist():
         value_at[start], value_at[end] = high, rest
+    counter = {"ph": "C", "name": name, "pid": rank + 1}
     for ns, value in value_at.items():
-        yield {
-            "ph": "C",
-            "name": name,
-            "pid": rank + 1,
-            "ts": ns / 1000,
-            "args": {unit: int(value)},
-        }
+        yield counter | {"ts": ns / 1000, "args": {unit: int(value)}}

@@ -33,12 +33,11 @@ def export(
         write = resolve_name(f"pipesim.formats.{FORMATS[values.choice(to, FORMATS)]}")
     except ValueError as error:
         raise InputError(str(error), key="--to") from None
-    if script and write.__name__ != "export_megatron":
-        raise InputError("goes only with --to megatron; remove it", key="--changes")
     if script:
-        write = partial(
-            resolve_name("pipesim.formats.megatron_changes:export_changes"), script=script
-        )
+        if write.__name__ != "export_megatron":
+            raise InputError("goes only with --to megatron; remove it", key="--changes")
+        changes = resolve_name("pipesim.formats.megatron_changes:export_changes")
+        write = partial(changes, script=script)
     results = simulate_scenario(scenario if label is None else _only(scenario, label))
     refusals = []
     for result in sorted(results, key=lambda result: (result.fits is False, result.step_time_s)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -147,9 +148,12 @@ class Imported:
         except ValueError as error:
             raise InputError(str(error), key=key) from None
 
+    def replica_devices(self) -> int:
+        return math.prod(self.count(f"parallel.{name}") for name in ("pp", "tp", "cp"))
+
     def replicas(self) -> int:
-        pp, tp, cp = (self.count(f"parallel.{name}") for name in ("pp", "tp", "cp"))
-        return max(1, self.count("cluster.devices") // (pp * tp * cp))
+        each = self.replica_devices()
+        return max(1, self.count("cluster.devices") // each)
 
     def split(self, chunks: int) -> tuple[int, ...]:
         """The layers of each stage, as the file or the user has placed them."""

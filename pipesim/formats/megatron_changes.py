@@ -56,23 +56,17 @@ def export_changes(result: Result, script: Path) -> Exported:
     optional = own.consulted | model_flags(work, job.shape.ranks, keys_of(job)).keys()
     optional -= _COMPANIONS | {"make_vocab_size_divisible_by"} & wanted.keys()
     with suppress(Undecided):
-        optional -= (
-            {"max_position_embeddings"}
-            if own.whole("max_position_embeddings") < work.seq_len
-            else set()
-        )
+        if own.whole("max_position_embeddings") < work.seq_len:
+            optional.discard("max_position_embeddings")
     for name in sorted(optional):
         undone = {key: words for key, words in edited.items() if key != name}
         undone |= {name: own.given[name]} if name in own.given else {}
         if undone != edited and name not in own.doubts and differences(undone) <= allowed:
             edited = undone
+    differing = {name for name in own.given if edited.get(name) != own.given[name]} | {*own.doubts}
     changes = {
         "add": [lines[name] for name in wanted if name in edited and name not in own.given],
-        "change": [
-            lines[n]
-            for n in wanted
-            if n in own.given and (edited[n] != own.given[n] or n in own.doubts)
-        ],
+        "change": [lines[name] for name in wanted if name in differing],
         "remove": [own.flag(name) for name in own.given if name not in edited],
     }
     text = "".join(f"{verb:<7}{line}\n" for verb, listed in changes.items() for line in listed)

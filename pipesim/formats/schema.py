@@ -60,17 +60,12 @@ def _allow_searches(sections: Schema) -> None:
     for section in _SEARCHED_SIZES:
         keys = sections[section]["properties"]
         for key in (*_SEARCHED_SIZES[section], *_ONE_OR_MANY.get(section, ())):
-            labels = {
-                name: keys[key].pop(name)
-                for name in ("description", "default")
-                if name in keys[key]
-            }
-            forms = [keys[key], {"type": "array", "items": keys[key]}]
+            one = keys[key]
+            labels = {name: one.pop(name) for name in ("description", "default") if name in one}
+            forms = [one, {"type": "array", "items": one}]
             if key in _SEARCHED_SIZES[section]:
-                bounds = dict.fromkeys(("min", "max"), keys[key])
-                forms.append(
-                    {"type": "object", "properties": bounds, "additionalProperties": False}
-                )
+                bounds = {"type": "object", "properties": {"min": one, "max": one}}
+                forms.append(bounds | {"additionalProperties": False})
             keys[key] = labels | {"anyOf": forms}
 
 

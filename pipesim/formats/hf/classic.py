@@ -6,6 +6,8 @@ its class honours: Qwen2 has biases on its queries whatever `attention_bias` say
 
 from __future__ import annotations
 
+from typing import Any
+
 from pipesim.formats.hf.family import Family, Rule
 from pipesim.formats.hf.layers import wide_shared
 from pipesim.formats.keys import Keys
@@ -99,20 +101,22 @@ SHARED_EXPERTS = NARROW_EXPERTS | {
     "top_groups": "topk_group",
 }
 _QWEN_MOE = _QWEN.like(reads=NARROW_EXPERTS).limited(decoder_sparse_step=1, mlp_only_layers=[])
-LATENT = {
+_LATENT = {
     "latent_attention.query_rank": "q_lora_rank",
     "latent_attention.kv_rank": "kv_lora_rank",
     "latent_attention.rope_dim": "qk_rope_head_dim",
     "latent_attention.value_dim": "v_head_dim",
 }
-_DEEPSEEK = ANY.like(
+_USUAL_LATENT: dict[str, Any] = dict(zip(_LATENT, (1536, 512, 64, 128), strict=True))
+LATENT_EXPERTS = ANY.like(
     reads=SHARED_EXPERTS
     | {"ffn_hidden": "intermediate_size", "head_dim": "qk_nope_head_dim"}
-    | LATENT,
+    | _LATENT,
     gated_mlp=True,
-    head_dim=128,
-    **dict(zip(LATENT, (1536, 512, 64, 128), strict=True)),
-).limited(moe_layer_freq=1, attention_bias=False, mlp_bias=False)
+)
+_DEEPSEEK = LATENT_EXPERTS.like(head_dim=128, **_USUAL_LATENT).limited(
+    moe_layer_freq=1, attention_bias=False, mlp_bias=False
+)
 
 CLASSIC: dict[str, Family] = {
     "bloom": _GPT.like(2, 64, 8, 250880, embedding_norm=True),

@@ -12,7 +12,7 @@ from pipesim.formats.hf.classic import (
     CLASSIC,
     EXPERTS,
     GATED,
-    LATENT,
+    LATENT_EXPERTS,
     NARROW_EXPERTS,
     SHARED_EXPERTS,
     WINDOW,
@@ -42,16 +42,7 @@ def _lfm_attends(layer: int, config: Keys) -> bool:
 _PLAIN = GATED.like(reads=ATTENTION_BIAS)
 _NORMED = _PLAIN.like(qk_norm=True)
 _OLMO = _NORMED.like(qk_norm_across_heads=True)
-_DEEPSEEK = (
-    ANY.like(
-        reads=SHARED_EXPERTS
-        | LATENT
-        | {"ffn_hidden": "intermediate_size", "head_dim": "qk_nope_head_dim"},
-        gated_mlp=True,
-    )
-    .limited(attention_bias=False, mlp_bias=False)
-    .then(dense_by_type)
-)
+_DEEPSEEK = LATENT_EXPERTS.limited(attention_bias=False, mlp_bias=False).then(dense_by_type)
 _INDEXER = _nested("indexer", heads="index_n_heads", head_dim="index_head_dim", top_k="index_topk")
 _DELTA_NET = _nested(
     "delta_net",

@@ -84,14 +84,11 @@ def hybrid(mixer: str, attends: Callable[[int, Keys], bool]) -> Step:
         is_attention = is_attention or [attends(number, config) for number in numbers(model)]
         dense = {*range(model.pop("dense_layers", 0) or 0)}
         dense.update(*(each["layers"] for each in model.pop("layer_changes", ())))
-        set_pattern(
-            model,
-            "".join(
-                ("*" if is_it else mixer)
-                + ("E" if model.get("experts") and n not in dense else "-")
-                for n, is_it in enumerate(is_attention)
-            ),
+        pairs = (
+            ("*" if is_it else mixer) + ("E" if model.get("experts") and n not in dense else "-")
+            for n, is_it in enumerate(is_attention)
         )
+        set_pattern(model, "".join(pairs))
 
     return step
 

@@ -29,10 +29,8 @@ def mamba_head_dim(config: Keys) -> int:
 
 
 def lfm_width(config: Keys) -> int:
-    width, unit = (
-        config.whole("block_ff_dim|intermediate_size", 1),
-        config.whole("block_multiple_of", 256),
-    )
+    width = config.whole("block_ff_dim|intermediate_size", 1)
+    unit = config.whole("block_multiple_of", 256)
     if not config.flag("block_auto_adjust_ff_dim"):
         return width
     scaled = int(config.read("block_ffn_dim_multiplier", values.number, 1) * (2 * width // 3))
@@ -74,17 +72,13 @@ def qwen_dense_layers(model: Flat, config: Keys) -> None:
 
 def llama4_experts(model: Flat, config: Keys) -> None:
     step, routed = config.whole("interleave_moe_layer_step", 1), listed(config, "moe_layers")
-    set_dense(
-        model,
-        {*numbers(model)} - {*(numbers(model)[step - 1 :: step] if routed is None else routed)},
-    )
+    sparse = numbers(model)[step - 1 :: step] if routed is None else routed
+    set_dense(model, {*numbers(model)} - {*sparse})
 
 
 def ernie_experts(model: Flat, config: Keys) -> None:
-    first, step = (
-        config.whole("moe_layer_start_index", 1, low=0),
-        config.whole("moe_layer_interval", 1),
-    )
+    first = config.whole("moe_layer_start_index", 1, low=0)
+    step = config.whole("moe_layer_interval", 1)
     last = config.whole("moe_layer_end_index", -1, low=-1) % model["layers"]
     set_dense(model, (n for n in numbers(model) if (n + 1) % step or not first <= n <= last))
 
@@ -106,12 +100,8 @@ def compressors(model: Flat, config: Keys) -> None:
     strides = strides or [*(listed(config, "compress_ratios") or usual)][: model["layers"]]
     model["indexer.stride"] = model["compressed_attention.stride"] = fine
     for stride in sorted({*strides} - {fine}):
-        change(
-            model,
-            (n for n, own in enumerate(strides) if own == stride),
-            stride=stride,
-            index="none",
-        )
+        alike = (n for n, own in enumerate(strides) if own == stride)
+        change(model, alike, stride=stride, index="none")
 
 
 def mimo_windows(model: Flat, config: Keys) -> None:
@@ -120,12 +110,8 @@ def mimo_windows(model: Flat, config: Keys) -> None:
         full = [n for n in numbers(model) if n == 0 or (n + 1) % 6 == 0]
         change(model, full, sliding_window=0)
     windowed = (n for n in numbers(model) if n not in full)
-    change(
-        model,
-        windowed,
-        kv_heads=2 * (model.get("kv_heads") or model["heads"]),
-        attention_sinks=True,
-    )
+    kv_heads = 2 * (model.get("kv_heads") or model["heads"])
+    change(model, windowed, kv_heads=kv_heads, attention_sinks=True)
 
 
 def gemma4_layers(model: Flat, config: Keys) -> None:
@@ -137,14 +123,10 @@ def gemma4_layers(model: Flat, config: Keys) -> None:
     by_layer, sizes = config.section("per_layer_config"), defaultdict(list)
     full = sorted({*full_layers(model, config), model["layers"] - 1})
     for layer in full:
-        own = next(
-            (by_layer.section(k) for k in by_layer.entries if k.lstrip("0") == f"{layer or ''}"),
-            None,
-        )
-        head_dim, kv_heads = (
-            config.whole("global_head_dim", 512),
-            config.whole("num_global_key_value_heads", 0) * reuses_keys,
-        )
+        names = (name for name in by_layer.entries if name.lstrip("0") == f"{layer or ''}")
+        own = next(map(by_layer.section, names), None)
+        head_dim = config.whole("global_head_dim", 512)
+        kv_heads = config.whole("num_global_key_value_heads", 0) * reuses_keys
         if by_layer.entries:
             head_dim, kv_heads = (
                 own.whole(key, 0) if own else 0 for key in ("head_dim", "num_key_value_heads")

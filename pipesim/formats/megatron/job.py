@@ -86,18 +86,15 @@ class _Job:
         decide("schedules", lambda: [self._schedule()])
 
     def _framework(self) -> object:
-        if self._generation != "megatron":
-            self._imported.assumed.append(
-                f"the profile {self._generation}, from the arguments' age"
-            )
+        profile = self._generation
+        if profile != "megatron":
+            self._imported.assumed.append(f"the profile {profile}, from the arguments' age")
         multiple = self._arguments.whole("make_vocab_size_divisible_by", VOCAB_MULTIPLE)
-        changes: dict[str, object] = (
-            {} if multiple == VOCAB_MULTIPLE else {"vocab_multiple": multiple}
-        )
+        changes = {} if multiple == VOCAB_MULTIPLE else {"vocab_multiple": multiple}
         with suppress(Undecided):  # which is then said of the dtype
             if self._dtype() == "fp8" and not self._arguments.switch("fp8_param_gather|fp8_param"):
                 changes["fp8_weight_copies"] = True
-        return {"preset": self._generation, **changes} if changes else self._generation
+        return {"preset": profile, **changes} if changes else profile
 
     def _usable(self, devices: int) -> int:
         pp, tp, cp, ep = (self._imported.count(f"parallel.{n}") for n in ("pp", "tp", "cp", "ep"))

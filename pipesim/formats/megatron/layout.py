@@ -89,9 +89,8 @@ def read_chunks(arguments: Arguments, layers: int, ranks: int) -> int:
             raise arguments.error(_PER_CHUNK, problem)
         chunks = slots // (ranks * size)
     else:
-        chunks = arguments.whole(
-            _PER_RANK, arguments.whole("virtual_pipeline_model_parallel_size", 1)
-        )
+        logged = arguments.whole("virtual_pipeline_model_parallel_size", 1)
+        chunks = arguments.whole(_PER_RANK, logged)
     if chunks > MAX_CHUNKS:
         raise arguments.error((*ways, _PER_RANK)[0], f"gives over {MAX_CHUNKS} chunks; use fewer")
     return chunks
@@ -140,9 +139,8 @@ def _layers_by_rank(arguments: Arguments, layers: int, ranks: int) -> list[int]:
         fixed[0] = 0
     rest, others = layers - sum(fixed.values()), ranks - len(fixed)
     if rest < 0 or (rest and not others):
-        raise arguments.error(
-            named, f"the ranks get {layers - rest} layers, not the {layers} in all"
-        )
+        problem = f"the ranks get {layers - rest} layers, not the {layers} in all"
+        raise arguments.error(named, problem)
     share = _share(arguments, named, rest, others or 1, "layers", "ranks")
     return [fixed.get(rank, share) for rank in range(ranks)]
 

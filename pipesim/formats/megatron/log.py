@@ -25,11 +25,8 @@ COLOUR_CODE = re.compile(r"\x1b\[[0-9;]{0,20}m")
 
 
 def is_log(text: str) -> bool:
-    return (
-        bool(_START.search(text))
-        or "elapsed time per iteration (" in text
-        or " out of memory. " in text
-    )
+    signs = ("elapsed time per iteration (", " out of memory. ")
+    return bool(_START.search(text)) or any(sign in text for sign in signs)
 
 
 def import_log(path: Path, text: str, changes: Changes | None = None) -> Imported:

@@ -57,20 +57,13 @@ def unmodelled(arguments: Arguments) -> list[str]:
         words = arguments.given.get(name, ["none"])
         value = re.sub(r"[\[\]']", "", unknown.plain("".join(words[:1]))).lower()
         if not words or value not in (*_NO_EFFECT, *neutral):
-            shown = (
-                f" {value}"
-                if re.fullmatch(r"[\w.]+", value) and value != "true" and len(words) == 1
-                else ""
-            )
+            is_one_word = re.fullmatch(r"[\w.]+", value) and value != "true" and len(words) == 1
+            shown = f" {value}" if is_one_word else ""
             notes.append(f"{arguments.flag(name)}{shown}: {effect}")
     notes += _combinations(arguments)
     unread = arguments.given.keys() - arguments.consulted - _EFFECTS.keys()
-    unread = {
-        name for name in unread if "".join(arguments.given[name] or "1").lower() not in _NO_EFFECT
-    }
-    suspects = sorted(
-        name for name in unread if _SUSPECT.search(name) and not _HARMLESS.search(name)
-    )
+    passed = (n for n in unread if "".join(arguments.given[n] or "1").lower() not in _NO_EFFECT)
+    suspects = sorted(n for n in passed if _SUSPECT.search(n) and not _HARMLESS.search(n))
     if suspects and not arguments.is_log:
         notes.append(", ".join(map(arguments.flag, suspects)))
     return notes

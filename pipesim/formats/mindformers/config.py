@@ -118,9 +118,8 @@ class Config:
         ]
         imported.put("training.dropout", any(file.read(k, values.number, 0) for k in rates) or None)
         imported.put("training.offload_optimizer", file.flag("optimizer.swap") or None)
-        imported.put(
-            "training.optimizer", "muon" if file.word("optimizer.type") == "muon" else None
-        )
+        is_muon = file.word("optimizer.type") == "muon"
+        imported.put("training.optimizer", "muon" if is_muon else None)
         imported.put("training.lora", self._lora())
         imported.decide("schedules", lambda: [self._schedule()])
         self._list_unmodelled()
@@ -150,8 +149,7 @@ class Config:
     def _devices(self) -> int:
         if self._degrees.word("data_parallel") in ("", "auto", "-1"):
             raise Undecided("the file does not fix parallel_config.data_parallel")
-        pp, tp, cp = (self._imported.count(f"parallel.{name}") for name in ("pp", "tp", "cp"))
-        return self._degrees.whole("data_parallel", 1) * pp * tp * cp
+        return self._degrees.whole("data_parallel", 1) * self._imported.replica_devices()
 
     def _global_batch(self, slices: int) -> int:
         file = self._file
@@ -175,21 +173,14 @@ class Config:
             put("parallel.bucket_mib", fusion.get("config"))
         else:
             by_index = fusion.get("config") if fusion.word("mode") == "index" else None
-            put(
-                "parallel.bucket_ends",
-                by_index or file.get("parallel.all_reduce_fusion_config") or None,
-            )
+            ends = by_index or file.get("parallel.all_reduce_fusion_config")
+            put("parallel.bucket_ends", ends or None)
         if not file.flag("parallel.enable_parallel_optimizer"):
             put("parallel.zero", 0)
             return
-        levels = ("level1", "level2", "level3")
-        level = file.read(
-            _SHARDING + "optimizer_level", lambda v: values.choice(v, levels), "level1"
-        )
-        put(
-            "parallel.zero",
-            max(int(level[-1]), 2 * file.flag(_SHARDING + "gradient_accumulation_shard")),
-        )
+        known = partial(values.choice, names=("level1", "level2", "level3"))
+        level = int(file.read(_SHARDING + "optimizer_level", known, "level1")[-1])
+        put("parallel.zero", max(level, 2 * file.flag(_SHARDING + "gradient_accumulation_shard")))
         threshold = file.read(_SHARDING + "parallel_optimizer_threshold", values.number, 64)
         put("parallel.zero_threshold_kib", int(threshold) if threshold % 1 == 0 else threshold)
         self._imported.decide("parallel.zero_group", self._shard_size)
@@ -223,11 +214,8 @@ class Config:
         if counts == list(layers):
             return "full"
         selected = config.get("select_recompute", False)
-        if (
-            not isinstance(selected, list | dict)
-            and config.flag("select_recompute")
-            and not any(counts)
-        ):
+        is_everywhere = not isinstance(selected, list | dict) and config.flag("select_recompute")
+        if is_everywhere and not any(counts):
             imported.unmodelled.append(SELECTIVE_DIFFERS)
             return "selective"
         if selected and str(selected).lower() not in ("false", "no", "off"):

@@ -11,7 +11,7 @@ from typing import Any
 
 from pipesim.errors import placed_in, shown
 from pipesim.files import is_file, read_text
-from pipesim.formats.hf.classic import CLASSIC
+from pipesim.formats.hf.classic import CLASSIC, SHARED_EXPERTS
 from pipesim.formats.hf.family import SIZES, Family, Rule
 from pipesim.formats.imported import Undecided
 from pipesim.formats.json_text import parse_json
@@ -70,28 +70,18 @@ def read_model(file: Keys, folder: Path) -> dict[str, Any]:
     if name and name not in _CLASSES:
         raise Undecided(f"pipesim does not know the layers of {shown(name)}")
     family = _CLASSES.get(name, _UNNAMED)
-    is_latent = "latent_attention.kv_rank" in family.defaults or config.flag(
-        "multi_latent_attention"
-    )
+    has_latent = "latent_attention.kv_rank" in family.defaults
+    is_latent = has_latent or config.flag("multi_latent_attention")
     rules: dict[str, Rule] = {**_SPELLINGS, **({} if is_latent else _PLAIN_ATTENTION)}
-    if is_latent:
-        family = family if "latent_attention.kv_rank" in family.defaults else CLASSIC["deepseek_v3"]
+    if is_latent and not has_latent:
+        family = CLASSIC["deepseek_v3"]
     model = family.like(reads=rules).read(config)
     if lacking := [_SPELLINGS[size].partition("|")[0] for size in SIZES if size not in model]:
         raise Undecided(f"model_config has no {', '.join(lacking)}")
     if name in ("llamaconfig", "mixtralconfig") and "ffn_hidden" not in model:
         model["ffn_hidden"] = _llama_ffn_hidden(config, model["hidden"])
     if model.get("experts", 0) <= 1:
-        expert_keys = (
-            "experts",
-            "top_k",
-            "expert_ffn_hidden",
-            "shared_experts",
-            "dense_layers",
-            "expert_groups",
-            "top_groups",
-        )
-        model = {key: value for key, value in model.items() if key not in expert_keys}
+        model = {key: value for key, value in model.items() if key not in SHARED_EXPERTS}
     depths = config.whole("mtp_depth", 0, low=0) or model.pop("published_mtp_layers", 0)
     model |= _stated_switches(config) | {"mtp_layers": depths}
     return {key: model[key] for key in Model.model_fields if model.get(key)}

@@ -137,9 +137,7 @@ def _pipeline(imported: Imported, devices: list[_Device]) -> tuple[list[str], Sa
             samples[stage, timed.kind].append(timed.seconds)
         if is_marked:
             cells = list(dict.fromkeys(timed.cell for timed in device.passes))
-            rank = min(
-                (timed.stage for timed in device.passes if timed.stage is not None), default=0
-            )
+            rank = min((t.stage for t in device.passes if t.stage is not None), default=0)
         else:
             cells = [f"{rank}{t.cell}" for t in device.passes[: len(device.passes) // device.steps]]
         rows.setdefault(rank, ",".join(cells))

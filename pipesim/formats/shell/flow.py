@@ -160,10 +160,8 @@ class Flow:
         return first_match([child for child in node.children if child.type == "case_item"])
 
     def _for(self, node: Node) -> Truth:
-        variable, listed = (
-            node.child_by_field_name("variable"),
-            node.children_by_field_name("value"),
-        )
+        variable = node.child_by_field_name("variable")
+        listed = node.children_by_field_name("value")
 
         def passes() -> Iterator[Truth]:
             for item in self.words.split(listed) if listed else self.words.get(unknown.ARGUMENTS):

@@ -47,7 +47,7 @@ _UNMODELLED = {
 }
 
 
-def import_torchtitan(path: Path, text: str, changes: Changes | None = None) -> Imported:
+def import_torchtitan(path: Path, text: str, changes: Changes) -> Imported:
     imported = Imported(path, "a torchtitan config", changes)
     Config(imported, Keys(_parse_toml(text))).read()
     return imported
@@ -92,10 +92,8 @@ class Config:
             imported.put("parallel.etp", degrees.whole("expert_tensor_parallel_degree", 1))
             is_deep = degrees.word("expert_parallel_comm_backend") == "deepep"
             imported.put("parallel.dispatcher", "deepep" if is_deep else None)
-        imported.put(
-            "parallel.sequence_parallel",
-            degrees.read("enable_sequence_parallel", values.flag, None),
-        )
+        splits_sequence = degrees.read("enable_sequence_parallel", values.flag, None)
+        imported.put("parallel.sequence_parallel", splits_sequence)
         imported.decide("parallel.zero", self._zero)
         imported.decide("parallel.zero_group", self._zero_group)
         imported.put_split(self._split)
@@ -125,8 +123,7 @@ class Config:
         shards = self._degrees.whole("data_parallel_shard_degree", -1, low=-1)
         if shards < 1:
             raise Undecided("data_parallel_shard_degree is -1, which takes whatever is left")
-        pp, tp, cp = (self._imported.count(f"parallel.{name}") for name in ("pp", "tp", "cp"))
-        return shards * self._copies * pp * tp * cp
+        return shards * self._copies * self._imported.replica_devices()
 
     def _sharers(self) -> int:
         replicas = self._imported.replicas()
@@ -169,12 +166,8 @@ class Config:
         return max(stated, one_pass)
 
     def _dtype(self) -> str:
-        converters = self._file.word("model.converters")
-        if (
-            "float8" in converters
-            or ".mx" in converters
-            or self._file.flag("float8.enable_float8_linear")
-        ):
+        is_converted = re.search(r"float8|\.mx", self._file.word("model.converters"))
+        if is_converted or self._file.flag("float8.enable_float8_linear"):
             return "fp8"
         return "fp32" if self._file.word("training.mixed_precision_param") == "float32" else "bf16"
 
@@ -195,10 +188,9 @@ class Config:
             if sum(counts) != layers:
                 raise degrees.error(_MODULES, f"lists {sum(counts)} layers; the model has {layers}")
             return counts
+        stages, ends = ranks * self._chunks(), self._end_weights()
         try:
-            return weighted_split(layers, ranks * self._chunks(), *self._end_weights())
-        except InputError:
-            raise
+            return weighted_split(layers, stages, *ends)
         except ValueError as error:
             raise degrees.error("pipeline_parallel_degree", str(error)) from None
 
@@ -248,9 +240,8 @@ class Config:
         placement = FAMILIES[self._name].placement(ranks, chunks)
         if len(counts) != len(placement):
             raise InputError(f"needs {len(placement)} counts", key="parallel.layers_per_stage")
-        return every_nth_layer(
-            config.whole("selective_ac_option", 2, low=0) or 1, counts, placement
-        )
+        period = config.whole("selective_ac_option", 2, low=0) or 1
+        return every_nth_layer(period, counts, placement)
 
     def _list_unmodelled(self) -> None:
         file, degrees, notes = self._file, self._degrees, self._imported.unmodelled

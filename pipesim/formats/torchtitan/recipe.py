@@ -56,52 +56,50 @@ class _Recipe:
 
     def _run(self, body: list[Any], names: dict[str, Any]) -> Any:
         for statement in body:
-            if isinstance(statement, ast.Return):
-                return self._value(statement.value, names)
-            if isinstance(statement, ast.Assign | ast.AnnAssign):
-                target = (
-                    statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
-                )
-                value = self._value(statement.value, names)
-                if isinstance(target, ast.Name):
-                    names[target.id] = value
-                elif isinstance(target, ast.Attribute) and isinstance(
-                    owner := self._value(target.value, names), Built
-                ):
-                    owner.keys[target.attr] = value
-            elif isinstance(statement, ast.If | ast.For | ast.While | ast.AugAssign):
-                self.skipped_lines.append(statement.lineno)
+            match statement:
+                case ast.Return(value):
+                    return self._value(value, names)
+                case ast.Assign(targets=[target, *_]) | ast.AnnAssign(target=target):
+                    self._assign(target, self._value(statement.value, names), names)
+                case ast.If() | ast.For() | ast.While() | ast.AugAssign():
+                    self.skipped_lines.append(statement.lineno)
         return None
+
+    def _assign(self, target: ast.expr, value: Any, names: dict[str, Any]) -> None:
+        match target:
+            case ast.Name(name):
+                names[name] = value
+            case ast.Attribute(of, key) if isinstance(owner := self._value(of, names), Built):
+                owner.keys[key] = value
 
     def _value(self, node: ast.expr | None, names: dict[str, Any]) -> Any:
         self._steps += 1
         if self._steps > _MOST_STEPS:
             raise RecursionError
-        if node is None or isinstance(node, ast.Constant):
-            return node and node.value
-        if isinstance(node, ast.Name) and node.id in names:
-            return names[node.id]
-        if isinstance(node, ast.List | ast.Tuple):
-            return [self._value(item, names) for item in node.elts]
-        if isinstance(node, ast.Attribute) and isinstance(
-            owner := self._value(node.value, names), Built
-        ):
-            if node.attr == "max_context_length" and owner.keys.get("seq_len"):
-                return owner.keys["seq_len"]
-            if node.attr in ("training", "parallelism", "compile", "activation_checkpoint"):
-                return owner.keys.setdefault(node.attr, Built(""))
-            return owner.keys.get(node.attr, Built(ast.unparse(node)))
-        if (
-            isinstance(node, ast.UnaryOp)
-            and isinstance(node.operand, ast.Constant)
-            and isinstance(node.op, ast.USub)
-        ):
-            return -node.operand.value if isinstance(node.operand.value, int) else None
-        if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
-            sides = self._value(node.left, names), self._value(node.right, names)
-            if all(isinstance(side, int) and 0 < side < 2**48 for side in sides):
-                return _ARITHMETIC[type(node.op)](*sides)
-        return self._called(node, names) if isinstance(node, ast.Call) else Built(ast.unparse(node))
+        match node:
+            case None:
+                return None
+            case ast.Constant(value):
+                return value
+            case ast.Name(name) if name in names:
+                return names[name]
+            case ast.List(items) | ast.Tuple(items):
+                return [self._value(item, names) for item in items]
+            case ast.Attribute(of, key) if isinstance(owner := self._value(of, names), Built):
+                if key == "max_context_length" and owner.keys.get("seq_len"):
+                    return owner.keys["seq_len"]
+                if key in ("training", "parallelism", "compile", "activation_checkpoint"):
+                    return owner.keys.setdefault(key, Built(""))
+                return owner.keys.get(key, Built(ast.unparse(node)))
+            case ast.UnaryOp(ast.USub(), ast.Constant(value)):
+                return -value if isinstance(value, int) else None
+            case ast.BinOp(left, sign, right) if type(sign) in _ARITHMETIC:
+                sides = self._value(left, names), self._value(right, names)
+                if all(isinstance(side, int) and 0 < side < 2**48 for side in sides):
+                    return _ARITHMETIC[type(sign)](*sides)
+            case ast.Call():
+                return self._called(node, names)
+        return Built(ast.unparse(node))
 
     def _called(self, node: ast.Call, names: dict[str, Any]) -> Any:
         name = ast.unparse(node.func)
@@ -109,9 +107,8 @@ class _Recipe:
         given |= {word.arg or "": self._value(word.value, names) for word in node.keywords}
         if name in self.functions:
             return self.call(name, given)
-        if name.endswith(("apply_transforms", "replace")) and isinstance(
-            first := given.pop("0", None), Built
-        ):
+        is_copy = name.endswith(("apply_transforms", "replace"))
+        if is_copy and isinstance(first := given.pop("0", None), Built):
             return Built(first.name, first.keys | {"transforms": given.pop("1", [])} | given)
         return Built(name, given)
 
@@ -119,9 +116,8 @@ class _Recipe:
 def read_recipe(imported: Imported, text: str, function: str | None = None) -> None:
     """Of several recipes in one file, `function` or else the first that is not for debugging."""
     if len(text) > MAX_RECIPE_BYTES:
-        raise InputError(
-            f"is past the limit of {MAX_RECIPE_BYTES:,} bytes for a recipe; shorten it"
-        )
+        problem = f"is past the limit of {MAX_RECIPE_BYTES:,} bytes for a recipe"
+        raise InputError(f"{problem}; shorten it")
     try:
         with warnings.catch_warnings(action="ignore"):
             recipe = _Recipe(ast.parse(text))
@@ -130,10 +126,8 @@ def read_recipe(imported: Imported, text: str, function: str | None = None) -> N
         raise InputError(f"not valid Python ({error.msg}); mend it", line=error.lineno) from None
     except (RecursionError, MemoryError):
         raise InputError("nests or repeats past what pipesim follows; simplify it") from None
-    if recipe.skipped_lines:
-        imported.assumed.append(
-            f"the statements at lines {sorted({*recipe.skipped_lines})} change nothing"
-        )
+    if skipped := sorted({*recipe.skipped_lines}):
+        imported.assumed.append(f"the statements at lines {skipped} change nothing")
     if not config.name.endswith("Trainer.Config") and "training" not in config.keys:
         imported.assumed.append(f"{config.name}, which is in another file, changes no default")
     family = re.search(rf"models\.({_FAMILY}) import", text) or re.search(f"({_FAMILY})", name)
@@ -164,28 +158,22 @@ def _as_sections(imported: Imported, config: Built, family: str) -> dict[str, An
     """The same job in the keys of the TOML."""
     training, degrees = (_plain(config.part(key)) for key in ("training", "parallelism"))
     model = config.part("model_spec" if "model_spec" in config.keys else "model")
-    flavour = (
-        model.keys.get("flavor", model.keys.get("0")) if model.name.endswith(_BUILDERS) else ""
-    )
+    is_named = model.name.endswith(_BUILDERS)
+    flavour = model.keys.get("flavor", model.keys.get("0")) if is_named else ""
     if "num_tokens_per_microbatch_per_dp_rank" in training or "max_context_length" in training:
         _count_sequences(training, degrees)
     for key, value in (*training.items(), *degrees.items()):
         if isinstance(value, Built) and not key.endswith(("steps", "balancer")):
-            fix = (
-                "add --set training.seq_len=N"
-                if "max_context_length" in value.name
-                else "write the number"
-            )
+            is_length = "max_context_length" in value.name
+            fix = "add --set training.seq_len=N" if is_length else "write the number"
             raise InputError(f"is computed, as {value.name[:60]}; {fix}", key=key)
     remat = config.keys.get("activation_remat", config.keys.get("activation_checkpoint", Built("")))
-    mode = (
-        "none" if not isinstance(remat, Built) else "full" if "Full" in remat.name else "selective"
-    )
-    mode = remat.keys.get("mode", mode) if isinstance(remat, Built) else mode
+    mode = "none"
+    if isinstance(remat, Built):
+        mode = remat.keys.get("mode", "full" if "Full" in remat.name else "selective")
     converters, transforms = str(model.keys.get("converters")), str(config.keys.get("transforms"))
-    degrees["enable_async_tensor_parallel"] = "AsyncTensorParallel" in transforms or degrees.get(
-        "enable_async_tensor_parallel"
-    )
+    if "AsyncTensorParallel" in transforms:
+        degrees["enable_async_tensor_parallel"] = True
     imported.put("parallel.cp_kind", "all_to_all" if "Ulysses" in transforms else None)
     if training.get("disable_cuda_graphs") is False:
         imported.put("training.cuda_graphs", ["full_iteration"])
@@ -210,18 +198,13 @@ def _plain(built: Built) -> dict[str, Any]:
 
 def _count_sequences(training: dict[str, Any], degrees: dict[str, Any]) -> None:
     """Version 0.4 counts a batch in tokens."""
-    keys = (
-        "max_context_length",
-        "num_tokens_per_microbatch_per_dp_rank",
-        "num_tokens_per_train_step",
-    )
-    length, tokens, in_all = (
-        training.get(k, d) for k, d in zip(keys, (2048, 16384, -1), strict=True)
-    )
+    key = "num_tokens_per_microbatch_per_dp_rank"
+    length, tokens = training.get("max_context_length", 2048), training.get(key, 16384)
+    in_all = training.get("num_tokens_per_train_step", -1)
     count = degrees.get("num_pp_microbatches", 1)
     if all(isinstance(size, int) and size for size in (length, tokens, in_all, count)):
         if tokens % length:
-            raise InputError(f"is not a multiple of the length, {length}; change it", key=keys[1])
+            raise InputError(f"is not a multiple of the length, {length}; change it", key=key)
         degrees["pipeline_parallel_microbatch_size"] = size = tokens // length
         is_piped = degrees.get("pipeline_parallel_degree", 1) != 1
         training |= {"seq_len": length, "local_batch_size": size * (count if is_piped else 1)}
