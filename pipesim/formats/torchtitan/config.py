@@ -105,7 +105,10 @@ class Config:
         imported.put("training.fp8_recipe", self._fp8_recipe())
         reduced = self._file.word("training.mixed_precision_reduce")
         imported.put("training.reduce_dtype", "bf16" if reduced == "bfloat16" else None)
-        imported.put("training.compile", self._file.flag("compile.enable|training.compile") or None)
+        is_compiled = self._file.flag("compile.enable|training.compile")
+        has_layers = "model" in self._file.word("compile.components", "model")
+        imported.put("training.compile", (is_compiled and has_layers) or None)
+        imported.unmodelled += ["compile of the loss alone"] * (is_compiled and not has_layers)
         imported.put("training.fused_loss", self._file.flag("loss.chunked") or None)
         imported.decide("training.recompute", self._recompute)
         imported.decide("schedules", lambda: [self._schedule()])
@@ -166,13 +169,13 @@ class Config:
         return max(stated, one_pass)
 
     def _dtype(self) -> str:
-        is_converted = re.search(r"float8|\.mx", self._file.word("model.converters"))
+        is_converted = re.search(r"float8|\bmx\b", self._file.word("model.converters"))
         if is_converted or self._file.flag("float8.enable_float8_linear"):
             return "fp8"
         return "fp32" if self._file.word("training.mixed_precision_param") == "float32" else "bf16"
 
     def _fp8_recipe(self) -> str | None:
-        if ".mx" in self._file.word("model.converters"):
+        if re.search(r"\bmx\b", self._file.word("model.converters")):
             return "mxfp8"
         is_named = self._file.word("quantize.linear.float8.recipe_name") == "tensorwise"
         return "tensorwise" if is_named and self._dtype() == "fp8" else None
@@ -252,5 +255,6 @@ class Config:
             notes.append("training.dtype bfloat16: weights and optimizer state without float32")
         if self._ranks > 1 and degrees.word("fsdp_reshard_after_forward") == "always":
             notes.append("fsdp_reshard_after_forward always: a gather for every micro-batch")
-        if degrees.word("expert_parallel_comm_backend", "standard") not in ("standard", "deepep"):
-            notes.append("expert_parallel_comm_backend: the all-to-all is priced as NCCL's")
+        backend = degrees.word("expert_parallel_comm_backend", "standard")
+        if backend not in ("standard", "deepep"):
+            notes.append(f"the experts' backend {backend}: the all-to-all is priced as NCCL's")

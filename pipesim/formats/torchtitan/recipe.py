@@ -23,6 +23,7 @@ _ARITHMETIC = {
     ast.FloorDiv: operator.floordiv,
 }
 _BUILDERS = ("build_model_config", "model_registry")
+_MODES = {"Full": "full", "MemoryBudget": "memory_budget"}
 _FAMILY = r"llama3|qwen3(?!_\d\b)|deepseek_v3|gpt_oss"
 
 
@@ -44,7 +45,8 @@ class _Recipe:
         self.skipped_lines: list[int] = []
         self._steps = 0
         self._globals: dict[str, Any] = {}
-        self._run([n for n in module.body if isinstance(n, ast.Assign)], self._globals)
+        constants = [n for n in module.body if isinstance(n, ast.Assign | ast.AnnAssign)]
+        self._run(constants, self._globals)
 
     def call(self, name: str, given: dict[str, Any]) -> Any:
         own = (function := self.functions[name]).args
@@ -61,7 +63,12 @@ class _Recipe:
                     return self._value(value, names)
                 case ast.Assign(targets=[target, *_]) | ast.AnnAssign(target=target):
                     self._assign(target, self._value(statement.value, names), names)
-                case ast.If() | ast.For() | ast.While() | ast.AugAssign():
+                case ast.Expr(ast.Call() as call):
+                    made = self._called(call, names)
+                    is_foreign = ast.unparse(call.func) not in self.functions
+                    if is_foreign and any(isinstance(v, Built) for v in made.keys.values()):
+                        self.skipped_lines.append(statement.lineno)  # it may change its argument
+                case ast.With() | ast.Try() | ast.If() | ast.For() | ast.While() | ast.AugAssign():
                     self.skipped_lines.append(statement.lineno)
         return None
 
@@ -170,10 +177,16 @@ def _as_sections(imported: Imported, config: Built, family: str) -> dict[str, An
     remat = config.keys.get("activation_remat", config.keys.get("activation_checkpoint", Built("")))
     mode = "none"
     if isinstance(remat, Built):
-        mode = remat.keys.get("mode", "full" if "Full" in remat.name else "selective")
+        named = (mode for word, mode in _MODES.items() if word in remat.name)
+        mode = remat.keys.get("mode", next(named, "selective"))
     converters, transforms = str(model.keys.get("converters")), str(config.keys.get("transforms"))
-    if "AsyncTensorParallel" in transforms:
-        degrees["enable_async_tensor_parallel"] = True
+    compiled, overlap = _plain(config.part("compile")), "enable_async_tensor_parallel"
+    if "AsyncTensorParallel" in transforms or compiled.get(overlap) is True:
+        degrees[overlap] = True
+    if isinstance(backend := model.keys.get("moe_comm_backend"), str):
+        degrees["expert_parallel_comm_backend"] = backend
+    if model.keys.get("num_mtp_layers"):
+        imported.unmodelled.append("num_mtp_layers; --set model.mtp_layers=N adds them")
     imported.put("parallel.cp_kind", "all_to_all" if "Ulysses" in transforms else None)
     if training.get("disable_cuda_graphs") is False:
         imported.put("training.cuda_graphs", ["full_iteration"])
@@ -187,7 +200,7 @@ def _as_sections(imported: Imported, config: Built, family: str) -> dict[str, An
         "training": training,
         "parallelism": degrees,
         "activation_checkpoint": {"mode": mode, "selective_ac_option": "op"},
-        "compile": _plain(config.part("compile")),
+        "compile": compiled,
         "loss": {"chunked": "Chunked" in config.part("loss").name},
     }
 

@@ -61,3 +61,8 @@ def test_accumulation_over_several_pipeline_runs_is_reported():
 def test_what_is_open_or_wrong_is_named(old, new, said):
     with pytest.raises(InputError, match=said):
         imported(old, new).scenario()
+
+
+def test_the_older_name_of_the_mx_converter():
+    training = imported("[model]", '[model]\nconverters = ["mx"]').settings["training"]
+    assert (training["dtype"], training["fp8_recipe"]) == ("fp8", "mxfp8")
