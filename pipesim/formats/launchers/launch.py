@@ -42,7 +42,7 @@ class Launch:
         self.imported, self.own, self.devices = imported, own, devices
         self.given = Arguments({}, {}, own.dashes)
         for section in launcher.sections:
-            for name in own.given:
+            for name in filter(own.has, own.given):  # a null leaves another section's value
                 if name.startswith(section) and "." not in (short := name.removeprefix(section)):
                     self.given.borrow(short, own, name)
         for ours, theirs in launcher.names.items():
@@ -54,6 +54,7 @@ class Launch:
             self.default(name, value or "true")
         self._launcher = launcher
         self.late: dict[str, Callable[[], object]] = {}  # scenario keys that need the others
+        self.split: Callable[[], tuple[int, ...]] | None = None  # where it is not Megatron's
 
     def read(self) -> None:
         try:
@@ -62,7 +63,7 @@ class Launch:
             fix = "write the value into a copy of the file"
             raise InputError(f"{undecided.reason}; {fix}") from None
         self.given.consulted |= {name.rpartition(".")[2] for name in self.own.consulted}
-        read_job(self.imported, self.given, self.devices)
+        read_job(self.imported, self.given, self.devices, self.split)
         for key, read in self.late.items():
             self.imported.decide(key, read)
 

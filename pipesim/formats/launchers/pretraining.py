@@ -10,6 +10,7 @@ from pipesim.formats.imported import Imported
 from pipesim.formats.launchers.launch import Launch, Launcher, Settings
 from pipesim.formats.launchers.tuning import set_dtype
 from pipesim.spec import values
+from pipesim.spec.job import even_split
 
 _PEFT_KEYS = ("model.peft.peft_scheme", "peft_scheme", "peft", "recipe")
 _BRIDGE_KEYS = {"train.global_batch_size", "train.micro_batch_size", "train.train_iters"}
@@ -51,9 +52,11 @@ def _nemo(launch: Launch) -> None:
     _from_model_class(launch, "model.config._target_|model.restore_from_path")
     set_dtype(launch, "trainer.precision|trainer.plugins.precision|model.precision", "")
     launch.devices = lambda: own.required("trainer.devices") * own.whole("trainer.num_nodes", 1)
-    if given.given.get("recompute_num_layers") == ["0"]:  # a block of no layers
-        for name in ("recompute_num_layers", "activations_checkpoint_num_layers"):
-            given.given[name] = ["1"]
+    is_empty = given.given.get("recompute_num_layers") == ["0"]  # a block of no layers
+    if is_empty or "model.activations_checkpoint_granularity" in own.given:
+        for name in ("activations_checkpoint_method", "activations_checkpoint_num_layers"):
+            given.given.pop(name, None)  # which in Megatron of 2022 turned recomputation on
+    if is_empty:
         kind = "recompute_granularity"
         launch.derive(recompute_granularity=lambda: "None" if given.word(kind) == "full" else None)
     launch.derive(
@@ -109,12 +112,12 @@ def _nanotron(launch: Launch) -> None:
     launch.imported.settle("schedules", lambda: ["gpipe" if is_gpipe else "1f1b"])
     profile = {"preset": "torch", "keeps_receive_buffers": False}
     launch.imported.settle("training.framework", lambda: profile)
-    launch.late["parallel.layers_per_stage"] = lambda: _nanotron_split(launch.imported)
+    launch.split = lambda: _nanotron_split(launch.imported)
     if own.switch(f"{shape}moe_config.enable_shared_expert"):
         launch.default("n_shared_experts", 1)
 
 
-def _nanotron_split(imported: Imported) -> list[int] | None:
+def _nanotron_split(imported: Imported) -> tuple[int, ...]:
     """A rank takes layers until it is past its share of the weights, the head's among them."""
     ranks, hidden = imported.count("parallel.pp"), imported.count("model.hidden")
     each = 4 * hidden + 3 * imported.count("model.ffn_hidden", 4 * hidden)
@@ -123,7 +126,7 @@ def _nanotron_split(imported: Imported) -> list[int] | None:
     for layer in range(1, layers + 1):
         counts[rank] += 1
         rank += layer * each * ranks > total * (rank + 1)
-    return counts if len(set(counts)) > 1 else None
+    return tuple(counts)
 
 
 def _neox(launch: Launch) -> None:
@@ -145,6 +148,12 @@ def _neox(launch: Launch) -> None:
         per_replica = rows * own.whole("gradient_accumulation_steps|gas", 1)
         return own.whole("train_batch_size") or per_replica * imported.replicas()
 
+    def split() -> tuple[int, ...]:
+        layers, ranks = imported.count("model.layers"), imported.count("parallel.pp")
+        if layers % ranks:
+            imported.assumed.append("earlier ranks take the layers that do not divide")
+        return even_split(layers, ranks)
+
     def dtype() -> str:
         is_bf16 = own.switch("bf16.enabled") or own.word("fp16.type") == "bfloat16"
         enabled = "bf16" if is_bf16 else "fp16" if own.switch("fp16.enabled") else "fp32"
@@ -163,7 +172,7 @@ def _neox(launch: Launch) -> None:
         use_flash_attn=lambda: "flash" in kinds,
         num_experts=lambda: own.whole("moe_num_experts", 1),
     )
-    launch.late["training.global_batch"] = batch
+    launch.late["training.global_batch"], launch.split = batch, split
     launch.devices = lambda: (
         own.whole("global_num_gpus") or own.required("num_gpus") * own.whole("num_nodes", 1)
     )

@@ -42,7 +42,8 @@ def _swift(launch: Launch) -> None:
     launch.name_model(next((key for key in ("model", "load") if key in own.given), "mcore_model"))
     if not own.given.keys() & {"torch_dtype", "bf16", "fp16"}:
         imported.assumed.append("bf16, for the type that the model's config names")
-    set_dtype(launch, "torch_dtype", "fp16" if own.given.get("fp16") == ["true"] else "bf16")
+    in_fp16 = "".join(own.given.get("fp16", ["false"])[:1]).lower() in ("true", "")
+    set_dtype(launch, "torch_dtype", "fp16" if in_fp16 else "bf16")
     launch.derive(
         lora_r=lambda: own.whole("lora_rank", 8) * ("lora" in own.word("tuner_type|train_type"))
     )

@@ -8,9 +8,10 @@ import shlex
 from pipesim.cost.setup import Setup
 from pipesim.formats.exported import Exported, finished, keys_of, launchable
 from pipesim.formats.megatron.arguments import Arguments
-from pipesim.formats.megatron.job import MOMENTS, ROWS, SHARDING, VOCAB_MULTIPLE, read_job
+from pipesim.formats.megatron.job import ROWS, SHARDING, VOCAB_MULTIPLE, read_job
 from pipesim.formats.megatron.model_flags import blocks_per_layer, model_flags
 from pipesim.formats.megatron.techniques import technique_flags
+from pipesim.formats.megatron.unmodelled import MOMENTS
 from pipesim.formats.rows import written
 from pipesim.frameworks import framework_of
 from pipesim.frameworks.megatron_techniques import is_hybrid, optimizer_copies

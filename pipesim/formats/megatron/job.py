@@ -13,7 +13,7 @@ from pipesim.formats.megatron.layout import read_chunks, read_split
 from pipesim.formats.megatron.model import read_model
 from pipesim.formats.megatron.pattern import read_hybrid
 from pipesim.formats.megatron.techniques import read_techniques, selected_modules
-from pipesim.formats.megatron.unmodelled import unmodelled
+from pipesim.formats.megatron.unmodelled import MOMENTS, unmodelled
 from pipesim.formats.rows import Row, read_rows, switch
 from pipesim.frameworks.megatron_techniques import has_paired_blocks
 from pipesim.spec import values
@@ -21,7 +21,6 @@ from pipesim.units import MIB
 
 VOCAB_MULTIPLE = 128
 SHARDING = ("no_shard", "optim", "optim_grads", "optim_grads_params")  # by ZeRO level
-MOMENTS = ("exp_avg_dtype", "exp_avg_sq_dtype")
 _BEFORE_2023 = ("megatron-2022", "megatron-deepspeed")
 # Flags that only versions with Transformer Engine's attention know.
 _SINCE_FLASH = {
@@ -41,12 +40,17 @@ ROWS = (
 )
 
 
-def read_job(imported: Imported, arguments: Arguments, devices: Callable[[], int]) -> None:
+def read_job(
+    imported: Imported,
+    arguments: Arguments,
+    devices: Callable[[], int],
+    split: Callable[[], tuple[int, ...]] | None = None,
+) -> None:
     """`devices` gives the count from the launcher or the log, or raises Undecided."""
     imported.arguments = arguments
     read_model(imported, arguments)
     imported.lack("cluster.accelerator", "Megatron's arguments do not name the hardware")
-    _Job(imported, arguments).read(devices)
+    _Job(imported, arguments).read(devices, split)
     read_techniques(imported, arguments)
     imported.unmodelled += unmodelled(arguments)
     if arguments.switch("use_checkpoint_args") and not arguments.is_log:
@@ -62,14 +66,14 @@ class _Job:
         self._arguments = arguments
         self._generation = _generation(arguments)
 
-    def read(self, devices: Callable[[], int]) -> None:
+    def read(self, devices: Callable[[], int], split: Callable[[], tuple[int, ...]] | None) -> None:
         imported, given = self._imported, self._arguments
         decide = imported.decide
         read_rows(imported, given, ROWS)
         decide("cluster.devices", lambda: self._usable(devices()))
         decide("parallel.zero", self._zero)
         decide("parallel.zero_group", self._zero_group)
-        imported.put_split(self._split)
+        imported.put_split(split or self._split)
         decide("training.framework", self._framework)
         decide("training.seq_len", lambda: given.required("seq_length|encoder_seq_length"))
         decide("training.micro_batch", lambda: given.required("micro_batch_size"))

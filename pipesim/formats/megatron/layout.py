@@ -14,6 +14,7 @@ from pipesim.spec.document import MAX_CHUNKS
 
 LAYOUT = "pipeline_model_parallel_layout"
 _MAX_LAYOUT_LENGTH = 50_000
+_SYMBOLS = {"embedding": "E", "decoder": "t", "mtp": "m", "loss": "L"}
 _FIRST, _LAST = "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"
 _PER_CHUNK = "num_layers_per_virtual_pipeline_stage"
 _PER_RANK = "num_virtual_stages_per_pipeline_rank"
@@ -22,6 +23,9 @@ _PER_RANK = "num_virtual_stages_per_pipeline_rank"
 def parse_layout(layout: str) -> tuple[int, ...]:
     """The transformer layers of each stage. Raises ValueError where Megatron would fail."""
     text = layout.replace(",", "").strip("'\"")
+    if text.startswith("[["):  # a list of names for each stage, as in Megatron-Bridge
+        text = re.sub(r"\w+", lambda name: _SYMBOLS.get(name[0], "?"), text)
+        text = re.sub(r"[][\s'\"]", "", re.sub(r"\]\s*\[", "|", text))
     room = _MAX_LAYOUT_LENGTH - len(text)
 
     def repeated(match: re.Match[str]) -> str:

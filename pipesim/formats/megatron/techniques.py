@@ -137,7 +137,7 @@ def selected_modules(given: Arguments) -> list[str]:
     is_short = given.switch("recompute_activations")
     if given.word("recompute_granularity") == "selective" or is_short:
         return list(dict.fromkeys((["core_attn"] if listed is None else listed) + experts))
-    return experts
+    return [] if given.word("recompute_granularity") == "full" else experts
 
 
 def _recompute_modules(imported: Imported, given: Arguments) -> list[str] | None:

@@ -7,6 +7,7 @@ import re
 from pipesim.formats.megatron.arguments import Arguments
 from pipesim.formats.shell import unknown
 
+MOMENTS = ("exp_avg_dtype", "exp_avg_sq_dtype")
 _RAMP = "the batch ramps up; only its final size is simulated"
 _DOCUMENTS = "masks between documents, which can shorten attention"
 # Each argument's effect, and the values at which it has none.
@@ -45,7 +46,7 @@ _HARMLESS = re.compile(
     r"recompute_activations|expert_(tensor_)?parallel|capacity_factor|hierarchical_context|"
     r"cuda_graph_warmup|max_inflight_offloads|op_fuser|moe_(permute|router)_fusion|no_rope_fusion|"
     r"^(?!no_)(bias_|apply_rope|rope_|layernorm_|.*masked_softmax|grad\w*_fusion|get_attention)|"
-    r"^sglang|^fsdp_|^vllm|output_layer_parallelism|overlap_p2p_communication|"
+    r"^sglang|^fsdp_|^vllm|output_layer_parallelism|overlap_p2p_communication|parallel_random_init|"
     r"megatron_fsdp_main_grads|overlap_cpu_optimizer|optimizer_for_cpu_offload"
 )
 
@@ -78,7 +79,11 @@ def _combinations(arguments: Arguments) -> list[str]:
     notes = []
     gathers = value("use_distributed_optimizer") and not value("overlap_param_gather")
     if gathers and value("overlap_grad_reduce"):
-        notes.append("--overlap-grad-reduce alone; the gather of weights is overlapped as well")
+        notes.append("overlap of the gradients alone; the gather of weights is overlapped as well")
+    moments = {value(name).removeprefix("torch.") or "fp32" for name in MOMENTS}
+    moments = {name.replace("float", "fp") for name in moments}
+    if len(moments) > 1 or not moments.pop().endswith(("16", "32")):
+        notes.append("moments in FP8 or of two types; both are taken as fp32")
     if value("recompute_method") == "uniform" and value("recompute_num_layers") not in ("", "1"):
         notes.append("uniform recomputation of several layers at once; each one saves its input")
     if len(set(re.findall(r"\d+", " ".join(arguments.given.get("num_experts", []))))) > 1:
@@ -86,7 +91,7 @@ def _combinations(arguments: Arguments) -> list[str]:
     if "full_attention_interval" in arguments.given.keys() - arguments.consulted:
         notes.append("linear attention of an unnamed kind; all layers have full attention")
     layout = "".join(arguments.given.get("pipeline_model_parallel_layout", []))
-    if re.search(r"m[^|]*+\|", layout):
+    if re.search(r"m[^|]*+\||mtp[^]]*+\],", layout):
         notes.append("prediction layers on a stage of their own; they are put on the last one")
     if value("delay_wgrad_compute") and not value("overlap_moe_expert_parallel_comm"):
         notes.append(f"{arguments.flag('delay_wgrad_compute')}: deferred weight gradients")

@@ -52,7 +52,9 @@ class Launcher:
         if tasks := self._option(*_IN_ALL):
             return tasks
         if per_node := self._option(*_PER_NODE):
-            return per_node * (self._option(*_NODES) or 1)
+            if not (nodes := self._option(*_NODES)) and "--hostfile" in self._words:
+                raise Undecided("the nodes are those of its --hostfile")
+            return per_node * (nodes or 1)
         nodes = self._option(*_NODES) or self._from_slurm("NNODES")
         if nodes and (per_node := self._from_slurm("GPUS_ON_NODE", "NTASKS_PER_NODE")):
             return nodes * per_node
@@ -67,15 +69,22 @@ class Launcher:
         return count
 
     def _from_slurm(self, *names: str) -> int:
-        return next(filter(None, (int(self._slurm.get(f"SLURM_{n}", 0)) for n in names)), 0)
+        for name in (f"SLURM_{name}" for name in names):
+            if value := self._slurm.get(name):  # which the script may have exported itself
+                return _count(name, value)
+        return 0
 
     def _option(self, *names: str) -> int:
         for word, value in zip(self._words, self._words[1:], strict=False):
-            if (name := unknown.plain(word)).replace("_", "-") in names:
-                if not unknown.is_known(word + value):
-                    causes = unknown.describe(unknown.causes(word, value))
-                    raise Undecided(f"{name} depends on {causes}")
-                if not re.fullmatch(r"[1-9][0-9]{0,6}", value):
-                    raise Undecided(f"{name} is {value[:20]}, which is not a count")
-                return int(value)
+            if unknown.plain(word).replace("_", "-") in names:
+                return _count(word, value)
         return 0
+
+
+def _count(word: str, value: str) -> int:
+    name = unknown.plain(word)
+    if not unknown.is_known(word + value):
+        raise Undecided(f"{name} depends on {unknown.describe(unknown.causes(word, value))}")
+    if not re.fullmatch(r"[1-9][0-9]{0,6}", value):
+        raise Undecided(f"{name} is {value[:20]}, which is not a count")
+    return int(value)
