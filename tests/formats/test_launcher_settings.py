@@ -95,3 +95,15 @@ def test_full_recomputation_includes_the_experts():
 def test_moments_that_are_taken_as_fp32_are_noted(first, second, is_noted):
     found = import_text(f"{FLAGS} --exp-avg-dtype {first} --exp-avg-sq-dtype {second}")
     assert ("moments" in str(found.unmodelled)) == is_noted
+
+
+def test_verls_fine_tuning_has_the_devices_of_torchrun():
+    launch = "torchrun --nnodes 2 --nproc_per_node 8 -m verl.trainer.sft_trainer engine=megatron"
+    found = import_text(f"#!/bin/bash\n{launch} engine.pipeline_model_parallel_size=1")
+    assert found.value("cluster.devices") == 16
+
+
+def test_what_nemo_leaves_open_is_said():
+    text = (CASES / "nemo.yaml").read_text().replace("devices: 8", "devices: -1")
+    found = import_text(text + "  peft: {peft_scheme: ptuning}\n")
+    assert "cluster.devices" in found.missing and "ptuning" in str(found.unmodelled)

@@ -6,7 +6,7 @@ import math
 import re
 
 from pipesim.errors import InputError
-from pipesim.formats.imported import Imported
+from pipesim.formats.imported import Imported, Undecided
 from pipesim.formats.launchers.launch import Launch, Launcher, Settings
 from pipesim.formats.launchers.tuning import set_dtype
 from pipesim.spec import values
@@ -41,6 +41,10 @@ def _from_model_class(launch: Launch, class_key: str) -> None:
     schemes = [own.given.get(key) for key in _PEFT_KEYS]
     is_lora = _has(own.given, "peft.") or re.search("[ld]ora|peft", str(schemes).lower())
     launch.derive(lora_r=lambda: (given.whole("lora_r", low=0) or 32) if is_lora else 0)
+    if other := re.search("adapter|ptuning|ia3", str(schemes).lower()):
+        launch.imported.unmodelled.append(
+            f"the scheme {other[0]}: every weight is taken as trained"
+        )
     if given.given["lora_r"] != ["0"] or "model.data.train_ds.max_seq_length" in own.given:
         launch.note_length_limit()
 
@@ -51,7 +55,13 @@ def _nemo(launch: Launch) -> None:
         raise InputError("is not of a decoder-only model, the only kind that pipesim simulates")
     _from_model_class(launch, "model.config._target_|model.restore_from_path")
     set_dtype(launch, "trainer.precision|trainer.plugins.precision|model.precision", "")
-    launch.devices = lambda: own.required("trainer.devices") * own.whole("trainer.num_nodes", 1)
+
+    def devices() -> int:
+        if (count := own.word("trainer.devices")) in ("-1", "auto"):
+            raise Undecided(f"trainer.devices is {count}, which takes all that a node has")
+        return own.required("trainer.devices") * own.whole("trainer.num_nodes", 1)
+
+    launch.devices = devices
     is_empty = given.given.get("recompute_num_layers") == ["0"]  # a block of no layers
     if is_empty or "model.activations_checkpoint_granularity" in own.given:
         for name in ("activations_checkpoint_method", "activations_checkpoint_num_layers"):

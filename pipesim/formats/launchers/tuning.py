@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -123,9 +123,14 @@ def _verl(launch: Launch) -> None:
             share = max(1, batch() * tp * pp * cp // devices)
         return max(size for size in divisors(share) if size <= max(1, tokens * cp // length()))
 
-    launch.devices = lambda: (
-        own.whole("trainer.nnodes", 1) * own.whole("trainer.n_gpus_per_node", 8 if is_loop else 1)
-    )
+    def stated_devices(started: Callable[[], int] = launch.devices) -> int:
+        if not is_loop and "trainer.n_gpus_per_node" not in own.given:
+            with suppress(Undecided):
+                return started()  # by torchrun
+        per_node = own.whole("trainer.n_gpus_per_node", 8 if is_loop else 1)
+        return own.whole("trainer.nnodes", 1) * per_node
+
+    launch.devices = stated_devices
     launch.name_model(f"{_MODEL}path" if is_loop else "model.path")
     set_dtype(launch, f"{_ACTOR}megatron.dtype|engine.dtype", "bf16")
     launch.derive(seq_length=length, global_batch_size=batch, micro_batch_size=micro_batch)
