@@ -47,7 +47,6 @@ def stage_sync(replicas: Replicas, runs: Runs, is_first: bool) -> StageSync:
         buckets=tuple(buckets) if _reduces(replicas, share) else (),
         gather_s=gather_s,
         gather_lead_s=min(lead_s, gather_s),
-        gather_bytes=sum(size for _, size, _ in gathers),
         port=replicas.port,
     )
 

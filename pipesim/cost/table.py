@@ -87,7 +87,6 @@ class StageSync:
     buckets: tuple[Bucket, ...] = ()
     gather_s: float = 0.0
     gather_lead_s: float = 0.0  # the part that the first forward waits for, if it is overlapped
-    gather_bytes: float = 0.0
     port: Port | None = None
     copies: Send = Send()  # noqa: RUF009  # the sum of its gradients, if several ranks hold it
 

@@ -4,8 +4,8 @@ import pytest
 
 import pipesim
 from pipesim.cost.price import price
-from pipesim.cost.traffic import Flow, step_traffic
 from tests.builders import only_result, small_model
+from tests.traffic import Flow, step_traffic
 
 H, F, S, VOCAB, RANK = 1024, 4096, 2048, 32000, 16
 LAYER = 12 * H * H + 2 * H

@@ -14,11 +14,11 @@ from pipesim.cost.parts import COSTS, tally_layer
 from pipesim.cost.parts.dispatch import places_reached_in_turn
 from pipesim.cost.price import price
 from pipesim.cost.setup import Setup
-from pipesim.cost.traffic import Flow, step_traffic
 from pipesim.model.parts import Part
 from pipesim.resolve import simulate_job
 from pipesim.spec import model as model_keys
 from tests.builders import small_model
+from tests.traffic import Flow, step_traffic
 
 H, S = 1024, 2048
 

@@ -13,11 +13,11 @@ from pipesim.accuracy.published import TABLES
 from pipesim.accuracy.runs import read_runs
 from pipesim.cost.network import Group, Network
 from pipesim.cost.price import price
-from pipesim.cost.traffic import Flow, step_traffic
 from pipesim.spec.job import Workload
 from pipesim.spec.techniques import Lora
 from pipesim.units import GIB, MIB
 from tests.builders import DATA, model_scenarios, only_result, small_model
+from tests.traffic import Flow, step_traffic
 
 H, S = 1024, 2048
 

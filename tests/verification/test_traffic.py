@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import pipesim
-from pipesim.cost.traffic import step_traffic
 from pipesim.nn.decoder.assembly import step_of
 from pipesim.resolve import simulate_job
 from pipesim.verification.twin import twin_of
+from tests.traffic import step_traffic
 
 SMALL = {
     "model": {"preset": "llama3-8b", "layers": 4},
