@@ -243,6 +243,16 @@ def test_megatron_bridge_settings_with_links_and_a_named_model(imported, tmp_pat
     assert (work.dtype, work.fp8_recipe, work.seq_len) == ("fp8", "tensorwise", 4096)
 
 
+def test_nemo_1_overlaps_pipeline_messages_only_when_told(imported, tmp_path):
+    def is_blocking(line):
+        keys = f"\nmodel:\n  virtual_pipeline_model_parallel_size: 2\n{line}"
+        text = (CASES / "nemo.yaml").read_text().replace("  virtual_pipeline", "  # ")
+        (tmp_path / "job.yaml").write_text(text.replace("\nmodel:\n", keys))
+        return simulated(imported(tmp_path / "job.yaml", "model.vocab=32000"))[0].job.blocking
+
+    assert is_blocking("") and not is_blocking("  overlap_p2p_comm: true\n")
+
+
 def test_drawn_documents_fill_each_sequence_and_have_their_median():
     packs = Documents(median=200, spread=0.5).packs(8192, 40)
     assert {sum(pack) for pack in packs} == {8192}

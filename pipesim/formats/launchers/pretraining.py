@@ -77,6 +77,7 @@ def _nemo(launch: Launch) -> None:
     )
     if "model.config._target_" not in own.given:  # NeMo 1, which ended in 2024
         given.given["use_legacy_models"] = []
+        launch.default("overlap_p2p_comm", False)
         is_older = not own.switch("model.mcore_gpt|model.transformer_engine", default=True)
         launch.default("attention_backend", "unfused" if is_older else "flash")
 

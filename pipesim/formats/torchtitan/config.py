@@ -109,6 +109,8 @@ class Config:
         has_layers = "model" in self._file.word("compile.components", "model")
         imported.put("training.compile", (is_compiled and has_layers) or None)
         imported.unmodelled += ["compile of the loss alone"] * (is_compiled and not has_layers)
+        is_forced = self._file.flag("debug.moe_force_load_balance")
+        imported.put("training.expert_imbalance", 1 if is_forced else None)
         imported.put("training.fused_loss", self._file.flag("loss.chunked") or None)
         imported.decide("training.recompute", self._recompute)
         imported.decide("schedules", lambda: [self._schedule()])

@@ -95,7 +95,7 @@ class _Recipe:
             case ast.Attribute(of, key) if isinstance(owner := self._value(of, names), Built):
                 if key == "max_context_length" and owner.keys.get("seq_len"):
                     return owner.keys["seq_len"]
-                if key in ("training", "parallelism", "compile", "activation_checkpoint"):
+                if key in ("training", "parallelism", "compile", "activation_checkpoint", "debug"):
                     return owner.keys.setdefault(key, Built(""))
                 return owner.keys.get(key, Built(ast.unparse(node)))
             case ast.UnaryOp(ast.USub(), ast.Constant(value)):
@@ -201,6 +201,7 @@ def _as_sections(imported: Imported, config: Built, family: str) -> dict[str, An
         "parallelism": degrees,
         "activation_checkpoint": {"mode": mode, "selective_ac_option": "op"},
         "compile": compiled,
+        "debug": _plain(config.part("debug")),
         "loss": {"chunked": "Chunked" in config.part("loss").name},
     }
 

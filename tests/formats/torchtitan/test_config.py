@@ -25,6 +25,12 @@ def test_a_job():
     assert job.work.compile and not found.unmodelled
 
 
+def test_forced_balance_is_read():
+    forced = imported("[activ", "[debug]\nmoe_force_load_balance = true\n[activ")
+    assert forced.settings["training"]["expert_imbalance"] == 1
+    assert "expert_imbalance" not in imported().settings["training"]
+
+
 def test_every_flavour_has_its_preset():
     assert set(FLAVOURS) <= set(preset_names("models"))
 
