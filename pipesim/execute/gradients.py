@@ -31,7 +31,7 @@ class ProcessCheck:
 
 
 def processes_of(twin: Twin) -> int:
-    return twin.schedule.ranks * twin.work.dp * twin.work.tp
+    return twin.schedule.ranks * twin.work.rank_devices
 
 
 def check_processes(

@@ -121,7 +121,8 @@ def timed_twins(results: Sequence[Result]) -> list[Twin]:
     for twin, count in zip(twins, stages, strict=True):
         split = even_split(layers, count)
         work = replace(twin.work, model=model, layers_per_stage=split, recompute="none")
-        work = replace(work, dp=1, tp=1, zero=0, zero_group=None, interleave_num=1, micro_batch=1)
+        work = replace(work, dp=1, tp=1, cp=1, ep=1, etp=None)
+        work = replace(work, zero=0, zero_group=None, interleave_num=1, micro_batch=1)
         tokens = twin.tokens[: twin.schedule.microbatches]
         labels = np.roll(tokens, -1, axis=1)
         timed.append(replace(twin, work=work, order=twin.schedule, tokens=tokens, labels=labels))

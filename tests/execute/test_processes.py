@@ -4,6 +4,7 @@ import pytest
 
 import pipesim
 from pipesim.execute import gradients
+from pipesim.execute.timing import timed_twins
 from pipesim.resolve import simulate_scenario
 from pipesim.runtime.processes.launch import ProcessFailure
 from pipesim.schedule.catalog import AUTO, FAMILIES
@@ -19,7 +20,7 @@ schedules: [1f1b, zb-h1]
 
 
 def twins(schedules, microbatches, **parallel):
-    dp = 4 // parallel["pp"] // parallel.get("tp", 1)
+    dp = 4 // parallel["pp"] // parallel.get("tp", 1) // parallel.get("cp", 1)
     scenario = {
         "model": {"preset": "llama3-8b", "tied_embeddings": True},
         "cluster": {"accelerator": "h100", "devices": 4},
@@ -37,6 +38,7 @@ def test_four_processes_give_the_gradients_of_one():
         cases += twins("1f1b", 2, pp=2, zero=zero)
     for sequence_parallel in (False, True):
         cases += twins("zb-v", 2, pp=2, tp=2, sequence_parallel=sequence_parallel)
+    cases += twins("1f1b", 2, pp=2, cp=2)
     assert {gradients.processes_of(twin) for _, twin in cases} == {4}
     checks = gradients.check_processes(cases)
     assert {c.label: c.one_process_error for c in checks} == {label: 0 for label, _ in cases}
@@ -83,3 +85,15 @@ def test_execute_refuses_what_it_cannot_start(cli, tmp_path, options, words):
     outcome = cli("execute", "two.yaml", *options)
     assert outcome.code == 2
     assert words in outcome.err
+
+
+def test_a_timed_twin_has_one_device_on_each_rank():
+    scenario = {
+        "model": {"layers": 2, "hidden": 64, "heads": 4, "vocab": 64, "experts": 4, "top_k": 2},
+        "cluster": {"accelerator": "h100", "devices": 8},
+        "parallel": {"pp": 2, "cp": 2, "ep": 2, "etp": 2},
+        "training": {"seq_len": 128, "global_batch": 4},
+        "schedules": "1f1b",
+    }
+    (twin,) = timed_twins(simulate_scenario(pipesim.load(scenario), "fast"))
+    assert execute(twin).grid == (2, 1, 1)
