@@ -116,7 +116,10 @@ def timed_twins(results: Sequence[Result]) -> list[Twin]:
     ]
     stages = [twin.schedule.stages for twin in twins]
     layers = min(math.lcm(*stages), 3 * max(stages))
-    model = twins[0].work.model.model_copy(update={"layers": layers, "tied_embeddings": False})
+    model = twins[0].work.model
+    pattern = model.layer_pattern and (model.layer_pattern * layers)[:layers]
+    changes = {"layers": layers, "layer_pattern": pattern, "tied_embeddings": False}
+    model = model.model_copy(update=changes)
     timed = []
     for twin, count in zip(twins, stages, strict=True):
         split = even_split(layers, count)

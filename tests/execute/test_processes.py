@@ -97,3 +97,15 @@ def test_a_timed_twin_has_one_device_on_each_rank():
     }
     (twin,) = timed_twins(simulate_scenario(pipesim.load(scenario), "fast"))
     assert execute(twin).grid == (2, 1, 1)
+
+
+def test_a_hybrid_models_pattern_follows_the_timed_layers():
+    scenario = {
+        "model": {"layers": 4, "hidden": 1024, "heads": 4, "vocab": 64, "layer_pattern": "M*M*"},
+        "cluster": {"accelerator": "h100", "devices": 2},
+        "parallel": {"pp": 2},
+        "training": {"seq_len": 128, "global_batch": 2},
+        "schedules": ["1f1b", "interleaved"],
+    }
+    twins = timed_twins(simulate_scenario(pipesim.load(scenario), "fast"))
+    assert [len(twin.network().layers) for twin in twins] == [4, 4]
