@@ -61,9 +61,10 @@ def describe(
         draft = with_changes(_settings(stack, step, site, rows, tokens), changes or {})
         return fastest_depth(draft, stack, context)
     stack = read_stack(network, replace(context, device_num=site.get("devices", 1)))
-    blocks = stack.grid.dp * stack.microbatches * stack.slices
+    dp = stack.grid.dp // stack.mesh.cp
+    blocks = dp * stack.microbatches * stack.slices
     if rows % blocks:
-        rule = f"dp × micro_size × slices = {stack.grid.dp} × {stack.microbatches} × {stack.slices}"
+        rule = f"dp × micro_size × slices = {dp} × {stack.microbatches} × {stack.slices}"
         problem = f"{rows} sequences are not a multiple of {rule}; use {rows + -rows % blocks}"
         raise InputError(problem, key="batch_shape")
     site["devices"] = stack.grid.pp * stack.grid.dp * stack.grid.tp
@@ -128,17 +129,27 @@ def _settings(
         "framework": _framework(network, context),
         "seq_len": tokens,
         "global_batch": rows,
-        "micro_batch": rows // (dp * stack.microbatches),
+        "micro_batch": rows // (dp // network.mesh.cp * stack.microbatches),
         "dtype": _dtype_name(computed),
         "recompute": _recompute(stack, network),
+        "lora": network.lora and network.lora.model_dump(mode="json", exclude_defaults=True),
+        "frozen_layers": network.frozen_layers or None,
     }
     return {
         "model": network.model.model_dump(exclude_defaults=True, exclude={"source"}),
         "cluster": cluster,
-        "parallel": parallel | _fusion(stack, step),
+        "parallel": parallel | _mesh_keys(network) | _fusion(stack, step),
         "training": training | _gradient_dtypes(step, context, stored),
         "schedules": [_schedule(stack)],
     }
+
+
+def _mesh_keys(network: Transformer) -> Settings:
+    """Those that are not at their default."""
+    mesh = network.mesh
+    keys = {"cp": mesh.cp, "ep": mesh.ep, "cp_kind": network.cp_kind}
+    changed = {key: value for key, value in keys.items() if value not in (1, "ring")}
+    return changed | {"etp": mesh.etp, "vocab_parallel": mesh.vocabulary or None}
 
 
 def _framework(network: Transformer, context: ParallelContext) -> str | Settings:
@@ -151,6 +162,8 @@ def _framework(network: Transformer, context: ParallelContext) -> str | Settings
 
 
 def _schedule(stack: Stack) -> Settings:
+    if stack.mesh.vocabulary:  # which has one order, and no form as rows
+        return {"name": "1f1b", "chunks": 1}
     if stack.schedule_name is None:
         transfers = "blocking" if stack.schedule.exchanges else "async"
         return {"rows": format_schedule(stack.schedule).splitlines(), "transfers": transfers}

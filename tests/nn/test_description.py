@@ -53,6 +53,9 @@ def simulated(step, batch=BATCH, **keys):
         | {"training.seq_len": 2048},
         {"training.dtype": "fp16", "training.reduce_dtype": "fp16", "schedules": "gpipe"},
         {"parallel.layers_per_stage": [4, 0], "training.recompute": "selective"},
+        {"parallel.cp": 2, "training.lora": {"rank": 4}, "training.frozen_layers": 1},
+        {"model.experts": 4, "model.top_k": 2, "parallel.ep": 2, "parallel.etp": 1},
+        {"parallel.vocab_parallel": True},
     ],
     ids=str,
 )
@@ -166,3 +169,13 @@ def test_what_the_simulator_cannot_price_is_refused():
     step.stack.backbone.layers[1].mlp.recompute()
     with pytest.raises(InputError, match=r"recompute: .*layers\.1\.mlp"):
         nn.describe(step, "h100", BATCH)
+
+
+def test_choosing_the_depth_keeps_context_parallelism():
+    net = nn.Transformer({"layers": 2, "hidden": 32, "heads": 4, "vocab": 64}, cp=2)
+    nn.set_auto_parallel_context(
+        parallel_mode="auto_parallel", auto_pipeline=True, pipeline_stages=2, device_num=2
+    )
+    piped = nn.PipelineCell(nn.WithLossCell(net, nn.CrossEntropyLoss()), 4)
+    (job,) = pipesim.load(nn.describe(piped, "h100", (4, 8))).jobs
+    assert (job.work.cp, job.work.dp, job.work.micro_batch) == (2, 1, 1)

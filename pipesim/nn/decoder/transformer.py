@@ -65,9 +65,10 @@ class Transformer(Cell):
     ) -> None:
         super().__init__()
         self.model = model = model if isinstance(model, Model) else Model.parse(model)
+        self.cp_kind = checks.choice(cp_kind, "cp_kind", get_args(ContextKind))
         self.mesh = Mesh(
             checks.whole(cp, "cp"),
-            checks.choice(cp_kind, "cp_kind", get_args(ContextKind)) != "ring",
+            cp_kind != "ring",
             checks.whole(ep, "ep"),
             None if etp is None else checks.whole(etp, "etp"),
             checks.flag(vocab_parallel, "vocab_parallel"),

@@ -56,15 +56,18 @@ def _depths(settings: Settings, stack: Stack, context: ParallelContext) -> Itera
     deepest = min(context.pipeline_stages, stack.microbatches, layers // schedule["chunks"])
     for pp in (pp for pp in divisors(pipelines) if pp <= deepest and not spare):
         dp = pipelines // pp
-        if training["global_batch"] % (dp * stack.microbatches * stack.slices) == 0:
+        if dp % stack.mesh.least_replicas(stack.grid.tp):
+            continue
+        microbatches = dp // stack.mesh.cp * stack.microbatches
+        if training["global_batch"] % (microbatches * stack.slices) == 0:
             is_by_stage = isinstance(training["recompute"], list)
             yield {
                 "parallel.pp": pp,
-                "parallel.cp": 1,
-                "parallel.ep": 1,
+                "parallel.cp": stack.mesh.cp,
+                "parallel.ep": stack.mesh.ep,
                 "parallel.zero_group": context.shard_group(dp) if context.zero else None,
                 "parallel.layers_per_stage": "balanced",
-                "training.micro_batch": training["global_batch"] // (dp * stack.microbatches),
+                "training.micro_batch": training["global_batch"] // microbatches,
                 "training.recompute": "auto" if is_by_stage else training["recompute"],
                 "schedules": [schedule],
             }
