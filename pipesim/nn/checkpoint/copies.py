@@ -19,7 +19,7 @@ def sync_pipeline_shared_parameters(net: Network) -> None:
     """Overwrite later stages' copies of each tied weight with that of the first that uses it."""
     if (runner := _runner(net)) is None:
         return
-    for name in runner.plan.users:
+    for name in (spec.name for spec in runner.specs.values() if not spec.is_spread):
         ranks = runner.plan.holders(name)
         for device in (device for device in runner.plan.grid.devices if device.rank == ranks[0]):
             _broadcast(runner, name, [device._replace(rank=rank) for rank in ranks])

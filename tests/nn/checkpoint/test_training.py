@@ -146,3 +146,11 @@ def test_a_save_leaves_another_programs_strategy_file_alone(tmp_path):
     with pytest.raises(ValueError, match=r"strategy\.json: would be replaced"):
         nn.save_checkpoint(nn.Dense(1, 1), tmp_path)
     assert [(f.name, f.read_text()) for f in tmp_path.iterdir()] == [("strategy.json", "{}")]
+
+
+def test_ranks_that_share_the_vocabulary_keep_their_own_rows():
+    net = nn.Transformer(MODEL, vocab_parallel=True).place([2, 2])
+    piped = nn.PipelineCell(nn.WithLossCell(net, nn.CrossEntropyLoss()), 4, schedule="1f1b")
+    before = net.embedding.weight.asnumpy()
+    nn.sync_pipeline_shared_parameters(nn.TrainOneStepCell(piped, nn.SGD(net.trainable_params())))
+    np.testing.assert_array_equal(net.embedding.weight.asnumpy(), before)
