@@ -43,15 +43,20 @@ def _constant(value: float, random: np.random.Generator, shape: tuple[int, ...])
     return np.full(shape, value)
 
 
+def _fans(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Inputs and outputs of a unit, for a weight of (outputs, inputs, *kernel)."""
+    return tuple(size * math.prod(shape[2:]) for size in shape[1::-1])
+
+
 _NAMED: dict[str, Callable[[tuple[int, ...]], Initializer]] = {
     "zeros": lambda shape: partial(_constant, 0.0),
     "ones": lambda shape: partial(_constant, 1.0),
     "normal": lambda shape: normal(0.01),
     "uniform": lambda shape: uniform(0.07),
-    "xavier_normal": lambda shape: normal((2 / sum(shape)) ** 0.5),
-    "xavier_uniform": lambda shape: uniform((6 / sum(shape)) ** 0.5),
-    "he_normal": lambda shape: normal((2 / shape[-1]) ** 0.5),
-    "he_uniform": lambda shape: uniform((6 / shape[-1]) ** 0.5),
+    "xavier_normal": lambda shape: normal((2 / sum(_fans(shape))) ** 0.5),
+    "xavier_uniform": lambda shape: uniform((6 / sum(_fans(shape))) ** 0.5),
+    "he_normal": lambda shape: normal((2 / _fans(shape)[0]) ** 0.5),
+    "he_uniform": lambda shape: uniform((6 / _fans(shape)[0]) ** 0.5),
 }
 _SPELLINGS = {name.replace("_", ""): name for name in _NAMED} | {"zero": "zeros", "one": "ones"}
 

@@ -165,3 +165,12 @@ def test_writing_into_a_recorded_value_moves_the_gradient():
     inputs = [torch.tensor(array, requires_grad=True) for array in (X, Y)]
     wanted = torch.autograd.grad(function(*inputs), inputs)
     np.testing.assert_allclose(ops.grad(function, (0, 1))(X, Y), wanted)
+
+
+@pytest.mark.parametrize("shape", [(48, 96), (32, 16, 3, 3)])
+@pytest.mark.parametrize("name", ["he_normal", "he_uniform", "xavier_normal", "xavier_uniform"])
+def test_named_initializers_have_torchs_spread(name, shape):
+    torch.manual_seed(0)
+    expected = getattr(torch.nn.init, name.replace("he", "kaiming") + "_")(torch.empty(shape))
+    found = nn.Parameter(name, shape=shape).asnumpy()
+    assert found.std() == pytest.approx(expected.std().item(), rel=0.06)
