@@ -310,3 +310,13 @@ def test_a_layer_sees_what_is_set_on_it_between_steps():
     assert cell.set_train().evaluate([1.0]) == 2
     layer.gain = 3
     assert cell.evaluate([1.0]) == 3
+
+
+def test_a_gradient_that_would_have_to_leave_a_pipeline_is_refused():
+    piped, before = nn.PipelineCell(with_loss(mlp()), 2), nn.Dense(3, 3)
+    for differentiated in (
+        nn.value_and_grad(piped, 0),
+        nn.value_and_grad(lambda x, y: piped(before(x), y), None, before.trainable_params()),
+    ):
+        with pytest.raises(TypeError, match="PipelineCell gives its inputs no gradient"):
+            differentiated(X, Y)

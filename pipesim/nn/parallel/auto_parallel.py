@@ -34,7 +34,7 @@ class AutoParallel:
 
     def __call__(self, *inputs: Any) -> Any:
         if (recording := RECORDING.get()) and recording.wrappers:
-            return recording.call(recording.wrappers(self), inputs)
+            return recording.call_pipeline(self, inputs)
         with using(self.context):
             return self.network(*inputs)
 

@@ -167,6 +167,14 @@ class Recording:
         self._add(Node(step, mapped(_noted, operands), {}, mapped(_noted, y)))
         return y
 
+    def call_pipeline(self, wrapper: Any, inputs: tuple[Any, ...]) -> Any:
+        if any(map(needs_gradient, leaves(mapped(operand_of, inputs)))):
+            raise TypeError(
+                f"{type(wrapper).__name__} gives its inputs no gradient; use grad_position=None, "
+                "and put all that is trained inside it"
+            )
+        return self.call(self.wrappers(wrapper), inputs)
+
     def _knows(self, parameters: list[Parameter]) -> bool:
         return bool(self.machine.builder.elsewhere.isdisjoint(parameters))
 

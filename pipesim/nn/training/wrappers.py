@@ -67,7 +67,7 @@ class _Summing(BatchCutter):
     def _inside_recording(self, recording: Recording, inputs: tuple[Any, ...]) -> Any:
         if recording.wrappers is None:
             raise NestedWrapperError(type(self).__name__)
-        return recording.call(recording.wrappers(self), inputs)
+        return recording.call_pipeline(self, inputs)
 
     def build(self, builder: Builder) -> Block:
         raise NestedWrapperError(type(self).__name__)
