@@ -175,7 +175,7 @@ class Cell:
     def __setattr__(self, name: str, value: object) -> None:
         if isinstance(value, ParameterTuple):
             for number, each in enumerate(value):
-                if each.name == UNNAMED:
+                if not each.has_cell:
                     setattr(self, f"{name}_{number}", each)
         elif isinstance(value, Parameter):
             self._adopt({value: dotted(self._path, name) if value.name == UNNAMED else value.name})
@@ -189,7 +189,7 @@ class Cell:
     def _adopt(self, names: Mapping[Parameter, str]) -> None:
         adopted = vars(self).setdefault("_adopted", set())
         for parameter in names.keys() - adopted:  # a tied weight keeps its first name
-            parameter.name = names[parameter]
+            parameter.name, parameter.has_cell = names[parameter], True
         adopted.update(names)
 
     def name_cells(self) -> dict[str, Cell]:

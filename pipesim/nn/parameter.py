@@ -69,6 +69,7 @@ class Parameter(Operand):
     values do not depend on how the model is partitioned.
     """
 
+    has_cell = False
     _drawn_as = ""
 
     def __init__(

@@ -320,3 +320,10 @@ def test_a_gradient_that_would_have_to_leave_a_pipeline_is_refused():
     ):
         with pytest.raises(TypeError, match="PipelineCell gives its inputs no gradient"):
             differentiated(X, Y)
+
+
+def test_a_cell_has_the_new_parameters_of_a_tuple_whatever_their_names():
+    cell = nn.Cell()
+    cell.own = nn.ParameterTuple([nn.Parameter(X, name="a"), nn.Parameter(Y)])
+    cell.borrowed = nn.ParameterTuple(mlp().trainable_params())
+    assert [parameter.name for parameter in cell.trainable_params()] == ["a", "own_1"]
