@@ -327,3 +327,11 @@ def test_a_cell_has_the_new_parameters_of_a_tuple_whatever_their_names():
     cell.own = nn.ParameterTuple([nn.Parameter(X, name="a"), nn.Parameter(Y)])
     cell.borrowed = nn.ParameterTuple(mlp().trainable_params())
     assert [parameter.name for parameter in cell.trainable_params()] == ["a", "own_1"]
+
+
+def test_a_step_that_has_recorded_its_network_is_pickled():
+    net = nn.SequentialCell(nn.Dense(3, 3), nn.LeakyReLU(), nn.Dense(3, 3))
+    step = nn.TrainOneStepCell(with_loss(net), nn.Adam(net.trainable_params(), 0.1))
+    step(X, Y)
+    twin = pickle.loads(pickle.dumps(step))
+    assert [twin(X, Y) for _ in range(2)] == [step(X, Y) for _ in range(2)]

@@ -81,6 +81,7 @@ _LOSSES: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = {
 CELLS = {
     name: _cell_of(name, *row, name in _LOSSES) for name, row in (_ACTIVATIONS | _LOSSES).items()
 }
+globals().update(CELLS)  # where pickle looks for them
 
 
 class LossBase(Cell):

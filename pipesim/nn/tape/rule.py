@@ -20,6 +20,7 @@ from pipesim.runtime.precision import Array, Dtype, is_float, wide_dtype
 
 Derivative = Callable[..., Any] | None  # None: no gradient passes
 FLOAT32 = np.dtype(np.float32)
+_RULES: list[Rule] = []  # all are made on import
 
 
 class Rule:
@@ -41,6 +42,11 @@ class Rule:
         self._names = [
             d.__code__.co_varnames[: d.__code__.co_argcount] if d else () for d in derivatives
         ]
+        _RULES.append(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By its number, since a lambda cannot be pickled."""
+        return _numbered, (_RULES.index(self),)
 
     def _count(self, operands: int) -> int:
         return operands if self.variadic else len(self.derivatives)
@@ -92,6 +98,10 @@ class Rule:
         ]
         derivative: Any = self.derivatives[which]
         return _unbroadcast(np.asarray(derivative(*arguments)), shapes[n])
+
+
+def _numbered(number: int) -> Rule:
+    return _RULES[number]
 
 
 def common_dtype(operands: Sequence[Any]) -> Dtype:
