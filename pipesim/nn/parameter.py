@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from pipesim.nn import checks
-from pipesim.nn.tensor import RECORDING, Operand, Tensor
+from pipesim.nn.tensor import IS_EXTRA_RUN, RECORDING, Operand, Tensor
 from pipesim.runtime.devices import Region, whole
 from pipesim.runtime.precision import Array, float_dtype, is_float, wide_dtype
 
@@ -164,6 +164,8 @@ class Parameter(Operand):
         """With `slice_shape`, the shape may change too."""
         if RECORDING.get() and self.requires_grad:
             raise ValueError(f"{self.name} is trained, so a construct cannot assign to it")
+        if IS_EXTRA_RUN.get():
+            return self
         data = data.asnumpy() if isinstance(data, Operand) else data
         if slice_shape or np.isscalar(data):
             data = data if slice_shape else np.full(self.shape, data)

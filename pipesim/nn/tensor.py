@@ -13,6 +13,9 @@ from numpy.typing import ArrayLike, DTypeLike
 from pipesim.runtime.precision import Array
 
 RECORDING: ContextVar[Any] = ContextVar("recording", default=None)  # a `tape.Recording`
+IS_EXTRA_RUN = ContextVar(
+    "is_extra_run", default=False
+)  # of a construct, which then assigns nothing
 
 
 class Operand:

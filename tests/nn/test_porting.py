@@ -335,3 +335,11 @@ def test_a_step_that_has_recorded_its_network_is_pickled():
     step(X, Y)
     twin = pickle.loads(pickle.dumps(step))
     assert [twin(X, Y) for _ in range(2)] == [step(X, Y) for _ in range(2)]
+
+
+@pytest.mark.parametrize("is_piped", [False, True])
+def test_a_step_moves_the_running_mean_once(is_piped):
+    norm = nn.BatchNorm1d(3).set_train()
+    net = nn.PipelineCell(with_loss(norm), 1) if is_piped else with_loss(norm)
+    nn.value_and_grad(lambda x, y: net(x, y) * 1024)(X, Y)
+    np.testing.assert_allclose(norm.moving_mean.asnumpy(), 0.1 * X.mean(axis=0), rtol=1e-5)

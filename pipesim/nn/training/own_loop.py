@@ -21,7 +21,7 @@ from pipesim.nn.parameter import Parameter, ParameterTuple
 from pipesim.nn.tape.graph import whole_part
 from pipesim.nn.tape.recording import Recording, Scout, needs_gradient, operand_of, setting
 from pipesim.nn.tape.replay import Machine, Replay
-from pipesim.nn.tensor import RECORDING, as_tensor, leaves, mapped
+from pipesim.nn.tensor import IS_EXTRA_RUN, RECORDING, as_tensor, leaves, mapped
 from pipesim.nn.training.gradient_cell import GradientCell, StepKeywords
 from pipesim.nn.training.wrappers import NestedWrapperError
 from pipesim.runtime.blocks import Labels, Pending
@@ -68,7 +68,11 @@ class _ValueAndGrad(GradientCell):
             raise NestedWrapperError(type(wrapper).__name__)
 
         recording.wrappers = stop_at
-        with setting(RECORDING, recording), suppress(NestedWrapperError):
+        with (
+            setting(RECORDING, recording),
+            setting(IS_EXTRA_RUN, True),
+            suppress(NestedWrapperError),
+        ):
             self.network(*mapped(as_tensor, inputs))
         used = dict.fromkeys([*scout.weights, *found])
         self.weights = ParameterTuple(parameter for parameter in used if parameter.requires_grad)
@@ -190,7 +194,8 @@ class _OnDevices:
         if (seed := np.asarray(dy).item()) != 1:
             for dropout in self._cell.runner.dropouts:  # the same masks again
                 dropout.calls -= dropout.training
-            self._result = self._cell.on_devices(saved, seed)
+            with setting(IS_EXTRA_RUN, True):
+                self._result = self._cell.on_devices(saved, seed)
         for parameter, gradient in zip(self._cell.weights, self._result[1], strict=True):
             self._builder.weight(parameter, self._cell).accumulate(self, gradient)
 
