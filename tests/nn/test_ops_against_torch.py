@@ -174,3 +174,16 @@ def test_named_initializers_have_torchs_spread(name, shape):
     expected = getattr(torch.nn.init, name.replace("he", "kaiming") + "_")(torch.empty(shape))
     found = nn.Parameter(name, shape=shape).asnumpy()
     assert found.std() == pytest.approx(expected.std().item(), rel=0.06)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "token_mean"])
+def test_a_step_takes_class_probabilities(reduction):
+    dense, weights = nn.Dense(6, 6, has_bias=False, dtype=np.float64), np.arange(1.0, 7.0)
+    with_loss = nn.WithLossCell(dense, nn.CrossEntropyLoss(weights, reduction=reduction))
+    loss, (gradient,) = nn.value_and_grad(nn.GradAccumulationCell(with_loss, 2))(X[0], SHARES[0])
+    weight = torch.tensor(dense.weight.asnumpy(), requires_grad=True)
+    how = {"weight": torch.tensor(weights), "reduction": reduction.removeprefix("token_")}
+    expected = F.cross_entropy(torch.tensor(X[0]) @ weight.T, shares[0], **how)
+    expected.backward()
+    np.testing.assert_allclose(loss, expected.item())
+    np.testing.assert_allclose(gradient, weight.grad)

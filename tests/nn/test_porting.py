@@ -343,3 +343,10 @@ def test_a_step_moves_the_running_mean_once(is_piped):
     net = nn.PipelineCell(with_loss(norm), 1) if is_piped else with_loss(norm)
     nn.value_and_grad(lambda x, y: net(x, y) * 1024)(X, Y)
     np.testing.assert_allclose(norm.moving_mean.asnumpy(), 0.1 * X.mean(axis=0), rtol=1e-5)
+
+
+def test_label_smoothing_says_what_it_does_not_take():
+    with pytest.raises(ValueError, match="label_smoothing: does not go with token_mean"):
+        nn.CrossEntropyLoss(reduction="token_mean", label_smoothing=0.1)
+    with pytest.raises(TypeError, match="takes no mask"):
+        nn.CrossEntropyLoss(label_smoothing=0.1)(X, np.zeros(8, int), np.ones(8))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pipesim.errors import InputError
 from pipesim.nn import checks
 from pipesim.nn.cell import Cell
 from pipesim.nn.functional.losses import class_axis_of, cross_entropy, mse_loss
@@ -83,6 +84,8 @@ class CrossEntropyLoss(Loss):
     ) -> None:
         super().__init__(reduction)
         self.label_smoothing = checks.number(label_smoothing, "label_smoothing", below=1)
+        if label_smoothing and reduction == "token_mean":
+            raise InputError("does not go with token_mean; use mean or sum", key="label_smoothing")
         self.class_axis = class_axis
         self.has_script = self.has_script or bool(label_smoothing)
         self.class_weights = None if weight is None else np.array(weight, np.float64)
@@ -102,6 +105,8 @@ class CrossEntropyLoss(Loss):
         ):
             how = self.ignore_index, self.reduction, self.label_smoothing
             return cross_entropy(inputs[0], inputs[1], self.class_weights, *how, class_axis=axis)
+        if self.label_smoothing:
+            raise TypeError(f"label_smoothing takes no mask; mark padding with {self.ignore_index}")
         if axis == self.class_axis or axis is None or inputs[0].ndim < 3:
             return Cell.construct(self, *inputs)
         return Cell.construct(
@@ -115,14 +120,28 @@ class CrossEntropyLoss(Loss):
         return counted * labels[1] if len(labels) > 1 else counted
 
     def count(self, labels: Labels) -> float:
+        if is_float(labels[0].dtype):  # in proportion to the rows, which is all that wrappers need
+            return labels[0].size
         return float(self.term_weights(labels).sum(dtype=np.float64))
 
     def forward(self, x: Array, /, *labels: Array) -> tuple[Array, Any]:
         axis = class_axis_of(x.shape, labels[0].shape if labels else (), self.class_axis)
+        if len(labels) == 1 and labels[0].shape == x.shape and is_float(labels[0].dtype):
+            return self._of_probabilities(x, labels[0], axis)
         loss, saved = run_alone(
             self.forward_split(np.moveaxis(x, axis, -1), labels, Group(), x.shape[axis])
         )
         return loss, (*saved[:3], axis)
+
+    def _of_probabilities(self, x: Array, target: Array, axis: int) -> tuple[Array, Any]:
+        logs, shares = (wide(np.moveaxis(array, axis, -1)) for array in (x, target))
+        if self.class_weights is not None:
+            shares = shares * self.class_weights.astype(shares.dtype)
+        logs = logs - np.logaddexp.reduce(logs, axis=-1, keepdims=True)
+        terms = -(np.where(shares, logs, 0) * shares).sum(axis=-1)
+        loss, share = self._reduce(terms, (terms,))
+        slopes = np.exp(logs) * shares.sum(axis=-1, keepdims=True) - shares
+        return loss, (slopes, np.full_like(terms, share), np.empty(0, x.dtype), axis)
 
     async def forward_split(
         self, x: Array, labels: Labels, group: Group, classes: int
