@@ -94,6 +94,8 @@ class RealTwins:
             layers_per_stage=layers,
             recompute=recompute,
             tp=tp,
+            # The tokens were counted for two devices.
+            sequence_parallel=small.sequence_parallel and tp <= small.tp,
             bucket_mib=None,
             ep=1,
             etp=None,

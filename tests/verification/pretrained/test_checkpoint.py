@@ -103,3 +103,23 @@ def test_rounding_on_float32_weights_is_measured_against_float64(cli, folder):
         "precision"
     ]
     assert 1e-8 < report["computation"]["float32"]["typical"] < 1e-5
+
+
+def test_three_heads_run_without_sequence_parallelism(cli, folder):
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"n_embd": 12, "n_head": 3}))
+    wider = {8: 12, 24: 36, 32: 48}
+    tensors = {
+        n: np.resize(a, [wider.get(s, s) for s in a.shape]) for n, a in gpt2_tensors().items()
+    }
+    save_file(tensors, folder / "model.safetensors")
+    scenario = {
+        "model": {"layers": 2, "hidden": 64, "heads": 4, "vocab": 64},
+        "cluster": {"accelerator": "h100", "devices": 4},
+        "parallel": {"pp": 2, "tp": 2, "sequence_parallel": True},
+        "training": {"seq_len": 128, "global_batch": 2},
+        "schedules": "1f1b",
+    }
+    (folder / "run.yaml").write_text(json.dumps(scenario))
+    verdict = cli("verify", "tiny/run.yaml", "--weights", "tiny", "--json").json
+    assert verdict["passed"]
+    assert "sequence parallelism" in verdict["results"][0]["verification"]["not_executed"]
