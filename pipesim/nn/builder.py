@@ -41,6 +41,8 @@ class Builder:
         return weight
 
     def block(self, cell: Cell) -> Block:
+        if cell.has_script:
+            raise TypeError(f"{type(cell).__name__} has a construct, so it cannot stand in a layer")
         block: Block = cell.build(self)
         return Recompute(block) if cell.recomputed else block
 

@@ -86,7 +86,7 @@ class Cell:
             y = recording.call(self, inputs)
         else:
             x, *labels = (np.asarray(given) for given in inputs)
-            y = as_tensor(run_alone(Builder().block(self).forward(x, tuple(labels)))[0])
+            y = as_tensor(run_alone(self.build(Builder()).forward(x, tuple(labels)))[0])
         if isinstance(y, Tensor):
             y.feature_axis = last_of(self).feature_axis
         return y
@@ -109,8 +109,6 @@ class Cell:
 
     def build(self, builder: Builder) -> Block:
         """How one device computes this cell."""
-        if self.has_script:
-            raise TypeError(f"{type(self).__name__} has a construct, so it cannot stand in a layer")
         links = self.chain()
         return builder.leaf(self) if links is None else builder.chain(*links)
 

@@ -350,3 +350,15 @@ def test_label_smoothing_says_what_it_does_not_take():
         nn.CrossEntropyLoss(reduction="token_mean", label_smoothing=0.1)
     with pytest.raises(TypeError, match="takes no mask"):
         nn.CrossEntropyLoss(label_smoothing=0.1)(X, np.zeros(8, int), np.ones(8))
+
+
+def test_a_subclass_builds_on_the_construct_of_a_layer():
+    class Doubled(nn.Dense):
+        def construct(self, x):
+            return 2 * super().construct(x)
+
+    net = Doubled(3, 3, has_bias=False)
+    y = 2 * X @ net.weight.asnumpy().T
+    np.testing.assert_allclose(net(X), y, rtol=1e-5)
+    _, (gradient,) = nn.value_and_grad(with_loss(net))(X, Y)
+    np.testing.assert_allclose(gradient, 4 * (y - Y).T @ X / Y.size, rtol=1e-4)
