@@ -147,3 +147,11 @@ def test_a_loss_before_the_last_stage_is_refused():
     piped = nn.PipelineCell(nn.WithLossCell(net, nn.MSELoss()), 2, stages)
     with pytest.raises(ValueError, match=r"\[0, 1, 0\], and the loss must be on stage 1"):
         piped(np.ones((2, 2)), np.ones((2, 2)))
+
+
+@pytest.mark.parametrize(("reduction", "words"), [("mean", "label 8 is not"), ("none", "one loss")])
+def test_a_shared_vocabulary_refuses_what_it_cannot_compute(reduction, words):
+    net = nn.Transformer({"layers": 2, "hidden": 8, "heads": 2, "vocab": 8}, vocab_parallel=True)
+    with_loss = nn.WithLossCell(net.place([1, 1]), nn.CrossEntropyLoss(reduction=reduction))
+    with pytest.raises(ValueError, match=words):
+        nn.PipelineCell(with_loss, 2, schedule="1f1b")(np.ones((2, 4), int), np.full((2, 4), 8))

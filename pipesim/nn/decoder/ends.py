@@ -59,6 +59,8 @@ class OutputHead(Dense):
         if type(following) is not CrossEntropyLoss:
             return None
         if builder.site.mesh.vocabulary:
+            if following.reduction == "none":
+                raise InputError("gives one loss; use a mean or a sum", key="vocab_parallel")
             return self._entering(builder, _ToAllRanks(following, self.out_channels))
         loss = SplitCrossEntropy(following, builder.group, self.out_channels)
         return Chain(self._entering(builder, builder.split().leaf(self)), loss)
@@ -72,6 +74,7 @@ class _ToAllRanks:
     classes: int
 
     async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
+        self.loss.check(x, labels, self.classes)
         weights = self.loss.term_weights(labels).astype(wide_dtype(x.dtype))
         if self.loss.reduction != "sum":
             weights /= self.loss.count(labels) or 1

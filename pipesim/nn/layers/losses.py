@@ -147,7 +147,7 @@ class CrossEntropyLoss(Loss):
         self, x: Array, labels: Labels, group: Group, classes: int
     ) -> tuple[Array, Any]:
         """`x` has this device's classes. The group exchanges three numbers a token, not logits."""
-        self._check(x, labels, classes)
+        self.check(x, labels, classes)
         (own,) = cut(whole((classes,)), 0, group.index, len(group))
         logits = wide(x)
         weights = self.term_weights(labels).astype(logits.dtype)
@@ -168,7 +168,7 @@ class CrossEntropyLoss(Loss):
         slopes, weights, logits, axis = saved
         return np.moveaxis(like(slopes * (weights * dy)[..., None], logits), -1, axis), None
 
-    def _check(self, x: Array, labels: Labels, classes: int) -> None:
+    def check(self, x: Array, labels: Labels, classes: int) -> None:
         if len(labels) not in (1, 2) or labels[0].dtype.kind not in "iu":
             raise TypeError("CrossEntropyLoss takes integer class indices, and optionally a mask")
         for given in labels:
