@@ -8,11 +8,9 @@ from typing import Any, Self
 
 from pipesim.nn.parameter import Parameter, dotted
 from pipesim.runtime.blocks import Block, Cast, Chain, Leaf, Recompute
-from pipesim.runtime.devices import Device
 from pipesim.runtime.messages.lockstep import Group
-from pipesim.runtime.precision import Array
 from pipesim.runtime.site import Site
-from pipesim.runtime.weights import Home, Sharding, Weight, WeightSpec
+from pipesim.runtime.weights import Home, Weight, WeightSpec
 
 Cell = Any  # cells know their builder, and it knows only their `build` and their settings
 
@@ -29,14 +27,10 @@ class Builder:
         self.dropouts = list(dropouts)  # each use so far, from the start of the network
         self.copies: list[tuple[Cell, Cell]] = []  # each layer, and the copy that computes
 
-    def rows(self) -> Array | None:
-        """In a step, the numbers in the global batch of the rows that the device is at."""
-        return None
-
     def weight(self, parameter: Parameter, layer: Cell) -> Weight:
         dtype = layer.compute_dtype or parameter.dtype
         spec = WeightSpec(parameter.name, parameter.shape, parameter.dtype, dtype, dtype)
-        weight = Weight(spec, Device(), 1, Sharding())
+        weight = Weight.alone(spec)
         weight.store(parameter.array)
         return weight
 

@@ -34,11 +34,6 @@ class Holding:
         self.report = DeviceReport()
         self.task: Task | None = None
 
-    @property
-    def rows(self) -> Array | None:
-        """The slice at hand, as row numbers of the global batch."""
-        return self.site.cut.rows if self.site.cut else None
-
     def join(self, members: Sequence[Device]) -> Group:
         index = members.index(self.device)
         return Group(tuple(members), index, self.plan.sums_in_fp32, self._record)

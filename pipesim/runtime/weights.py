@@ -76,6 +76,10 @@ class Weight:
         self.gradient: Array | None = None  # of `owned`, as far as it has been reduced
         self._sums: dict[object, Array] = {}
 
+    @classmethod
+    def alone(cls, spec: WeightSpec) -> Weight:
+        return cls(spec, Device(), 1, Sharding())
+
     @property
     def data(self) -> Array:
         if self.working is None:

@@ -18,6 +18,7 @@ from pipesim.nn.builder import Builder
 from pipesim.nn.cell import Cell
 from pipesim.runtime.blocks import Block, Labels, Pending
 from pipesim.runtime.precision import Array, like, wide
+from pipesim.runtime.site import Site
 
 
 class Dropout(Cell):
@@ -36,22 +37,23 @@ class Dropout(Cell):
     def build(self, builder: Builder) -> Block:
         builder.dropouts.append(self)
         shard = builder.group.index if builder.in_split_region else 0
-        return _Masking(self, builder, place=(len(builder.dropouts), shard))
+        return _Masking(self, builder.site, place=(len(builder.dropouts), shard))
 
 
 @dataclass(frozen=True)
 class _Masking:
     cell: Dropout
-    builder: Builder
+    site: Site
     place: tuple[int, int]
 
     async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
-        cell, rows = self.cell, self.builder.rows()
+        cell, cut = self.cell, self.site.cut
         if not (cell.training and cell.p):
             return x, None
         key = (cell.seed, zlib.crc32(cell._path.encode()), *self.place, cell.calls)
-        if rows is None:  # no step counts this call
-            rows, cell.calls = np.arange(1), cell.calls + 1
+        if cut is None:  # no step counts this call
+            cell.calls += 1
+        rows = cut.rows if cut else np.arange(1)
         randoms = (np.random.default_rng([*key, int(row)]) for row in rows)
         draws = [random.random(x.size // len(rows)) for random in randoms]
         kept = np.reshape(draws, x.shape) >= cell.p

@@ -65,7 +65,7 @@ class Survey(Builder):
             problem = "is used both inside and outside tensor parallelism; untie it, or use tp=1"
             raise InputError(problem, key=parameter.name)
         self.users[parameter.name] = (*self.users.get(parameter.name, ()), self._stage)
-        return Weight(self.specs[parameter], Device(), 1, Sharding())
+        return Weight.alone(first)
 
     def _spec(self, parameter: Parameter, layer: Cell) -> WeightSpec:
         trainable = parameter in self._trained

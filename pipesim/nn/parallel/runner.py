@@ -41,9 +41,6 @@ class _DeviceBuilder(Builder):
         self.holding, self.specs, self.group = holding, survey.specs, holding.groups.tensor
         self.site = holding.site
 
-    def rows(self) -> Array | None:
-        return self.holding.rows
-
     def weight(self, parameter: Parameter, layer: Cell) -> Weight:
         holding, spec = self.holding, self.specs[parameter]
         weight = holding.plan.weight(spec, holding.device)

@@ -70,7 +70,7 @@ def record(
     machine = Machine(scout)
     for replica in range(batching.readers):
         for cut in (cut for cuts in batching.cuts(inputs, replica).values() for cut in cuts):
-            scout.at[0] = cut.rows
+            scout.site.cut = cut
             with setting(RECORDING, recording := Recording(machine, kept, staged)):
                 result = core(*(recording.load(array) for array in (cut.x, *cut.labels)))
                 first, *others = result if isinstance(result, tuple | list) else [result]

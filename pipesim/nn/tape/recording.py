@@ -15,10 +15,9 @@ from pipesim.nn.tape.graph import Fused, Load, Node, Read, Value
 from pipesim.nn.tape.replay import Machine
 from pipesim.nn.tape.rule import Rule
 from pipesim.nn.tensor import RECORDING, Operand, Tensor, as_tensor, leaves, mapped
-from pipesim.runtime.devices import Device
 from pipesim.runtime.messages.lockstep import run_alone
 from pipesim.runtime.precision import Array, Dtype, is_float, wide_dtype
-from pipesim.runtime.weights import Sharding, Weight, WeightSpec
+from pipesim.runtime.weights import Weight, WeightSpec
 
 T = TypeVar("T")
 COMPUTE_DTYPE: ContextVar[Dtype | None] = ContextVar("compute_dtype", default=None)  # `to_float`'s
@@ -78,16 +77,12 @@ class Scout(Builder):
         super().__init__()
         self.weights: dict[Parameter, Weight] = {}
         self.elsewhere: set[Parameter] = set()
-        self.at: list[Array | None] = [None]  # the rows at hand, which its copies share
-
-    def rows(self) -> Array | None:
-        return self.at[0]
 
     def weight(self, parameter: Parameter, layer: Any) -> Weight:
         if parameter not in self.weights:
             dtypes = layer.compute_dtype or parameter.dtype, wide_dtype(parameter.dtype)
             spec = WeightSpec(parameter.name, parameter.shape, parameter.dtype, *dtypes)
-            weight = self.weights[parameter] = Weight(spec, Device(), 1, Sharding())
+            weight = self.weights[parameter] = Weight.alone(spec)
             try:
                 weight.store(parameter.peek())
             except RuntimeError:
