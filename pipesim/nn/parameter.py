@@ -126,10 +126,6 @@ class Parameter(Operand):
         return whole(self.shape)
 
     @property
-    def allocated(self) -> bool:
-        return self._value is not None
-
-    @property
     def data(self) -> Tensor:
         """The value, for reading only. In a `construct`, its gradient is kept."""
         return recording.read(self) if (recording := RECORDING.get()) else self.array.view(Tensor)

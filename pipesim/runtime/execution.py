@@ -85,17 +85,13 @@ class Execution:
             peaks[device.rank] = max([peaks[device.rank], *(n for _, n in report.live_bytes)])
         return tuple(peaks)
 
-    @property
-    def held_bytes(self) -> tuple[int, ...]:
-        """Per stage, what one forward leaves for its backward."""
-        return self.largest_change(Kind.FORWARD, sign=1)
-
-    def largest_change(self, kind: Kind, sign: int, piece: int | None = None) -> tuple[int, ...]:
+    def largest_change(self, kind: Kind, sign: int, piece: int) -> tuple[int, ...]:
+        """Per stage, the most that one such pass adds to the live bytes, or with -1 frees."""
         changes = [0] * (1 + max(task.stage for task in self.order))
         for report in self.reports.values():
             before = 0
             for task, after in report.live_bytes:
-                if task.kind == kind and piece in (None, task.piece):
+                if (task.kind, task.piece) == (kind, piece):
                     changes[task.stage] = max(changes[task.stage], sign * (after - before))
                 before = after
         return tuple(changes)

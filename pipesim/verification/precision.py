@@ -65,7 +65,7 @@ def precision_report(
         tokens, labels = twin.tokens[:count], twin.labels[:count]
     else:
         twin, count = twin_of(result), wanted if full else min(wanted, MAX_MICROBATCHES)
-        tokens, labels = ragged_batch(count, twin.work.seq_len, seed=0)
+        tokens, labels = ragged_batch(count, twin.work.seq_len)
     twin = twin.on_one_device()
     twin = replace(twin, options={**twin.options, "dropout": 0})  # each call draws new masks
     share = 1 / np.count_nonzero(labels != PADDING)

@@ -86,7 +86,6 @@ def twin_of(
     hidden: int = 16,
     seq_len: int = 8,
     dtype: DTypeLike = np.float64,
-    seed: int = 0,
     max_microbatches: int | None = None,
     full: bool = False,
     shares_layers: bool = False,
@@ -113,12 +112,11 @@ def twin_of(
     )
     work = replace(work, model=smaller_model(given.model, work, sum(layers), hidden, kept.ranks))
     options = {
-        "seed": seed,
         "regather_inputs": job.framework.regathers_inputs,
         "dropout": DROPOUT * given.has_dropout(job.framework),
         "pieces": tuple(pieces) if len(pieces) > 1 else (),
     }
-    tokens, labels = ragged_batch(work.dp * kept.microbatches * work.micro_batch, seq_len, seed)
+    tokens, labels = ragged_batch(work.dp * kept.microbatches * work.micro_batch, seq_len)
     return Twin(
         work,
         result.timeline if kept is schedule else kept,
@@ -138,9 +136,9 @@ def quick_twin(result: Result, full: bool = False) -> Twin:
     return twin_of(result, full=full, shares_layers=True)
 
 
-def ragged_batch(rows: int, seq_len: int, seed: int) -> tuple[Ints, Ints]:
+def ragged_batch(rows: int, seq_len: int) -> tuple[Ints, Ints]:
     """Rows have unequal numbers of labels, so that a mean of means differs from the mean."""
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng(0)
     text = random.integers(VOCAB, size=(rows, seq_len + 1))
     shortest = min(2, seq_len)  # a lone token attends only to itself
     lengths = shortest + random.permutation(rows) * 5 % (seq_len - shortest + 1)

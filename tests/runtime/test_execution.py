@@ -50,7 +50,7 @@ def test_recomputation_keeps_only_each_layers_input():
             layer.recompute(recompute)
         cell = nn.value_and_grad(nn.PipelineCell(per_token(net), 3))
         cell(*ragged_batch(3))
-        return cell.execution.held_bytes[1]
+        return cell.execution.largest_change(Kind.FORWARD, 1, piece=0)[1]
 
     assert held(True) == 2 * 4 * 8 * 8 < held(False) / 10
 
@@ -84,7 +84,7 @@ def test_with_megatrons_sequence_parallelism_two_devices_each_keep_half():
             nn.PipelineCell(per_token(transformer(**options).place([1, 2, 1])), 3)
         )
         cell(*ragged_batch(3))
-        return cell.execution.held_bytes[1]
+        return cell.execution.largest_change(Kind.FORWARD, 1, piece=0)[1]
 
     assert 2 * held(tp=2, sequence_parallel=True, regather_inputs=True) == held()
     assert held() < 2 * held(tp=2, sequence_parallel=True) < 2 * held(tp=2)

@@ -89,14 +89,10 @@ def network_of(work: Workload, **options: Any) -> Transformer:
 
 
 def pipeline_of(
-    network: Cell,
-    slices: int,
-    microbatches: int,
-    schedule: str | Schedule | Timeline,
-    reduction: str = "token_mean",
+    network: Cell, slices: int, microbatches: int, schedule: Schedule | Timeline
 ) -> PipelineCell:
-    """The network with its loss, by default per labelled token of the whole batch."""
-    inner: Cell = WithLossCell(network, CrossEntropyLoss(reduction=reduction))
+    """The network with its loss, per labelled token of the whole batch."""
+    inner: Cell = WithLossCell(network, CrossEntropyLoss(reduction="token_mean"))
     if slices > 1:
         inner = MicroBatchInterleaved(inner, slices)
     return PipelineCell(inner, microbatches, schedule=schedule)

@@ -8,13 +8,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pipesim.nn import checks
-from pipesim.nn.builder import Builder
 from pipesim.nn.cell import Cell
 from pipesim.nn.layers.dense import shared_or_new
 from pipesim.nn.parameter import Init, Parameter
-from pipesim.runtime.blocks import Block, Chain
 from pipesim.runtime.precision import Array, wide
-from pipesim.runtime.tensor_parallel import Leave
 
 
 class Embedding(Cell):
@@ -55,11 +52,6 @@ class TokenEmbedding(Cell):
         self.positions: Parameter | None = None
         if max_positions:
             self.positions = Parameter("normal", shape=(max_positions, width), dtype=weight.dtype)
-
-    def build(self, builder: Builder) -> Block:
-        if self.tp == 1:
-            return builder.leaf(self)
-        return Chain(builder.split().leaf(self), Leave(builder.group, self.sequence_parallel))
 
     @property
     def _adds_positions(self) -> bool:

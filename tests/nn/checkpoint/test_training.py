@@ -94,7 +94,7 @@ def test_another_model_or_optimizer_is_refused_and_left_unchanged(saved, options
     step = stack(**options)
     with pytest.raises(InputError, match=message):
         nn.load_checkpoint(saved[0], step)
-    assert (step.optimizer.global_step, step.weights[0].allocated) == (0, False)
+    assert (step.optimizer.global_step, step.weights[0]._value) == (0, None)
 
 
 def test_a_full_disk_leaves_the_earlier_checkpoint(tmp_path, monkeypatch):
