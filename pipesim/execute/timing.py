@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import sqrt
 from statistics import median
 from typing import Any
 
@@ -74,7 +73,7 @@ class Timing:
     @property
     def uncertainty(self) -> float:
         """Of the least steady schedule: roughly the standard error of its median, as a share."""
-        return max(one.spread / sqrt(len(one.measured)) for one in self.schedules)
+        return max(one.spread / math.sqrt(len(one.measured)) for one in self.schedules)
 
 
 def measure(

@@ -19,12 +19,8 @@ _HELPERS |= {"class_axis_of", "max_pool", "avg_pool"}
 
 
 def _functions_of(module: ModuleType) -> dict[str, Any]:
-    own = (
-        name
-        for name, value in vars(module).items()
-        if getattr(value, "__module__", "") == module.__name__
-    )
-    return {name: vars(module)[name] for name in own if name[0] != "_" and name not in _HELPERS}
+    public = {n: v for n, v in vars(module).items() if n[0] != "_" and n not in _HELPERS}
+    return {n: v for n, v in public.items() if getattr(v, "__module__", "") == module.__name__}
 
 
 def value_and_grad(

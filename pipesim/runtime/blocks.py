@@ -104,27 +104,11 @@ class Chain:
         return dy
 
 
-class Branches:
-    """Gives every branch the same input, and returns the list of their outputs."""
+class Each:
+    """Gives each branch its own element of the input, and returns the list of their outputs."""
 
     def __init__(self, *blocks: Block) -> None:
         self.blocks = blocks
-
-    async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
-        outputs, saved = [], []
-        for block in self.blocks:
-            y, kept = await block.forward(x, labels)
-            outputs.append(y)
-            saved.append(kept)
-        return outputs, saved
-
-    async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
-        branches = zip(self.blocks, saved, dy, strict=True)
-        return _total([await block.backward(kept, d, pending) for block, kept, d in branches])
-
-
-class Each(Branches):
-    """Gives each branch its own element of the input."""
 
     async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
         results = [await b.forward(one, labels) for b, one in zip(self.blocks, x, strict=True)]
@@ -133,6 +117,16 @@ class Each(Branches):
     async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
         branches = zip(self.blocks, saved, dy, strict=True)
         return [await block.backward(kept, d, pending) for block, kept, d in branches]
+
+
+class Branches(Each):
+    """Gives every branch the same input."""
+
+    async def forward(self, x: Any, labels: Labels) -> tuple[Any, Any]:
+        return await super().forward((x,) * len(self.blocks), labels)
+
+    async def backward(self, saved: Any, dy: Any, pending: list[Pending]) -> Any:
+        return _total(await super().backward(saved, dy, pending))
 
 
 class Sum(Branches):

@@ -21,12 +21,8 @@ class Closing:
     """`due` counts, by stage, the passes that have yet to add their weight gradients."""
 
     def __init__(self, holding: Holding, rule: StepRule) -> None:
-        self.holding, self.plan, self.report, self.rule = (
-            holding,
-            holding.plan,
-            holding.report,
-            rule,
-        )
+        self.holding, self.plan, self.report = holding, holding.plan, holding.report
+        self.rule = rule
         rank, pieces = holding.device.rank, len(self.plan.batching.pieces)
         self.due = Counter({s: self.plan.ranks_of[s].count(rank) * pieces for s in holding.stages})
         self._unreduced = {

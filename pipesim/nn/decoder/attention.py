@@ -12,7 +12,7 @@ from pipesim.nn.builder import Builder
 from pipesim.nn.cell import Cell
 from pipesim.nn.decoder.maker import Maker
 from pipesim.nn.layers.activations import Gated, Sigmoid
-from pipesim.nn.layers.dense import Dense, split_region
+from pipesim.nn.layers.dense import Dense, Flatten, split_region
 from pipesim.nn.parameter import Parameter
 from pipesim.runtime.blocks import Block, Branches, Chain
 from pipesim.runtime.precision import Array, Dtype, like, wide
@@ -145,7 +145,7 @@ def _by_token(x: Array) -> Array:
     return x.transpose(0, 3, 1, 2, 4).reshape(x.shape[0], x.shape[3], -1)
 
 
-class _Reshape(Cell):
+class _Reshape(Flatten):
     """Cuts the last axis into heads of `width`, or with None joins them again."""
 
     def __init__(self, width: int | None) -> None:
@@ -154,9 +154,6 @@ class _Reshape(Cell):
 
     def forward(self, x: Array, /, *_: Any) -> tuple[Array, Any]:
         return x.reshape(*x.shape[:2], -1, *([self.width] if self.width else [])), x.shape
-
-    def backward_input(self, shape: Any, dy: Array, /) -> tuple[Array, None]:
-        return dy.reshape(shape), None
 
 
 class GroupedQueryAttention(Cell):

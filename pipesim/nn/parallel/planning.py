@@ -19,7 +19,7 @@ from pipesim.nn.parallel.reducers import DistributedGradReducer
 from pipesim.nn.parallel.stack import Stack
 from pipesim.nn.parameter import Parameter
 from pipesim.runtime.devices import Device
-from pipesim.runtime.plan import Bucket, Plan
+from pipesim.runtime.plan import Plan
 from pipesim.runtime.precision import Dtype, wide_dtype
 from pipesim.runtime.weights import ALL_RANKS, Sharding, Weight, WeightSpec
 from pipesim.runtime.worker import HANDLERS
@@ -110,10 +110,8 @@ def make_plan(stack: Stack, survey: Survey, gradients: Gradients) -> Plan:
         mesh=stack.mesh,
     )
     reducer = gradients.reducer or DistributedGradReducer(gradients.parameters)
-    buckets: list[tuple[Bucket, ...]] = []
-    for sizes_bytes in _messages_by_stage(plan, survey.specs):
-        buckets.append(tuple(reducer.buckets(sizes_bytes, context)))
-    return replace(plan, buckets=tuple(buckets))
+    stages = _messages_by_stage(plan, survey.specs)
+    return replace(plan, buckets=tuple(tuple(reducer.buckets(sizes, context)) for sizes in stages))
 
 
 def _messages_by_stage(plan: Plan, specs: Mapping[Parameter, WeightSpec]) -> list[dict[str, int]]:

@@ -114,7 +114,7 @@ class Replay:
                     if node.operands[n].of_weights:
                         put_off.append((_Opaque(node), n, g, _only_read(node, n, known)))
                     else:
-                        _add(gradients, node.operands[n], _gradient(node, n, g, known))
+                        _pass_on(gradients, node, n, g, known)
             else:
                 await self._backward_of_block(node, kept, gradients, pending)
         dx = tuple(gradients.pop(value, None) for value in self.part.inputs)
@@ -147,28 +147,21 @@ class Replay:
         for node in self.part.weight_nodes:
             has_derivatives = isinstance(node.step, Rule) and node.result.needs_gradient
             known = _known(node, (None,) * (len(node.operands) + 1), weights)
-            kept.append(
-                {
-                    n: _only_read(node, n, known)
-                    for n in (_differentiated(node) if has_derivatives else ())
-                }
-            )
+            operands = _differentiated(node) if has_derivatives else ()
+            kept.append({n: _only_read(node, n, known) for n in operands})
         return kept
 
     def add_weight_gradients(self, arrays: Any, /) -> None:
         put_off, gradients, kept_of_weights = arrays
-        for opaque, n, g, known in put_off:
-            node = opaque.node
-            _add(gradients, node.operands[n], _gradient(node, n, g, _with_constants(node, known)))
+        for opaque, n, g, read in put_off:
+            _pass_on(gradients, opaque.node, n, g, _known(opaque.node, read, {}))
         for node, kept in zip(self.part.weight_nodes[::-1], kept_of_weights[::-1], strict=True):
             if (g := gradients.pop(node.result, None)) is None:
                 continue
             if isinstance(node.step, Read):
                 self.machine.weight(node.step).accumulate(self.machine, g)
-            for n, known in kept.items():
-                _add(
-                    gradients, node.operands[n], _gradient(node, n, g, _with_constants(node, known))
-                )
+            for n, read in kept.items():
+                _pass_on(gradients, node, n, g, _known(node, read, {}))
 
 
 class _Opaque:
@@ -208,13 +201,9 @@ def _only_read(node: Node, n: int, known: list[Any]) -> tuple[Any, ...]:
     )
 
 
-def _with_constants(node: Node, kept: tuple[Any, ...]) -> list[Any]:
-    return _known(node, kept, {})
-
-
-def _gradient(node: Node, n: int, g: Array, known: list[Any]) -> Array:
+def _pass_on(gradients: Arrays, node: Node, n: int, g: Array, known: list[Any]) -> None:
     shapes = [getattr(operand, "shape", ()) for operand in node.operands]
-    return _rule(node).gradient(n, g, known, shapes, node.options)
+    _add(gradients, node.operands[n], _rule(node).gradient(n, g, known, shapes, node.options))
 
 
 def _add(gradients: Arrays, value: Any, gradient: Array | None) -> None:

@@ -121,18 +121,16 @@ class _ValueAndGrad(GradientCell):
         machine = Machine(scout := Scout())
         recording = Recording(machine, set(self.weights))
         recording.wrappers = lambda wrapper: _OnDevices(self, wrapper)
-        given, places = (
-            list(inputs),
-            np.atleast_1d(() if self.positions is None else self.positions),
-        )
+        given = list(inputs)
+        places = np.atleast_1d(() if self.positions is None else self.positions).tolist()
         with setting(RECORDING, recording):
-            for place in places.tolist():
+            for place in places:
                 given[place] = recording.enter(np.asarray(given[place]), needs_gradient=True)
             result = self.network(*mapped(as_tensor, given))
             outputs = list(map(operand_of, leaves(result[0] if self.has_aux else result)))
         seeds = [1.0] * len(outputs) if sens is None else leaves(sens)
         pairs = [(y, s) for y, s in zip(outputs, seeds, strict=True) if needs_gradient(y)]
-        entered = [given[place] for place in places.tolist()]
+        entered = [given[place] for place in places]
         part = whole_part(recording.nodes, [x.value for x in entered], [y.value for y, _ in pairs])
         replay, pending = Replay(part, machine), list[Pending]()
         _, saved = run_alone(replay.forward([x.array for x in entered], ()))

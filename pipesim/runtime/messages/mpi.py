@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from pipesim.errors import InputError
-from pipesim.graph.tasks import Task
 from pipesim.runtime.devices import Device, Grid
-from pipesim.runtime.messages.transport import Collective, Tag
+from pipesim.runtime.messages.transport import Collective, Tag, Transport
 from pipesim.runtime.messages.waiting import wait_for
 from pipesim.runtime.precision import Array, like, wide
 
@@ -25,7 +23,7 @@ _INSTALL_ADVICE = (
 )
 
 
-class MpiTransport:
+class MpiTransport(Transport):
     """Process i of the communicator, by default the world, runs device i of the grid.
 
     All processes create it together. A wait of more than `timeout_s` raises TimeoutError.
@@ -89,9 +87,6 @@ class MpiTransport:
         else:
             result = like(self._reduce(group, call, wide(array)), array)  # MPI has no 16-bit sums
         return [result]
-
-    def running(self, device: Device, task: Task) -> AbstractContextManager[object]:
-        return nullcontext()
 
     def barrier(self) -> None:
         """Returns once every process has called it and this one's messages have left."""

@@ -68,9 +68,10 @@ class Transport(Protocol):
 
     def running(self, device: Device, task: Task) -> AbstractContextManager[object]:
         """Entered for as long as the device works on the task."""
+        return nullcontext()
 
 
-class InProcessTransport:
+class InProcessTransport(Transport):
     """All devices in one process."""
 
     def __init__(self) -> None:
@@ -87,9 +88,6 @@ class InProcessTransport:
 
     def collective(self, call: Collective, arrays: Sequence[Array]) -> Sequence[Array]:
         return results_of(call.operation, arrays)
-
-    def running(self, device: Device, task: Task) -> AbstractContextManager[object]:
-        return nullcontext()
 
 
 def results_of(operation: Operation, arrays: Sequence[Array]) -> list[Array]:
