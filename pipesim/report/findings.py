@@ -30,7 +30,7 @@ class Findings:
     def advice(self) -> tuple[Advice, ...]:
         from pipesim.search.advice import advise
 
-        return advise(self.scenario, self.results)
+        return advise(self.scenario, self.results, self.winner)
 
     @cached_property
     def time_parts(self) -> list[dict[str, float]]:

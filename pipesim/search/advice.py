@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipesim.balance.search import BALANCE_EFFORT, FULL, ROOMY, ROUNDS, SplitSearch
 from pipesim.errors import InputError
@@ -45,51 +45,55 @@ class Advice:
         return vars(self) | {"set": self.set_options}
 
 
-def advise(scenario: Scenario, results: Sequence[Result]) -> tuple[Advice, ...]:
-    """The best changes to the fastest schedule that fits, then a fix for each that does not."""
-    advice: list[Advice] = []
-    if fitting := [result for result in results if result.fits is not False]:
-        best = min(fitting, key=lambda result: result.step_time_s)
-        trials = _ranked(scenario, best, speed_ups(scenario, best))
-        promising = [trial for trial in _best_of_each_kind(trials) if trial[2] >= LEAST_GAIN]
-        confirmed = [
-            _confirm(scenario, best, change, job) for change, job, _ in promising[:MOST_SPEED_UPS]
-        ]
-        advice += sorted((a for a in confirmed if a.gain >= LEAST_GAIN), key=lambda a: -a.gain)
+class _Trial(NamedTuple):
+    """A change that fits, at a first look: fast engine, least searching."""
+
+    change: Change
+    job: Job
+    gain: float
+    barely_fits: bool
+
+
+def advise(
+    scenario: Scenario, results: Sequence[Result], best: Result | None
+) -> tuple[Advice, ...]:
+    """The changes that speed up `best` the most, then a fix for each result that does not fit."""
+    advice = _faster(scenario, best) if best else []
     for result in results:
         if result.fits is False:
-            fixes = _ranked(scenario, result, memory_savers(scenario, result))
-            fixes = fixes or _ranked(scenario, result, last_resorts(scenario, result))
-            has_crashed = scenario.measured and scenario.measured.out_of_memory
-            cheapest = _best_of_each_kind(fixes)[: MOST_SPEED_UPS if has_crashed else 1]
-            advice += [_confirm(scenario, result, change, job) for change, job, _ in cheapest]
+            advice += _fixes(scenario, result)
     return tuple(advice)
 
 
-def _best_of_each_kind(trials: list[tuple[Change, Job, float]]) -> list[tuple[Change, Job, float]]:
-    best: dict[str, tuple[Change, Job, float]] = {}
-    for trial in trials:
-        best.setdefault(trial[0].kind, trial)
-    return list(best.values())
+def _faster(scenario: Scenario, base: Result) -> list[Advice]:
+    """A change that barely fits counts only if the schedule is no safer now."""
+    promising = [
+        trial
+        for trial in _trials(scenario, base, speed_ups(scenario, base))
+        if trial.gain >= LEAST_GAIN and (base.marginal or not trial.barely_fits)
+    ]
+    confirmed = (_confirm(scenario, base, trial) for trial in _best(promising)[:MOST_SPEED_UPS])
+    return sorted((a for a in confirmed if a.gain >= LEAST_GAIN), key=lambda a: -a.gain)
 
 
-def _ranked(
-    scenario: Scenario, base: Result, changes: Iterable[Change]
-) -> list[tuple[Change, Job, float]]:
-    """The changes that fit, by their gain at a first look: fast engine, least searching.
-
-    One that barely fits counts only if the schedule is no safer now, and no other has room.
-    """
-    fitting = [trial for trial in _trials(scenario, base, changes) if trial[2].fits is not False]
-    roomy = [trial for trial in fitting if not trial[2].marginal]
-    kept = roomy or fitting * (base.fits is False or bool(base.marginal))
-    trials = ((change, job, _gain(base, result)) for change, job, result in kept)
-    return sorted(trials, key=lambda trial: -trial[2])
+def _fixes(scenario: Scenario, base: Result) -> list[Advice]:
+    """A change that barely fits counts only if no other has room."""
+    trials = list(_trials(scenario, base, memory_savers(scenario, base)))
+    trials = trials or list(_trials(scenario, base, last_resorts(scenario, base)))
+    ranked = _best([trial for trial in trials if not trial.barely_fits] or trials)
+    most = MOST_SPEED_UPS if scenario.measured and scenario.measured.out_of_memory else 1
+    return [_confirm(scenario, base, trial) for trial in ranked[:most]]
 
 
-def _trials(
-    scenario: Scenario, base: Result, changes: Iterable[Change]
-) -> Iterator[tuple[Change, Job, Result]]:
+def _best(trials: list[_Trial]) -> list[_Trial]:
+    """One of each kind, with room to spare if one has it; the greatest gain first."""
+    best: dict[str, _Trial] = {}
+    for trial in sorted(trials, key=lambda trial: (trial.barely_fits, -trial.gain)):
+        best.setdefault(trial.change.kind, trial)
+    return sorted(best.values(), key=lambda trial: -trial.gain)
+
+
+def _trials(scenario: Scenario, base: Result, changes: Iterable[Change]) -> Iterator[_Trial]:
     visits_left = MAX_TRIED_VISITS
     for change in changes:
         try:
@@ -102,7 +106,9 @@ def _trials(
             visits = len(job.placement) * job.shape.microbatches
             if visits <= visits_left and _obstacles(job) <= _obstacles(base.job):
                 visits_left -= visits
-                yield change, job, simulate_job(_with_room(job, 2), "fast", effort=0)
+                result = simulate_job(_with_room(job, 2), "fast", effort=0)
+                if result.fits is not False:
+                    yield _Trial(change, job, _gain(base, result), bool(result.marginal))
         except InputError:  # the change does not suit this scenario
             continue
 
@@ -124,8 +130,9 @@ def _obstacles(job: Job) -> set[tuple[str, ...]]:
     return {(obstacle.key, *obstacle.involves) for obstacle in obstacles(job)}
 
 
-def _confirm(scenario: Scenario, base: Result, change: Change, job: Job) -> Advice:
+def _confirm(scenario: Scenario, base: Result, trial: _Trial) -> Advice:
     """Where a search would fill the memory, the advice spells out its split and recomputation."""
+    change, job = trial.change, trial.job
     result, description, changes = simulate_job(job), change.description, change.settings
     if result.workload and (result.marginal or not _obstacles(result.job) <= _obstacles(base.job)):
         roomy = simulate_job(_with_room(job, ROUNDS))
@@ -135,6 +142,8 @@ def _confirm(scenario: Scenario, base: Result, change: Change, job: Job) -> Advi
         now, before = (sum(work.recomputed_counts) for work in (result.workload, base.workload))
         if now != before and not description.endswith(("nothing", "every layer")):
             description += f", recomputing {now} of {result.workload.model.layers} layers"
+        elif base.workload.recompute == "selective" != result.workload.recompute:
+            description += ", recomputing nothing" * (change.kind != "recompute")
     return Advice(
         label=base.label,
         description=description + ", which barely fits" * bool(result.marginal),

@@ -165,9 +165,9 @@ def _other_schedules(scenario: Scenario, result: Result) -> Iterator[Change]:
 
 
 def _entry(scenario: Scenario, result: Result) -> dict[str, Any] | None:
-    """The result's entry as the scenario lists it, or None for a default schedule."""
+    """The result's entry as the scenario lists it, or None where none can be set alone."""
     entries = scenario.settings.get("schedules")
-    if entries is None:
+    if entries is None or (isinstance(entries, str) and "," in entries):
         return None
     entry = (
         entries[int(result.job.key.rpartition(".")[2])] if isinstance(entries, list) else entries

@@ -11,7 +11,7 @@ from tests.builders import direct, model_scenarios, small_model, uneven_scenario
 
 def advice_for(settings):
     comparison = pipesim.simulate(settings)
-    return comparison, advise(comparison.scenario, comparison.results)
+    return comparison, advise(comparison.scenario, comparison.results, comparison.best)
 
 
 def applied(settings, advice):
@@ -60,3 +60,37 @@ def test_a_schedule_that_does_not_fit_gets_a_change_that_makes_it_fit():
     assert applied(scenario, fix).fits
     everything = pipesim.load(scenario, {"training.recompute": "full"})
     assert fix.step_time_s < pipesim.simulate(everything).results[0].step_time_s
+
+
+def test_a_schedule_that_barely_fits_is_offered_what_is_no_fuller():
+    tight = {"schedules": "1f1b", "cluster.accelerator": {"preset": "h100", "memory_gib": 48}}
+    comparison, pieces = advice_for(pipesim.load("llama8", tight).settings)
+    assert comparison.best.marginal
+    (larger,) = (advice for advice in pieces if "training.global_batch" in advice.changes)
+    assert larger.description.endswith("which barely fits")
+
+
+def test_of_two_that_tie_the_verdicts_schedule_is_sped_up():
+    _, pieces = advice_for(direct(4, 8, "gpipe") | {"schedules": ["gpipe", "1f1b"]})
+    assert {advice.label for advice in pieces} == {"1f1b"}
+
+
+def test_schedules_between_commas_get_the_advice_of_a_list():
+    listed, typed = (
+        advice_for(pipesim.load("llama8", {"schedules": schedules}).settings)[1]
+        for schedules in (["gpipe", "1f1b"], "gpipe,1f1b")
+    )
+    assert [a.step_time_s for a in typed] == [a.step_time_s for a in listed]
+
+
+def test_a_last_resort_says_that_it_ends_selective_recomputation():
+    scenario = {
+        "model": "llama3-8b",
+        "cluster": {"accelerator": "h100", "devices": 1},
+        "parallel": {"pp": 1},
+        "training": {"seq_len": 1024, "global_batch": 2, "recompute": "selective"},
+        "schedules": ["1f1b"],
+    }
+    _, (fix,) = advice_for(scenario)
+    assert fix.description == "offload the optimizer to the host, recomputing nothing"
+    assert applied(scenario, fix).fits
