@@ -118,12 +118,14 @@ def _has_only_the_head_extra(result: Result, rank: int) -> bool:
     job, work = result.job, result.workload
     if not work or rank != job.placement[-1] or job.what_if.ranks or job.what_if.stages:
         return False
-    if job.shape.vocab_parallel or len(job.routes) > 1:
+    if job.shape.vocab_parallel or len(job.routes) > 1 or work.spec.predictions:
         return False
-    layers = np.bincount(job.placement, work.layers_per_stage)
+    homes, kinds = np.repeat(job.placement, work.layers_per_stage), work.spec.kind_of_layer
+    layers = np.zeros((len(work.spec.kinds), job.shape.ranks))  # a frozen one is of another kind
+    np.add.at(layers, (np.frombuffer(kinds, np.uint8), homes), 1)
     recomputed = np.bincount(job.placement, work.recomputed_counts)
     return all(
-        counts[rank] <= np.median(np.delete(counts, rank)) for counts in (layers, recomputed)
+        counts[rank] <= np.median(np.delete(counts, rank)) for counts in (*layers, recomputed)
     )
 
 

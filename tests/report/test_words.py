@@ -42,6 +42,8 @@ def test_when_nothing_fits_the_nearest_miss_is_named(findings_of):
             {"parallel.layers_per_stage": [3] * 7 + [11]},
             "The heaviest load is on the last rank (7)",
         ),
+        ({"training.frozen_layers": 28}, "The heaviest load is on the last rank (7)"),
+        ({"model.mtp_layers": 1}, "The heaviest load is on the last rank (7)"),
         ({"what_if.ranks": {"rank": 2, "speed": 0.3}}, "The heaviest load is on rank 2"),
     ],
 )

@@ -20,12 +20,12 @@ def verdict(plans: Plans) -> str:
             else "More devices do not help: leave more keys open, or shorten seq_len"
         )
         return f"Nothing fits. The closest miss needs {need} of {have}. {fix}."
+    days = goal.deadline_days
+    within = f" within {days:g} day{'s' * (days != 1)}" if days else ""
     if plans.closest:
-        late = f"No plan ends within {goal.deadline_days:g} days"
-        return f"{late}. The fastest is {what}. {_budget(first, goal.tokens)}"
+        return f"No plan ends{within}. The fastest is {what}. {_budget(first, goal.tokens)}"
     title = "Cheapest" if goal.minimize == "cost" else "Best"
-    title += f" within {goal.deadline_days:g} days" if goal.deadline_days else ""
-    title += ", though it barely fits" * bool(first.result.marginal)
+    title += within + ", though it barely fits" * bool(first.result.marginal)
     return f"{title}: {what}. {_budget(first, goal.tokens)}"
 
 
