@@ -135,8 +135,10 @@ class _Case:
             copies = {name: self.found[name] for name in self.tied}
             self._claim([explain_tied(self.pairing, copies, groups[0].ratio, self.loosest)])
         scaled = {name: ratio for name, ratio in self.ratios.items() if name in self.open}
+        # No factor shows in a gradient of zero, such as that of LoRA's first matrix at the start.
+        telling = sum(bool(one.reference.peak) for one in self.found.values())
         for group in group_by_ratio(scaled):
-            self._claim([explain_factor(group, self.setting, len(group.names) == len(self.found))])
+            self._claim([explain_factor(group, self.setting, len(group.names) == telling)])
 
     def _tied_can_be_judged(self) -> bool:
         """One copy alone is suspect only if nothing else is wrong."""

@@ -325,3 +325,10 @@ def test_every_cause_that_fits_is_named(diff, gradients):
     )
     cause = only_finding(outcome)["cause"]
     assert "data-parallel size 2" in cause and "8 here and 4 in the reference" in cause
+
+
+def test_adapters_on_experts_alone_can_show_a_mistake_of_the_whole_step(diff):
+    adapter = "model.layers.0.mlp.experts.0.up_proj.lora_{}.weight".format
+    values = np.random.default_rng(0).normal(size=(8, 8))
+    reference = {adapter("A"): np.zeros((8, 8)), adapter("B"): values}
+    assert only_finding(diff(reference, scaled(reference, 8)))["kind"] == "microbatches_summed"
