@@ -6,6 +6,7 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,11 +16,13 @@ from pipesim.errors import InputError, ScenarioError, shown, suggest
 from pipesim.files import read_text
 from pipesim.formats.scenario_yaml import Changes, Draft, Source, read_draft
 from pipesim.formats.yaml_text import parse_yaml
+from pipesim.measured import simulate_believing
 from pipesim.resolve import simulate_job
+from pipesim.schedule.catalog import AUTO_CHUNKS, FAMILIES
 from pipesim.search.journal import Journal, Row, fingerprint
+from pipesim.sim.result import Result
 from pipesim.sim.timeline import Engine
-from pipesim.spec.job import Job
-from pipesim.spec.scenario import build_scenario
+from pipesim.spec.scenario import Scenario, build_scenario
 from pipesim.spec.settings import Settings, tidy_settings
 
 if TYPE_CHECKING:
@@ -157,36 +160,42 @@ def _settings_at(draft: Draft, point: Changes) -> Settings | str:
 
 def _entries(settings: Settings) -> list[Any]:
     entries = settings.get("schedules", [])
+    if isinstance(entries, str):
+        return [name.strip() for name in entries.split(",")]
     return entries if isinstance(entries, list) else [entries]
 
 
 def _require_one_valid(draft: Draft, grid: list[Row], points: list[Settings | str]) -> None:
     """A grid without one valid point has a mistake, such as a misspelt key, and not findings."""
-    jobs = (job for point in points if not isinstance(point, str) for job in _jobs_at(point))
-    if not any(isinstance(job, Job) for job in jobs):
+    if not any(isinstance(part, Scenario) for point in points for part in _parts_at(point)):
         draft.changed(grid[0]).build()
 
 
 def rows_at(point: Settings | str, engine: Engine) -> list[Row]:
-    jobs = [_invalid(point)] if isinstance(point, str) else _jobs_at(point)
-    return [_simulated(job, engine) if isinstance(job, Job) else job for job in jobs]
+    rows: list[Row] = []
+    for part in _parts_at(point):
+        rows += _simulated(part, engine) if isinstance(part, Scenario) else [part]
+    return rows
 
 
-def _jobs_at(settings: Settings) -> list[Job | Row]:
+def _parts_at(point: Settings | str) -> list[Scenario | Row]:
     """A schedule that cannot run at this point is a row of its own, and spares the others."""
+    if isinstance(point, str):
+        return [_invalid(point)]
     try:
-        return list(build_scenario(settings).jobs)
+        return [build_scenario(point)]
     except InputError as error:
         whole = _invalid(_reason(error))
-    jobs: list[Job | Row] = []
-    for number, entry in enumerate(entries := _labelled(_entries(settings))):
+    parts: list[Scenario | Row] = []
+    for number, entry in enumerate(entries := _labelled(_entries(point))):
+        unmeasured = {"measured": None} if number else {}  # a real run is of the first schedule
         try:
-            jobs += build_scenario(settings | {"schedules": [entry]}).jobs
+            parts.append(build_scenario(point | unmeasured | {"schedules": [entry]}))
         except InputError as error:
             reason = _reason(error).replace("schedules.0", f"schedules.{number}")
-            jobs.append(_invalid(reason, str(entry["label"])))
-    all_alike = all(not isinstance(job, Job) and job["error"] == whole["error"] for job in jobs)
-    return [whole] if all_alike or len(entries) == 1 else jobs
+            parts.append(_invalid(reason, str(entry["label"])))
+    all_alike = all(isinstance(part, dict) and part["error"] == whole["error"] for part in parts)
+    return [whole] if all_alike or len(entries) == 1 else parts
 
 
 def _labelled(entries: list[Any]) -> list[Settings]:
@@ -196,19 +205,30 @@ def _labelled(entries: list[Any]) -> list[Settings]:
     for entry in mappings:
         label = str(entry.get("name", "custom"))
         namesakes = (other for other in mappings if other.get("name") == label)
-        if len({str(other.get("chunks", 2)) for other in namesakes}) > 1:
-            label += f"-v{entry.get('chunks', 2)}"
+        usual = FAMILIES[label].chunks if label in FAMILIES else AUTO_CHUNKS[0]
+        if len({str(other.get("chunks", usual)) for other in namesakes}) > 1:
+            label += f"-v{entry.get('chunks', usual)}"
         numbered = (label, *(f"{label}-{n}" for n in range(2, len(mappings) + 2)))
         labels.append(entry.get("label") or next(n for n in numbered if n not in labels))
     return [entry | {"label": label} for entry, label in zip(mappings, labels, strict=True)]
 
 
-def _simulated(job: Job, engine: Engine) -> Row:
-    try:
-        result = simulate_job(job, engine)
-    except InputError as error:
-        return _invalid(_reason(error), job.label)
-    work, ranks = result.workload, result.memory
+def _simulated(scenario: Scenario, engine: Engine) -> list[Row]:
+    if scenario.measured:
+        with suppress(InputError):
+            return [_row(result, scenario) for result in simulate_believing(scenario, engine)]
+    rows = []
+    for job in scenario.jobs:
+        try:
+            rows.append(_row(simulate_job(job, engine), scenario))
+        except InputError as error:
+            rows.append(_invalid(_reason(error), job.label))
+    return rows
+
+
+def _row(result: Result, scenario: Scenario) -> Row:
+    job, work, ranks = result.job, result.workload, result.memory
+    left_out = (f"not modelled: {text.removesuffix('.')}" for text in scenario.not_modelled)
     return {
         "label": result.label,
         "step_time_s": result.step_time_s,
@@ -223,7 +243,7 @@ def _simulated(job: Job, engine: Engine) -> Row:
         "devices": work and job.shape.ranks * work.rank_devices,
         "jitter_median_s": result.jitter and result.jitter.median_s,
         "jitter_p99_s": result.jitter and result.jitter.p99_s,
-        "warning": "; ".join(result.warnings) or None,
+        "warning": "; ".join([*result.warnings, *left_out]) or None,
         "error": None,
     }
 

@@ -79,3 +79,9 @@ def test_a_schedule_keeps_its_colour_and_a_ring_holds_only_its_own_point(plots):
         (ring, n) for ring in rings for n, at in enumerate(pixels) if dist(at, pixels[ring]) < 12
     ]
     assert rings and all(marks[ring].get_color() == marks[n].get_color() for ring, n in inside)
+
+
+def test_a_grid_of_deadlocks_is_not_said_to_lack_memory():
+    changes = {"schedules": [{"name": "interleaved", "group": 1}]}
+    page = sweep_files(sweep(DIRECT, {"parallel.pp": [4]}, changes, workers=1))["report.html"]
+    assert "Nothing in this grid can run." in page

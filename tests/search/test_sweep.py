@@ -7,6 +7,7 @@ from pipesim import ScenarioError
 from pipesim.errors import InputError
 from pipesim.search import sweep as sweeping
 from pipesim.search.sweep import parse_vary, sweep
+from tests.builders import small_model
 
 UNIT = {
     "parallel": {"pp": 4},
@@ -121,3 +122,18 @@ def test_rows_carry_jitter_and_what_the_framework_would_refuse():
     taken, refused = sweep(UNIT, {"training.microbatches": [8, 9]}, changes, workers=1).rows
     assert taken["step_time_s"] < taken["jitter_median_s"] < taken["jitter_p99_s"]
     assert taken["warning"] is None and "last group" in refused["warning"]
+
+
+def test_a_schedule_keeps_its_label_where_another_cannot_run():
+    vary = {"parallel.pp": [3, 4]}
+    for schedules in (["seq1f1b", {"name": "seq1f1b", "chunks": 2}], "1f1b, dualpipe"):
+        rows = sweep(UNIT, vary, {"schedules": schedules}, workers=1).rows
+        assert [row["label"] for row in rows[:2]] == [row["label"] for row in rows[2:]]
+        assert [bool(row["error"]) for row in rows] == [False, True, False, False]
+
+
+def test_the_point_that_crashed_does_not_fit_and_what_is_not_modelled_is_said():
+    crashed = small_model({"measured.out_of_memory": True, "not_modelled": ["a vision tower"]})
+    rows = sweep(crashed, {"training.seq_len": [2048, 1024]}, workers=1).rows
+    assert [row["fits"] for row in rows] == [False, True]
+    assert {row["warning"] for row in rows} == {"not modelled: a vision tower"}

@@ -61,7 +61,8 @@ def fastest_row(sweep: Sweep) -> Row | None:
 
 def verdict(sweep: Sweep) -> str:
     if (best := fastest_row(sweep)) is None:
-        return "Nothing in this grid fits."
+        is_invalid = all(row["error"] for row in sweep.rows)
+        return f"Nothing in this grid {'can run' if is_invalid else 'fits'}."
     title = "The highest throughput" + " that fits" * bool(best["fits"])
     sentence = f"{title} is {_named(sweep, best)} a step."
     if not best["marginal"]:
