@@ -34,21 +34,20 @@ def explain_boundaries(
 
 def stage_ratios(ratios: Mapping[str, Ratio], split: Sequence[int]) -> tuple[float | None, ...]:
     """The ratio that the gradients of each stage share, if they do."""
-    shared = [group_by_ratio(stage) for stage in _placed(ratios, split)]
-    return tuple(groups[0].ratio.value if len(groups) == 1 else None for groups in shared)
+    return tuple(own[0].ratio.value if len(own) == 1 else None for own in _groups(ratios, split))
 
 
-def _placed(ratios: Mapping[str, Ratio], split: Sequence[int]) -> list[dict[str, Ratio]]:
+def _groups(ratios: Mapping[str, Ratio], split: Sequence[int]) -> list[list[Group]]:
     stages: list[dict[str, Ratio]] = [{} for _ in split]
     for name, ratio in ratios.items():
         if (stage := stage_of(name, split)) is not None:
             stages[stage][name] = ratio
-    return stages
+    return list(map(group_by_ratio, stages))
 
 
 def _by_split(ratios: Mapping[str, Ratio], split: Sequence[int]) -> Stages:
     """The stages that have ratios, or none if a stage's gradients disagree among themselves."""
-    shared = [group_by_ratio(stage) for stage in _placed(ratios, split)]
+    shared = _groups(ratios, split)
     if any(len(groups) > 1 for groups in shared):
         return {}
     return {stage: groups[0] for stage, groups in enumerate(shared) if groups}

@@ -14,6 +14,7 @@ from pipesim.diff.tolerance import Ratio
 
 SMALLEST_LOSS_SCALE = 32  # smaller powers of two are more likely some size of the layout
 NO_CAUSE = "no known cause fits"
+Sized = list[tuple[float, Kind, str]]  # mistakes, each with the factor that it gives
 
 
 class Group(NamedTuple):
@@ -58,7 +59,7 @@ def explain_factor(group: Group, setting: Setting | None, is_all: bool = True) -
     return Finding(group.names, group.ratio.value, "unknown", cause)
 
 
-def _matching(ratio: Ratio, sized: list[tuple[float, Kind, str]]) -> list[tuple[Kind, str]]:
+def _matching(ratio: Ratio, sized: Sized) -> list[tuple[Kind, str]]:
     return [(kind, text) for factor, kind, text in sized if factor != 1 and ratio.matches(factor)]
 
 
@@ -69,20 +70,15 @@ def _of_experts(ratio: Ratio, setting: Setting | None) -> Iterator[tuple[Kind, s
     ep, replicas = setting.ep, setting.dp * setting.cp
     own = replicas * setting.tp / (ep * setting.expert_tp)
     short = f"the experts' gradients lack the division by the expert-parallel size {ep}"
-    sized: list[tuple[float, Kind, str]] = [
-        (ep, "expert_factor", f"{short}: each has the tokens of that many devices"),
-        (
-            1 / ep,
-            "expert_factor",
-            f"the experts have an extra division by the expert-parallel size {ep}",
-        ),
-        (replicas, "expert_factor", f"the experts were not divided by the {replicas} replicas"),
+    averaged = f"the experts were averaged over their {own:g} copies, not all {replicas} replicas"
+    mistakes = [
+        (ep, f"{short}: each has the tokens of that many devices"),
+        (1 / ep, f"the experts have an extra division by the expert-parallel size {ep}"),
+        (replicas, f"the experts were not divided by the {replicas} replicas"),
     ]
     if replicas / own != ep:
-        averaged = (
-            f"the experts were averaged over their {own:g} copies, not all {replicas} replicas"
-        )
-        sized.append((replicas / own, "expert_factor", averaged))
+        mistakes.append((replicas / own, averaged))
+    sized: Sized = [(factor, "expert_factor", text) for factor, text in mistakes]
     yield from _matching(ratio, sized + _of_group(setting.expert_tp, "tensor"))
 
 
@@ -111,7 +107,7 @@ def _causes(ratio: Ratio, setting: Setting | None) -> Iterator[tuple[Kind, str]]
         yield "microbatch_count", f"{both}, {own:,} here and {other:,} in the reference"
 
 
-def _of_group(size: int, group: str) -> list[tuple[float, Kind, str]]:
+def _of_group(size: int, group: str) -> Sized:
     ranks = f"the {size} {group}-parallel devices"
     return [
         (size, "group_factor", f"equal gradients were summed over {ranks}"),
@@ -119,7 +115,7 @@ def _of_group(size: int, group: str) -> list[tuple[float, Kind, str]]:
     ]
 
 
-def _by_size(setting: Setting | None) -> list[tuple[float, Kind, str]]:
+def _by_size(setting: Setting | None) -> Sized:
     if setting is None:
         return []
     count, dp = setting.microbatches, setting.dp
@@ -127,7 +123,7 @@ def _by_size(setting: Setting | None) -> list[tuple[float, Kind, str]]:
     twice = f"the loss was divided twice by the {count:,} micro-batches"
     undivided = f"the division by the data-parallel size {dp} is missing"
     extra = f"there is an extra division by the data-parallel size {dp}"
-    causes: list[tuple[float, Kind, str]] = [
+    causes: Sized = [
         (count, "microbatches_summed", summed),
         (1 / count, "microbatches_divided_twice", twice),
         (dp, "dp_division_missing", undivided),

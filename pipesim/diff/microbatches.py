@@ -13,13 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from pipesim.diff.findings import Finding
-from pipesim.diff.pairing import (
-    Pairing,
-    Tensors,
-    listed,
-    require_same_shape,
-    under_names_of,
-)
+from pipesim.diff.pairing import Pairing, Tensors, listed, require_same_shape, under_names_of
 from pipesim.diff.statistics import side_by_side
 from pipesim.errors import InputError
 from pipesim.sim.durations import Floats

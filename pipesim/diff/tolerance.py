@@ -81,12 +81,8 @@ class Tolerance(NamedTuple):
         """Whether the two differ by no more than rounding, in norm and in every element."""
         if found.largest_difference <= self.precision.smallest * self.microbatches:
             return True
-        return found.error <= self.relative and not self.is_scaled(found)
-
-    def is_scaled(self, found: Agreement) -> bool:
-        """Whether they differ by one factor. Rounding scatters, so even a small factor shows."""
-        ratio = self.ratio(found)
-        return ratio is not None and not ratio.matches(1)
+        ratio = self.ratio(found)  # rounding scatters, so even a small factor shows
+        return found.error <= self.relative and (ratio is None or ratio.matches(1))
 
     def ratio(self, found: Agreement) -> Ratio | None:
         """The factor between the two, if there is one, and how far rounding may have moved it."""
