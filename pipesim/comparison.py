@@ -74,17 +74,16 @@ class Comparison:
 
     def picture(self, kind: PictureKind = "bubble", label: str | None = None) -> Picture:
         """A picture of the report. A timeline is that of `label`, by default the best schedule."""
-        from pipesim.report.pictures import timeline as timeline_plot
-        from pipesim.report.pictures import tradeoff as tradeoff_plot
-        from pipesim.report.run import plots as run_plots
+        from pipesim.report.pictures import timeline, tradeoff
+        from pipesim.report.run import plots
 
         findings = self._findings
         result = findings.best if label is None else self[label]
         painters = {
-            "timeline": lambda: timeline_plot.timeline_plot(result),
-            "bubble": lambda: run_plots.bubble_plot(findings),
-            "memory": lambda: run_plots.memory_plot(self.results),
-            "time-memory": lambda: tradeoff_plot.schedules_tradeoff(self.results),
+            "timeline": lambda: timeline.timeline_plot(result),
+            "bubble": lambda: plots.bubble_plot(findings),
+            "memory": lambda: plots.memory_plot(self.results),
+            "time-memory": lambda: tradeoff.schedules_tradeoff(self.results),
         }
         if kind not in painters:
             raise ValueError(f"unknown picture {kind!r}; {suggest(str(kind), painters)}")

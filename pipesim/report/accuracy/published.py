@@ -14,14 +14,8 @@ from pipesim.units import format_aligned_seconds
 BAND = 0.1
 MAX_LEGEND_ENTRIES = 24
 _MIN_SPAN = 1.3  # of an axis, as a factor beyond the points
-
-
-def percent(share: float) -> str:
-    return f"{share:.1%}"
-
-
-def signed_percent(share: float) -> str:
-    return f"{share:+.1%}"
+percent = "{:.1%}".format
+signed_percent = "{:+.1%}".format
 
 
 def scores_table(by_source: Mapping[str, Scores]) -> Table:
@@ -70,11 +64,8 @@ def accuracy_plot(predictions: Sequence[Prediction]) -> bytes:
         source: [(m, p.memory_gib) for p in own if (m := p.run.measured.peak_memory_gib)]
         for source, own in sources.items()
     }
-    panels = [
-        panel
-        for panel in (("Step time, s", times), ("Peak memory, GiB", memories))
-        if any(panel[1].values())
-    ]
+    figures = {"Step time, s": times, "Peak memory, GiB": memories}
+    panels = [(name, points) for name, points in figures.items() if any(points.values())]
     title = f"Predicted against measured; the band is ±{BAND:.0%}"
     with drawing(title, 2 + 4.2 * max(1, len(panels)), 4.6) as figure:
         for number, (name, points) in enumerate(panels, 1):
@@ -90,7 +81,7 @@ def _draw_panel(
     points: Mapping[str, list[tuple[float, float]]],
     looks: Mapping[str, dict[str, Any]],
 ) -> None:
-    from matplotlib.ticker import LogLocator, NullFormatter
+    from pipesim.report.pictures.style import label_log_axis
 
     values = [value for own in points.values() for pair in own for value in pair]
     ends = [min(values) / _MIN_SPAN, max(values) * _MIN_SPAN]
@@ -99,15 +90,11 @@ def _draw_panel(
     )
     axes.plot(ends, ends, color=GREY, linewidth=0.8, zorder=1)
     for source, own in points.items():
-        axes.scatter(
-            [m for m, _ in own], [p for _, p in own], s=14, alpha=0.8, linewidths=0, **looks[source]
-        )
+        measured, predicted = [m for m, _ in own], [p for _, p in own]
+        axes.scatter(measured, predicted, s=14, alpha=0.8, linewidths=0, **looks[source])
     axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends, aspect="equal")
     axes.set(xlabel="measured", ylabel="predicted")
     axes.set_title(name)
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(
-            LogLocator(subs=(1, 3) if ends[1] > 100 * ends[0] else (1, 2, 3, 5, 7))
-        )
+        label_log_axis(axis, (1, 3) if ends[1] > 100 * ends[0] else (1, 2, 3, 5, 7))
         axis.set_major_formatter("{x:g}")
-        axis.set_minor_formatter(NullFormatter())

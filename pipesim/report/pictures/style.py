@@ -11,6 +11,7 @@ from typing import Any, Literal
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
@@ -18,6 +19,7 @@ from matplotlib.font_manager import FontProperties, fontManager
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.textpath import text_to_path
+from matplotlib.ticker import LogLocator, NullFormatter
 from matplotlib.transforms import Affine2D
 from numpy.typing import ArrayLike
 
@@ -131,9 +133,7 @@ def add_legend(figure: Figure, colours: Mapping[str, str], *lines: Line2D) -> fl
     while columns > 1 and sum(map(max, np.array_split(widths_in, columns))) > figure.get_figwidth():
         columns -= 1
     rows = -(-len(handles) // columns)
-    figure.set_figheight(
-        figure.get_figheight() + LEGEND_ROW_IN * (rows - 1)
-    )  # keeps the plot's room
+    figure.set_figheight(figure.get_figheight() + LEGEND_ROW_IN * (rows - 1))  # the plot keeps room
     figure.legend(handles=handles, loc="outside lower left", ncols=columns)
     return 0.1 + LEGEND_ROW_IN * rows
 
@@ -156,12 +156,17 @@ def add_ticks(
     (axes.xaxis if is_x else axes.yaxis).set_ticks([])
     along = axes.get_xaxis_transform() if is_x else axes.get_yaxis_transform()
     beside = along + Affine2D().translate(*((0, -0.06 * DPI) if is_x else (-0.06 * DPI, 0)))
-    look: dict[str, Any] = (
-        {"va": "top", "ha": "center"} if is_x else {"va": "center", "ha": "right"}
-    )
+    va, ha = ("top", "center") if is_x else ("center", "right")
     for place, text in labels.items():
         x, y = (place, 0.0) if is_x else (0.0, place)
-        axes.text(x, y, text, transform=beside, color=colour, **look)
+        axes.text(x, y, text, transform=beside, color=colour, va=va, ha=ha)
+
+
+def label_log_axis(axis: Axis, steps: tuple[int, ...] = (1, 2, 5)) -> None:
+    """Plain numbers at these steps of each decade, in place of powers of ten."""
+    axis.set_major_locator(LogLocator(subs=steps))
+    axis.set_major_formatter("{x:,g}")
+    axis.set_minor_formatter(NullFormatter())
 
 
 def text_width_in(text: str) -> float:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, NullFormatter
 from matplotlib.transforms import Bbox
 
 from pipesim.report import palette
@@ -88,9 +87,7 @@ def _scale(axes: Axes, places: np.ndarray) -> None:
     ):
         if values.max() > LOG_RANGE * values.min():
             set_scale("log")
-            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-            axis.set_major_formatter("{x:,g}")
-            axis.set_minor_formatter(NullFormatter())
+            style.label_log_axis(axis)
     axes.margins(0.14)
 
 

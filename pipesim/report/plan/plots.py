@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from itertools import cycle
 
-from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import EngFormatter
 
 from pipesim.report import palette
 from pipesim.report.pictures import style
@@ -24,9 +24,8 @@ def cost_plot(plans: Plans) -> bytes:
     for plan in sorted(plans.clusters, key=lambda plan: plan.devices):
         series[plan.cluster.partition(" × ")[2]].append(plan)
     unit = "cost" if plans.clusters[0].terms.price_per_hour else "GPU-hours"
-    with style.drawing(
-        f"{unit[0].upper()}{unit[1:]} against days", *style.NARROW_IN, fitted=False
-    ) as figure:
+    title = f"{unit[0].upper()}{unit[1:]} against days"
+    with style.drawing(title, *style.NARROW_IN, fitted=False) as figure:
         axes, lines = figure.subplots(), []
         for (name, own), colour, marker in zip(
             series.items(), cycle(_COLOURS), cycle(style.MARKERS)
@@ -44,9 +43,7 @@ def cost_plot(plans: Plans) -> bytes:
         if deadline := plans.goal.deadline_days:
             lines.append(axes.axvline(deadline, c=palette.INK, lw=1, ls="--", label="deadline"))
         axes.set(xscale="log", xlabel="days; the numbers are devices", ylabel=unit)
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        axes.xaxis.set_major_formatter("{x:,g}")
-        axes.xaxis.set_minor_formatter(NullFormatter())
+        style.label_log_axis(axes.xaxis)
         axes.yaxis.set_major_formatter(EngFormatter(sep=""))
         axes.margins(0.12)
         style.arrange(figure, 0.85, 0.2, 0.42, style.add_legend(figure, {}, *lines) + 0.5)
