@@ -82,6 +82,6 @@ def _recomputed(work: Workload) -> str:
 
 
 def _numbers(value: str | float | tuple[float, ...]) -> str:
-    if not isinstance(value, tuple):
-        return value if isinstance(value, str) else f"{value:g}"
-    return format_counts(value)
+    if isinstance(value, str):
+        return value
+    return format_counts(value) if isinstance(value, tuple) else f"{value:g}"

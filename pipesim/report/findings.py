@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +25,11 @@ class Findings:
     scenario: Scenario
     results: tuple[Result, ...]
     verifications: tuple[ScheduleVerification, ...] = ()
+
+    def verified(self) -> Findings:
+        from pipesim.verification.verify import verify_results
+
+        return replace(self, verifications=verify_results(self.results).schedules)
 
     @cached_property
     def advice(self) -> tuple[Advice, ...]:

@@ -57,9 +57,8 @@ def _standing(best: Result, results: Sequence[Result]) -> str:
     time = format_seconds(best.step_time_s)
     rivals = [result for result in results if result is not best and result.fits is not False]
     if not rivals:
-        return (
-            f"{best.label} {'fits and ' * bool(best.fits and not best.marginal)}takes {time} a step"
-        )
+        has_room = bool(best.fits and not best.marginal)
+        return f"{best.label} {'fits and ' * has_room}takes {time} a step"
     if ties := [r for r in rivals if r.step_time_s <= best.step_time_s * (1 + SAME_TIME)]:
         is_leanest = all(memory_use(best) < memory_use(tie) for tie in ties)
         return f"{best.label} ties with {_listing(ties)} at {time}{', in less memory' * is_leanest}"
@@ -196,13 +195,12 @@ def gradients(findings: Findings) -> Iterator[str]:
 def caveats(results: Sequence[Result]) -> list[str]:
     """How far to trust the figures."""
     notes = list(dict.fromkeys(note for result in results for note in result.notes))
-    bars = [result.costs.error_bars for result in results if result.costs.error_bars]
-    if bars:
+    if bars := [result.costs.error_bars for result in results if result.costs.error_bars]:
         time, first = _span([bar.time for bar in bars]), results[0]
         limit = first.memory[first.fullest_rank].cost.capacity_bytes or 0
         more = f"up to {format_bytes(bars[0].memory[1] * limit)} higher in memory"
         expected = f"expect 80% of real runs within {time} in time, and {more}"
-        return [f"These are predictions: {expected}.", *map(sentence, notes)]
+        notes.insert(0, f"these are predictions: {expected}")
     return list(map(sentence, notes))
 
 
@@ -221,15 +219,15 @@ def _advice(advice: Advice, base_s: float) -> str:
     is_same_batch = abs(advice.step_time_s / base_s - (1 - advice.gain)) <= SAME_TIME
     change = f"{percent(abs(advice.gain))} {'less' if advice.gain >= 0 else 'more'} time"
     change += "" if is_same_batch else " per sample"
-    outcome = f"{change if abs(advice.gain) > SAME_TIME else 'no slower'}"
-    outcome += f" ({format_seconds(advice.step_time_s)} a step)"
-    if advice.makes_fit:
-        return f"To make {advice.label} fit, {advice.description}: {outcome}."
-    return f"To speed up {advice.label}, {advice.description}: {outcome}."
+    outcome = change if abs(advice.gain) > SAME_TIME else "no slower"
+    aim = f"make {advice.label} fit" if advice.makes_fit else f"speed up {advice.label}"
+    step = format_seconds(advice.step_time_s)
+    return f"To {aim}, {advice.description}: {outcome} ({step} a step)."
 
 
 def warnings(results: Sequence[Result]) -> list[str]:
-    return [f"{result.label}: {warning}" for result in results for warning in result.warnings]
+    """Each once: plans can share a label."""
+    return list(dict.fromkeys(f"{r.label}: {warning}" for r in results for warning in r.warnings))
 
 
 def percent(share: float) -> str:

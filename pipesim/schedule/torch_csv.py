@@ -11,7 +11,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from pipesim.errors import InputError
+from pipesim.errors import InputError, placed_in
 from pipesim.files import read_text
 from pipesim.schedule.actions import Action, Exchange, Message, Pass, Schedule
 from pipesim.schedule.check import ActionError, index_actions
@@ -21,11 +21,8 @@ MAX_CSV_BYTES = 8 * 2**20  # about a million cells
 
 
 def read_schedule(path: Path) -> Schedule:
-    text = read_text(path, MAX_CSV_BYTES)
-    try:
-        return parse_schedule(text)
-    except InputError as error:
-        raise InputError.of(error, file=path) from None
+    with placed_in(path):
+        return parse_schedule(read_text(path, MAX_CSV_BYTES))
 
 
 def parse_schedule(text: str) -> Schedule:

@@ -11,6 +11,7 @@ from pipesim.search.options import module_ladder
 from pipesim.sim.result import Result
 from pipesim.spec.job import Workload
 from pipesim.spec.scenario import Scenario
+from pipesim.spec.settings import value_at
 
 _RECOMPUTE_TITLES = {
     "none": "recompute nothing",
@@ -26,22 +27,22 @@ class Change(NamedTuple):
     settings: dict[str, Any]
 
 
+_FLASH = Change("attention", "use flash attention", {"training.flash_attention": True})
+
+
 def speed_ups(scenario: Scenario, result: Result) -> Iterator[Change]:
     work, microbatches = result.workload, result.job.shape.microbatches
     more = f"run {2 * microbatches} micro-batches"
     if work is None:
-        yield Change(
-            "batch", f"{more}, twice the batch", {"training.microbatches": 2 * microbatches}
-        )
+        doubled = {"training.microbatches": 2 * microbatches}
+        yield Change("batch", f"{more}, twice the batch", doubled)
         yield from _other_schedules(scenario, result)
         return
     yield from _balanced(scenario, result)
     if work.recompute == "selective" or any(work.recomputed_counts):
         yield from _recomputing(scenario, result, "none", "selective", "auto")
     if work.micro_batch % 2 == 0:
-        yield Change(
-            "batch", f"{more} of half the size", {"training.micro_batch": work.micro_batch // 2}
-        )
+        yield _micro_batch(work.micro_batch // 2, f"{more} of half the size")
     else:
         batch = 2 * microbatches * work.dp * work.micro_batch
         yield Change("batch", f"{more}, twice the global batch", {"training.global_batch": batch})
@@ -55,10 +56,8 @@ def speed_ups(scenario: Scenario, result: Result) -> Iterator[Change]:
     if not work.tp_overlap and work.tp > 1:
         yield Change("overlap", "overlap tensor-parallel traffic", {"parallel.tp_overlap": True})
     if not work.flash_attention:
-        yield Change("attention", "use flash attention", {"training.flash_attention": True})
-    yield Change(
-        "batch", "double the micro-batch size", {"training.micro_batch": 2 * work.micro_batch}
-    )
+        yield _FLASH
+    yield _micro_batch(2 * work.micro_batch, "double the micro-batch size")
     yield from _resized(result, work, factor=0.5)
 
 
@@ -70,11 +69,9 @@ def memory_savers(scenario: Scenario, result: Result) -> Iterator[Change]:
         changes = {"training.recompute_modules": list(modules)}
         yield Change("recompute", f"recompute {', '.join(modules)}", changes)
     if work.micro_batch % 2 == 0:
-        yield Change(
-            "batch", "halve the micro-batch size", {"training.micro_batch": work.micro_batch // 2}
-        )
+        yield _micro_batch(work.micro_batch // 2, "halve the micro-batch size")
     if not work.flash_attention:
-        yield Change("attention", "use flash attention", {"training.flash_attention": True})
+        yield _FLASH
     if work.tp > 1 and not work.sequence_parallel:
         yield Change("layout", "use sequence parallelism", {"parallel.sequence_parallel": True})
     if not work.fused_loss:
@@ -83,6 +80,10 @@ def memory_savers(scenario: Scenario, result: Result) -> Iterator[Change]:
         yield Change("zero", f"use ZeRO level {level}", {"parallel.zero": level})
     yield from _balanced(scenario, result)
     yield from _resized(result, work, factor=2)
+
+
+def _micro_batch(size: int, description: str) -> Change:
+    return Change("batch", description, {"training.micro_batch": size})
 
 
 def _for_experts(work: Workload) -> Iterator[Change]:
@@ -169,9 +170,7 @@ def _entry(scenario: Scenario, result: Result) -> dict[str, Any] | None:
     entries = scenario.settings.get("schedules")
     if entries is None or (isinstance(entries, str) and "," in entries):
         return None
-    entry = (
-        entries[int(result.job.key.rpartition(".")[2])] if isinstance(entries, list) else entries
-    )
+    entry = value_at(scenario.settings, result.job.key) if isinstance(entries, list) else entries
     return entry if isinstance(entry, dict) else {"name": entry}
 
 

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pipesim.errors import InputError
+from pipesim.errors import InputError, reason_of
 
 JOURNAL_VERSION = 1
 Row = dict[str, Any]
@@ -72,5 +72,5 @@ def _code_digest() -> str:
 
 
 def _unusable(file: Path, error: OSError) -> InputError:
-    reason = (error.strerror or str(error)).lower()
-    return InputError(f"cannot hold the sweep's rows ({reason}); choose another --out", file=file)
+    problem = f"cannot hold the sweep's rows ({reason_of(error)}); choose another --out"
+    return InputError(problem, file=file)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import multiprocessing
 import os
 from collections.abc import Callable, Generator
-from dataclasses import replace
 from itertools import zip_longest
 from multiprocessing.connection import Connection
 from typing import Any
@@ -40,10 +39,7 @@ def _advice(request: Request, progress: Progress) -> str:
 
 
 def _verify(request: Request, progress: Progress) -> str:
-    from pipesim.verification.verify import verify_results
-
-    findings = findings_of(request.good)
-    findings = replace(findings, verifications=verify_results(findings.results).schedules)
+    findings = findings_of(request.good).verified()
     return render(
         "verified.html",
         is_bad=bool(findings.wrong),
@@ -65,16 +61,15 @@ def _plan(request: Request, progress: Progress) -> str:
         if key not in request.kept and not _lists_candidates(key, value_at(settings, key))
     )
     plans = plan(settings, opened, progress=progress)
-    shown = plans.plans or ((plans.closest,) if plans.closest else ())
     return render(
         "plans.html",
         is_bad=not plans.plans,
         verdict=plan_words.verdict(plans),
-        rows=table.plan_table(plans, shown),
+        rows=table.plan_table(plans, plans.shown),
         sentences=[
-            *table.shared_choices(shown),
+            *table.shared_choices(plans.shown),
             *plan_words.observations(plans),
-            *dict.fromkeys(words.warnings([each.result for each in shown])),
+            *words.warnings([each.result for each in plans.shown]),
         ],
         scenarios=[dump_scenario(each.scenario) for each in plans.plans],
     )

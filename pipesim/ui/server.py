@@ -13,7 +13,7 @@ from flask import Flask, Response, abort, jsonify, request
 from pydantic import ValidationError
 from werkzeug.serving import BaseWSGIServer, make_server
 
-from pipesim.errors import InputError
+from pipesim.errors import InputError, reason_of
 from pipesim.files import MAX_TEXT_BYTES, sealed
 from pipesim.formats.exports import LAUNCH_FORMATS
 from pipesim.search.space import SEARCHED_KEYS
@@ -42,7 +42,7 @@ def listen(start: Start, port: int) -> BaseWSGIServer:
             app = build_app(start, bound.getsockname()[1])
             return make_server(LOOPBACK, port, app, threaded=True, fd=bound.fileno())
     except OSError as error:
-        cause = (error.strerror or str(error)).partition(" (")[0].lower()
+        cause = reason_of(error).partition(" (")[0]
         problem = f"cannot listen on {port} ({cause}); choose another, or leave it out"
         raise InputError(problem, key="--port") from None
 

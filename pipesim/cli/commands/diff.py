@@ -8,6 +8,7 @@ import typer
 from pipesim.cli.console import CHECK_FAILED, JsonOption, SetOption, console, print_json
 from pipesim.errors import InputError
 from pipesim.formats.scenario_yaml import load_scenario, parse_changes
+from pipesim.report.words import sentence
 from pipesim.spec.values import choice
 
 if TYPE_CHECKING:
@@ -61,10 +62,9 @@ def _print(diagnosis: Diagnosis) -> None:
     from pipesim.diff.pairing import listed
 
     out = console()
-    summary = diagnosis.summary
-    out.print(f"{summary[0].upper()}{summary[1:]}.", style="green" if diagnosis.equal else "red")
+    out.print(sentence(diagnosis.summary), style="green" if diagnosis.equal else "red")
     for finding in diagnosis.findings[:_MOST_FINDINGS]:
-        out.print(f"\n{finding.cause[0].upper()}{finding.cause[1:]}.", style="bold")
+        out.print(f"\n{sentence(finding.cause)}", style="bold")
         if finding.ratio is not None:
             out.print(f"  ratio       {finding.ratio:.5g}")
         if stages := diagnosis.stages_of(finding):

@@ -44,10 +44,9 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Write launch settings, a schedule file, a trace or a graph."""
-    to_file = output and (os.path.isfile(output) or not os.path.exists(output))  # and not to a pipe
-    csv_file = Path("schedule.csv")
-    if output and to_file:
-        csv_file = output.parent / f"{output.stem}.schedule.csv"
+    is_pipe = output and os.path.exists(output) and not os.path.isfile(output)
+    file = None if is_pipe else output
+    csv_file = file.parent / f"{file.stem}.schedule.csv" if file else Path("schedule.csv")
     loaded = load_scenario(scenario, parse_changes(changes or []))
     if script:
         note_input(script)
@@ -62,8 +61,8 @@ def command(
     if exported.checked_against:
         print(f"checked against {exported.checked_against}", file=sys.stderr)
     text = exported.text
-    if exported.schedule_csv and output and to_file:
-        text += write_companion(csv_file, exported.schedule_csv, named_in=output)
+    if exported.schedule_csv and file:
+        text += write_companion(csv_file, exported.schedule_csv, named_in=file)
         print(f"wrote the schedule to {csv_file}", file=sys.stderr)
     elif exported.schedule_csv:
         warn(f"these settings load {csv_file}; -o FILE writes both files, as does --to torch-csv")

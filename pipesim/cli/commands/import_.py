@@ -6,13 +6,7 @@ from typing import Annotated
 
 import typer
 
-from pipesim.cli.console import (
-    JsonOption,
-    OutputOption,
-    SetOption,
-    deliver,
-    warn,
-)
+from pipesim.cli.console import JsonOption, OutputOption, SetOption, deliver, warn
 from pipesim.errors import InputError, placed_in, shown
 from pipesim.files import claim
 from pipesim.formats.scenario_yaml import parse_changes
@@ -63,9 +57,8 @@ def command(
 def _parse_variables(assignments: list[str]) -> dict[str, str]:
     variables = {}
     for assignment in assignments:
-        if not (
-            match := re.fullmatch(r"\$?([A-Za-z_]\w*|[1-9][0-9]?)=(.*)", assignment, re.DOTALL)
-        ):
+        match = re.fullmatch(r"\$?([A-Za-z_]\w*|[1-9][0-9]?)=(.*)", assignment, re.DOTALL)
+        if not match:
             raise InputError(f"--var {shown(assignment)} is not NAME=VALUE, such as TP=4 or 1=70B")
         variables[match[1]] = match[2]
     return variables

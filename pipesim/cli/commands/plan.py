@@ -99,7 +99,7 @@ def command(
             deadline_days=deadline_days,
             progress=show,
         )
-    for warning in dict.fromkeys(words.warnings([each.result for each in plans.plans])):
+    for warning in words.warnings([each.result for each in plans.plans]):
         warn(warning)
     written = []
     if output and plans.plans:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -61,26 +60,19 @@ def command(
         from pipesim.search.workers import meanwhile
 
         with meanwhile(run_pictures, findings) as draw:
-            findings = findings if no_verify else _verified(findings)
+            findings = findings if no_verify else findings.verified()
             write_folder(folder, run_files(findings, draw))
     elif not no_verify:
-        findings = _verified(findings)
+        findings = findings.verified()
     if as_json:
-        print_json(
-            findings.to_dict() | ({"explanation": findings.explanation()} if explain else {})
-        )
+        explanation = {"explanation": findings.explanation()} if explain else {}
+        print_json(findings.to_dict() | explanation)
     else:
         _print_findings(findings, folder)
         has_crashed = bool(loaded.measured and loaded.measured.out_of_memory)
         _print_advice(findings, wanted=explain or has_crashed or not no_report)
     if findings.wrong:
         raise typer.Exit(CHECK_FAILED)
-
-
-def _verified(findings: Findings) -> Findings:
-    from pipesim.verification.verify import verify_results
-
-    return replace(findings, verifications=verify_results(findings.results).schedules)
 
 
 def _print_findings(findings: Findings, folder: Path | None) -> None:

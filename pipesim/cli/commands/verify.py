@@ -15,6 +15,7 @@ from pipesim.cli.console import (
     print_json,
 )
 from pipesim.errors import InputError
+from pipesim.formats.scenario_yaml import load_scenario, parse_changes
 
 if TYPE_CHECKING:
     from pipesim.verification.verify import Verification
@@ -44,7 +45,6 @@ def command(
 ) -> None:
     """Execute each schedule on a scaled-down twin, and check its gradients and memory."""
     from pipesim.cli.precision_text import print_precision
-    from pipesim.formats.scenario_yaml import load_scenario, parse_changes
     from pipesim.resolve import simulate_scenario
     from pipesim.verification.precision import precision_report
     from pipesim.verification.pretrained.twin import RealTwins
@@ -79,10 +79,8 @@ def _show(verification: Verification) -> None:
         lines: dict[str, tuple[str | tuple[str, str], ...]] = {"twin": (schedule.twin,)}
         lines |= {c.name: (_OUTCOMES[c.passed], f": {c.detail}") for c in schedule.checks}
         lines["executed"] = ("; ".join(schedule.executed),)
-        if schedule.not_executed:
-            lines["not executed"] = ("; ".join(schedule.not_executed),)
-        if schedule.notes:
-            lines["note"] = ("; ".join(schedule.notes),)
+        remarks = {"not executed": schedule.not_executed, "note": schedule.notes}
+        lines |= {name: ("; ".join(texts),) for name, texts in remarks.items() if texts}
         if schedule.cut:
             lines["cut"] = (f"ran only {schedule.cut}; --full runs all",)
         out.print(schedule.label, style="bold")

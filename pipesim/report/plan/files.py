@@ -27,9 +27,7 @@ MOST_EXPLORED = 5
 def plan_files(plans: Plans) -> Files:
     """Where nothing fits, the pictures and the page show the closest miss."""
     shown = {f"plan {place}": plan for place, plan in enumerate(plans.plans[:MOST_EXPLORED], 1)}
-    if not shown:
-        assert plans.closest
-        shown = {"closest": plans.closest}
+    shown = shown or {"closest": plans.shown[0]}
     label, first = next(iter(shown.items()))
     points = _points(plans, first) or [Point.of(first.result, label)]
     tradeoff = tradeoff_plot(points, first.capacity_bytes)
@@ -54,8 +52,7 @@ def _points(plans: Plans, first: Plan) -> list[Point]:
 
 def _page(plans: Plans, shown: dict[str, Plan], tradeoff: bytes, costs: bytes | None) -> str:
     labels, results = list(shown), [plan.result for plan in shown.values()]
-    first = shown[labels[0]]
-    listed = plans.plans or (first,)
+    first, listed = plans.shown[0], plans.shown
     ranked = [plan.scenario for plan in shown.values()]
     others = [plan for plan in (*plans.frontier, *plans.clusters) if plan.scenario not in ranked]
     saved = shown | {
@@ -71,7 +68,7 @@ def _page(plans: Plans, shown: dict[str, Plan], tradeoff: bytes, costs: bytes | 
         clusters=plan_table(plans, plans.clusters) if costs else None,
         verdict=verdict(plans),
         is_bad=not plans.plans,
-        warnings=list(dict.fromkeys(words.warnings(results))),
+        warnings=words.warnings(results),
         observations=shared_choices(listed) + observations(plans),
         comparison=plan_table(plans, listed),
         frontier=_figures_first(plan_table(plans, plans.frontier)) if plans.frontier else None,

@@ -25,18 +25,15 @@ _SPARE = {"Bubble": 6, "Tokens/s": 8, "MFU": 4, "Rank": 9, "Median": 5, "99th pc
 _WORDS = ("cluster", "dispatcher", "schedule", "extras", "recompute", "layers")
 
 
-def plan_table(plans: Plans, which: Sequence[Plan] | None = None) -> Table:
+def plan_table(plans: Plans, shown: Sequence[Plan]) -> Table:
     """A column for each choice that differs among the rows; `shared_choices` has the others."""
-    shown = plans.plans if which is None else which
     ranked = [plan.scenario for plan in plans.plans]  # the frontier has its own copy of a plan
     places = [str(ranked.index(p.scenario) + 1) if p.scenario in ranked else "" for p in shown]
     table = column("#", places, str) if any(places) else []
     for key, values in _choices(shown).items():
         if len(set(values)) > 1 or (len(shown) == 1 and key != "cluster" and values[0]):
-            is_numeric = key not in _WORDS
-            table += column(
-                _TITLES.get(key, key), values, str, numeric=is_numeric, spare=7 * (key == "dp")
-            )
+            title, spare = _TITLES.get(key, key), 7 * (key == "dp")
+            table += column(title, values, str, numeric=key not in _WORDS, spare=spare)
     figures = result_columns([plan.result for plan in shown])
     days, hours, costs = (
         [per(plan, plans.tokens) if plan.result.workload else None for plan in shown]

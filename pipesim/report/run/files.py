@@ -37,14 +37,14 @@ def run_pictures(findings: Findings) -> dict[str, bytes]:
     }
 
 
-def run_files(findings: Findings, draw: Callable[[], dict[str, bytes]] | None = None) -> Files:
+def run_files(findings: Findings, draw: Callable[[], dict[str, bytes]]) -> Files:
     """`draw` waits for pictures that are under way already."""
     figures = {
         "results.csv": csv_text(findings.to_rows()),
         "results.json": json_text(findings.to_dict()),
         "explanation.json": json_text(findings.explanation()),
     }
-    pictures = draw() if draw else run_pictures(findings)
+    pictures = draw()
     return {"report.html": run_page(findings, pictures["time-memory.png"]), **figures, **pictures}
 
 
