@@ -50,6 +50,7 @@ class _Trial(NamedTuple):
 
     change: Change
     job: Job
+    settled: Job  # with counts for what `job` leaves open
     gain: float
     barely_fits: bool
 
@@ -104,11 +105,11 @@ def _trials(scenario: Scenario, base: Result, changes: Iterable[Change]) -> Iter
             if isinstance(job.work, Workload) and base.workload:  # as a real run corrected it
                 job = replace(job, work=replace(job.work, accelerator=base.workload.accelerator))
             visits = len(job.placement) * job.shape.microbatches
-            if visits <= visits_left and _obstacles(job) <= _obstacles(base.job):
+            if visits <= visits_left and _launches_like(base, job):
                 visits_left -= visits
-                result = simulate_job(_with_room(job, 2), "fast", effort=0)
-                if result.fits is not False:
-                    yield _Trial(change, job, _gain(base, result), bool(result.marginal))
+                result = simulate_job(settled := _with_room(job, 2), "fast", effort=0)
+                if result.fits is not False and _launches_like(base, settled):
+                    yield _Trial(change, job, settled, _gain(base, result), bool(result.marginal))
         except InputError:  # the change does not suit this scenario
             continue
 
@@ -126,16 +127,19 @@ def _with_room(job: Job, rounds: int) -> Job:
     return replace(job, work=search.best.job.work)
 
 
-def _obstacles(job: Job) -> set[tuple[str, ...]]:
-    return {(obstacle.key, *obstacle.involves) for obstacle in obstacles(job)}
+def _launches_like(base: Result, job: Job) -> bool:
+    """Whether the framework has no new reason to refuse it."""
+    old, new = ({(o.key, *o.involves) for o in obstacles(each)} for each in (base.job, job))
+    return new <= old
 
 
 def _confirm(scenario: Scenario, base: Result, trial: _Trial) -> Advice:
     """Where a search would fill the memory, the advice spells out its split and recomputation."""
     change, job = trial.change, trial.job
     result, description, changes = simulate_job(job), change.description, change.settings
-    if result.workload and (result.marginal or not _obstacles(result.job) <= _obstacles(base.job)):
-        roomy = simulate_job(_with_room(job, ROUNDS))
+    if result.workload and (result.marginal or not _launches_like(base, result.job)):
+        settled = _with_room(job, ROUNDS)
+        roomy = simulate_job(settled if _launches_like(base, settled) else trial.settled)
         if roomy.fits and roomy.workload and roomy.workload != result.workload:
             result, changes = roomy, spelled_out(scenario, base, change, roomy.workload)
     if result.workload and base.workload:

@@ -28,6 +28,7 @@ class Change(NamedTuple):
 
 
 _FLASH = Change("attention", "use flash attention", {"training.flash_attention": True})
+_NO_MODULES: dict[str, Any] = {"training.recompute_modules": []}
 
 
 def speed_ups(scenario: Scenario, result: Result) -> Iterator[Change]:
@@ -65,6 +66,9 @@ def memory_savers(scenario: Scenario, result: Result) -> Iterator[Change]:
     work = result.workload
     assert work, "only a model can fail to fit"
     yield from _recomputing(scenario, result, "auto", "selective", "full")
+    if work.recompute_modules:  # Megatron recomputes those or whole layers, and not both
+        for kind, title, settings in _recomputing(scenario, result, "auto", "full"):
+            yield Change(kind, f"stop recomputing modules and {title}", settings | _NO_MODULES)
     for modules in module_ladder(work.model) if work.recompute == "none" else ():
         changes = {"training.recompute_modules": list(modules)}
         yield Change("recompute", f"recompute {', '.join(modules)}", changes)

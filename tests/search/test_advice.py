@@ -5,6 +5,7 @@ from hypothesis import given, settings
 
 import pipesim
 from pipesim.formats.scenario_yaml import parse_changes
+from pipesim.frameworks import obstacles
 from pipesim.search.advice import advise
 from tests.builders import direct, model_scenarios, small_model, uneven_scenarios
 
@@ -94,3 +95,21 @@ def test_a_last_resort_says_that_it_ends_selective_recomputation():
     _, (fix,) = advice_for(scenario)
     assert fix.description == "offload the optimizer to the host, recomputing nothing"
     assert applied(scenario, fix).fits
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"training.framework": "torch", "training.recompute": "full", "training.seq_len": 16384},
+        {
+            "training.recompute_modules": ["layernorm"],
+            "training.seq_len": 65536,
+            "cluster.devices": 8,
+        },
+    ],
+)
+def test_the_framework_can_launch_the_recomputation_that_advice_settles_on(changes):
+    scenario = pipesim.load("llama8", {"schedules": "1f1b", **changes}).settings
+    comparison, pieces = advice_for(scenario)
+    assert pieces and not obstacles(comparison[0].job)
+    assert not any(obstacles(applied(scenario, advice).job) for advice in pieces)
