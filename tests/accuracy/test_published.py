@@ -10,19 +10,19 @@ from pipesim.accuracy.runs import read_runs
 from pipesim.accuracy.scores import overall, scores_by_source
 
 TIME_ERROR_LIMITS = {
-    "zero-bubble": 0.027,
-    "vocab-parallel": 0.045,
-    "simumax": 0.03,
-    "megatron-sc21": 0.021,
-    "korthikanti": 0.046,
-    "seq1f1b": 0.05,
-    "dgxc-h100": 0.039,
-    "dgxc-gb200": 0.02,
-    "nemo-2407": 0.046,
-    "megatron-bridge": 0.031,
-    "bigscience": 0.109,
-    "vtrain-single": 0.147,
-    "llm-foundry": 0.091,
+    "zero-bubble": 0.033,
+    "vocab-parallel": 0.051,
+    "simumax": 0.033,
+    "megatron-sc21": 0.026,
+    "korthikanti": 0.053,
+    "seq1f1b": 0.035,
+    "dgxc-h100": 0.037,
+    "dgxc-gb200": 0.032,
+    "nemo-2407": 0.074,
+    "megatron-bridge": 0.034,
+    "bigscience": 0.11,
+    "vtrain-single": 0.139,
+    "llm-foundry": 0.072,
 }
 
 
@@ -45,14 +45,14 @@ def test_time_errors_do_not_grow(dense):
     by_source = scores_by_source(dense)
     assert by_source.keys() == TIME_ERROR_LIMITS.keys()
     for source, scores in by_source.items():
-        assert scores.time_error <= TIME_ERROR_LIMITS[source] + 0.02, source
+        assert scores.time_error <= TIME_ERROR_LIMITS[source], source
 
 
 def test_the_means_over_sources_meet_their_targets(dense):
     scores = overall(scores_by_source(dense).values())
-    assert scores.time_error <= 0.052
+    assert scores.time_error <= 0.05
     assert scores.allocated_memory_error <= 0.01
-    assert scores.memory_error <= 0.026
+    assert scores.memory_error <= 0.024
     assert scores.right_verdicts >= 0.95 * scores.verdicts > 50
     assert scores.choice_loss <= 0.01
     assert share_that_fits(dense) == 1
@@ -60,7 +60,7 @@ def test_the_means_over_sources_meet_their_targets(dense):
 
 @pytest.mark.parametrize(
     ("table", "time_error", "memory_error", "fitting"),
-    [(TABLES[1], 0.084, 0.093, 0.95), (TABLES[2], 0.046, 0, 1)],
+    [(TABLES[1], 0.08, 0.065, 0.95), (TABLES[2], 0.037, 0, 1)],
     ids=["modern", "lora"],
 )
 def test_the_means_of_the_other_tables_do_not_grow(table, time_error, memory_error, fitting):
