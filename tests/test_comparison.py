@@ -37,3 +37,14 @@ def test_it_displays_itself(comparison):
     assert picture._repr_png_().startswith(b"\x89PNG") and len(repr(picture)) < 40
     with pytest.raises(ValueError, match="did you mean memory"):
         comparison.picture("memroy")
+
+
+def test_a_key_that_every_schedule_overrides_is_warned_of():
+    def warnings(listed):
+        changes = {"schedules": listed, "schedules.0.recompute": "none"}
+        return str(
+            pipesim.load("llama8", changes | {"training.recompute": "full"}).jobs[0].warnings
+        )
+
+    assert "training.recompute is not used" in warnings("1f1b")
+    assert "not used" not in warnings("1f1b, gpipe")

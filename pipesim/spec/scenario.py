@@ -18,7 +18,7 @@ from pipesim.spec.document import DirectCosts, Document, ScheduleEntry
 from pipesim.spec.job import Job, Workload
 from pipesim.spec.measured import Measured
 from pipesim.spec.model import Model
-from pipesim.spec.settings import Settings, tidy_settings, with_changes
+from pipesim.spec.settings import Settings, tidy_settings, value_at, with_changes
 from pipesim.units import format_count
 
 MAX_STAGE_VISITS = 2_000_000  # stages × micro-batches of one schedule
@@ -61,6 +61,7 @@ def build_scenario(settings: Mapping[str, Any], file: Path | None = None) -> Sce
             workload.required(document.model, "model", "llama3-8b, or give costs")
         entries = document.schedules or _default_entries(document)
         jobs = [build_job(document, entry, f"schedules.{n}") for n, entry in enumerate(entries)]
+        jobs[0] = replace(jobs[0], warnings=(*jobs[0].warnings, *_overridden(tidy, entries)))
         name = document.name or (file.stem if file else "scenario")
         labelled = _with_distinct_labels(jobs, entries)
         stated = (note for note in document.not_modelled if "set model.mtp_layers" not in note)
@@ -68,6 +69,15 @@ def build_scenario(settings: Mapping[str, Any], file: Path | None = None) -> Sce
         return Scenario(name, tidy, labelled, file, document.measured, left_out)
     except InputError as error:
         raise ScenarioError.of(error, file=file) from None
+
+
+def _overridden(settings: Settings, entries: tuple[ScheduleEntry, ...]) -> list[str]:
+    return [
+        f"{key} is not used, since every schedule has its own; set schedules.0.{name}"
+        for key in ("parallel.layers_per_stage", "parallel.transfers", "training.recompute")
+        for name in [key.partition(".")[2]]
+        if value_at(settings, key) and all(getattr(entry, name) for entry in entries)
+    ]
 
 
 def _default_entries(document: Document) -> tuple[ScheduleEntry, ...]:

@@ -62,7 +62,7 @@ def _replaced(node: Any, path: list[str], value: Any, parent: str) -> Any:
         return value
     step, rest = path[0], path[1:]
     if parent == "schedules" and node is not None and not isinstance(node, list):
-        node = [node]
+        node = [name.strip() for name in node.split(",")] if isinstance(node, str) else [node]
     if isinstance(node, list) or parent == "schedules":
         items = list(node or [])
         if not step.isdecimal() or int(step) >= len(items):

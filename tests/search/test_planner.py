@@ -298,6 +298,16 @@ def test_goodput_against_simulated_failures(between_h):
     assert all(failures.goodput(work_s * other) < failures.goodput(work_s) for other in (0.8, 1.2))
 
 
+def test_a_tie_in_measured_costs_goes_to_less_memory():
+    scenario = {
+        "parallel": {"pp": 4},
+        "training": {"microbatches": 8},
+        "costs": {"forward": 0.1, "backward_input": 0.1, "backward_weight": 0.1},
+        "schedules": ["gpipe", "1f1b"],
+    }
+    assert [plan.result.label for plan in pipesim.plan(scenario).plans] == ["1f1b", "gpipe"]
+
+
 def test_measured_layer_costs_are_balanced():
     layers = [1, 1, 1, 1, 4]
     costs = {"layers": 1, "forward": layers, "backward_input": layers, "backward_weight": layers}

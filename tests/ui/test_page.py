@@ -108,7 +108,7 @@ def test_pin_move_layers_take_advice_verify_and_export(open_page, cli):
     assert_equals_its_command_and_scenario(page, cli)
 
     advice = page.locator("#advised li", has_text="To speed up").first
-    promised = advice.inner_text().split("(")[-1].split(" a step")[0]
+    promised = advice.inner_text().split("(")[-1].split()[0]
     advice.get_by_role("button").click()
     expect(page.locator("#comparison")).to_contain_text(promised)
 

@@ -144,6 +144,8 @@ class Transformer(Cell):
 
 def _reader(weights: Any, parameter: Parameter) -> Callable[[], ArrayLike]:
     name = parameter.name  # as it is now: a cell that holds the transformer renames it
+    if not (callable(weights) or name in weights):
+        raise ValueError(f"weights has no {name}; add it, under the name in trainable_params()")
     return lambda: weights(name) if callable(weights) else weights[name]
 
 
