@@ -13,9 +13,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from pipesim.runtime.precision import Array
 
 RECORDING: ContextVar[Any] = ContextVar("recording", default=None)  # a `tape.Recording`
-IS_EXTRA_RUN = ContextVar(
-    "is_extra_run", default=False
-)  # of a construct, which then assigns nothing
+# A construct that is run an extra time assigns nothing.
+IS_EXTRA_RUN = ContextVar("is_extra_run", default=False)
 
 
 class Operand:

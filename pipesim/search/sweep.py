@@ -23,7 +23,7 @@ from pipesim.search.journal import Journal, Row, fingerprint
 from pipesim.sim.result import Result
 from pipesim.sim.timeline import Engine
 from pipesim.spec.scenario import Scenario, build_scenario
-from pipesim.spec.settings import Settings, tidy_settings
+from pipesim.spec.settings import Settings, schedule_entries, tidy_settings
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -149,20 +149,13 @@ def _settings_at(draft: Draft, point: Changes) -> Settings | str:
     """Settings that need no file, so that any machine can run them, or why there are none."""
     try:
         settings = draft.changed(point).settings
-        for entry in _entries(settings):
+        for entry in schedule_entries(settings.get("schedules")):
             if isinstance(entry, dict) and "rows" not in entry and "csv" in entry:
                 file = Path(str(entry.pop("csv")))
                 entry.update(rows=read_text(file), label=entry.get("label", file.stem))
     except InputError as error:
         return _reason(error, draft.file)
     return settings
-
-
-def _entries(settings: Settings) -> list[Any]:
-    entries = settings.get("schedules", [])
-    if isinstance(entries, str):
-        return [name.strip() for name in entries.split(",")]
-    return entries if isinstance(entries, list) else [entries]
 
 
 def _require_one_valid(draft: Draft, grid: list[Row], points: list[Settings | str]) -> None:
@@ -187,7 +180,8 @@ def _parts_at(point: Settings | str) -> list[Scenario | Row]:
     except InputError as error:
         whole = _invalid(_reason(error))
     parts: list[Scenario | Row] = []
-    for number, entry in enumerate(entries := _labelled(_entries(point))):
+    entries = _labelled(schedule_entries(point.get("schedules")))
+    for number, entry in enumerate(entries):
         unmeasured = {"measured": None} if number else {}  # a real run is of the first schedule
         try:
             parts.append(build_scenario(point | unmeasured | {"schedules": [entry]}))

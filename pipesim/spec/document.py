@@ -19,6 +19,7 @@ from pipesim.spec.model import Model
 from pipesim.spec.model_keys import MAX_LAYERS
 from pipesim.spec.profiles import Accelerator, Calibration, Framework
 from pipesim.spec.section import Section
+from pipesim.spec.settings import schedule_entries
 from pipesim.spec.techniques import one_among, some_among
 from pipesim.spec.values import (
     Count,
@@ -94,8 +95,7 @@ def _rows(value: Any) -> tuple[str, ...]:
 
 
 def _schedule_list(value: Any) -> object:
-    value = _split_at_commas(value)
-    entries = list(value) if values.is_list(value) else [value]
+    entries = schedule_entries(value)
     if not 1 <= len(entries) <= MAX_SCHEDULES:
         raise ValueError(f"list from 1 to {MAX_SCHEDULES} schedules, such as [gpipe, 1f1b]")
     return entries

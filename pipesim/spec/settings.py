@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipesim.errors import InputError, ScenarioError, shown
+from pipesim.spec.values import is_list
 
 Settings = dict[str, Any]
 MAX_VALUES = 100_000
@@ -61,10 +62,8 @@ def _replaced(node: Any, path: list[str], value: Any, parent: str) -> Any:
     if not path:
         return value
     step, rest = path[0], path[1:]
-    if parent == "schedules" and node is not None and not isinstance(node, list):
-        node = [name.strip() for name in node.split(",")] if isinstance(node, str) else [node]
     if isinstance(node, list) or parent == "schedules":
-        items = list(node or [])
+        items = schedule_entries(node) if parent == "schedules" else list(node)
         if not step.isdecimal() or int(step) >= len(items):
             fix = f"use a position below {len(items)}" if items else "set the whole list first"
             raise InputError(f"{parent} is a list of {len(items)} entries; {fix}")
@@ -76,6 +75,15 @@ def _replaced(node: Any, path: list[str], value: Any, parent: str) -> Any:
         raise InputError(f"{parent} is {shown(node)} and has no keys; set {parent} itself")
     mapping = dict(node or {})
     return mapping | {step: _replaced(mapping.get(step), rest, value, parent=step)}
+
+
+def schedule_entries(schedules: Any) -> list[Any]:
+    """A list from one entry, from several, or from `a,b` as people type it after --set."""
+    if isinstance(schedules, str):
+        return [name.strip() for name in schedules.split(",")]
+    if is_list(schedules):
+        return list(schedules)
+    return [] if schedules is None else [schedules]
 
 
 def value_at(settings: Any, key: str) -> Any:

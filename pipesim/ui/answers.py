@@ -17,7 +17,7 @@ from pipesim.report.run.table import result_columns
 from pipesim.report.table import column
 from pipesim.sim.result import Result
 from pipesim.spec.job import Workload
-from pipesim.spec.settings import Settings, value_at
+from pipesim.spec.settings import Settings, schedule_entries, value_at
 from pipesim.ui import fields
 from pipesim.ui.page import render
 from pipesim.ui.pasting import pasted
@@ -101,8 +101,7 @@ def _split(findings: Findings, number: int) -> Answer | None:
         return None
     first: dict[str, Any] = {}
     if not isinstance(listed := scenario.settings.get("schedules"), list):
-        listed = listed.split(",") if isinstance(listed, str) else listed and [listed]
-        first["schedules"] = listed or fields.default_schedules(scenario)
+        first["schedules"] = schedule_entries(listed) or fields.default_schedules(scenario)
     if asked.recompute == "auto":  # which `balanced` implies, and a list of counts does not
         first[f"schedules.{number}.recompute"] = "auto"
     return {
