@@ -39,6 +39,7 @@ TECHNIQUES = {  # each is drawn for one job in five
     "training.cuda_graphs": (["attn"], ["moe_router", "moe_preprocess"], ["full_iteration"]),
     "training.optimizer": ("muon",),
     "training.offload_optimizer": (True,),
+    "training.master_dtype": ("bf16", "fp16"),
 }
 
 

@@ -241,6 +241,8 @@ def recipes(folder: Path) -> None:
         "parallel.layers_per_stage": ("even", "balanced"),
         "training.recompute": ("none", "selective", "full"),
         "training.fused_loss": (False, True),
+        "training.loss_chunks": (1, 4),
+        "training.master_dtype": ("fp32", "none"),
         "schedules": ("1f1b", "interleaved", "zb-v", "zb-h1", "dualpipe-v"),
     }
     models = (

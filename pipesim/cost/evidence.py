@@ -109,6 +109,7 @@ def features(setup: Setup) -> list[str]:
             "ZeRO-2": work.zero == 2,
             "offloading": bool(work.offload or work.offload_modules),
             "an offloaded optimizer": work.offload_optimizer,
+            "a loss in chunks": work.loss_chunks > 1,
             "Muon": work.optimizer == "muon",
             "frozen layers": work.frozen_layers > 0,
             "sliced micro-batches": work.interleave_num > 1,

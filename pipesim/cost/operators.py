@@ -167,15 +167,17 @@ class Tally:
         saves_input: bool = True,
         redone: float = 0.0,
         quantised: bool = True,
+        chunks: int = 1,
     ) -> None:
         """A projection of this device's widths, with its tensor-parallel traffic.
 
         `parts` are the output widths of the parameters that one product serves, such as queries,
         keys and values. `redone` is the share of it that recomputing by operator repeats.
+        It takes the tokens in `chunks` turns.
         """
         setup, outputs, tp = self.setup, sum(parts), self.setup.work.tp
         tokens = setup.own_tokens if split == "none" else setup.tokens
-        seconds = self.products(tokens, inputs, outputs, fp8=setup.fp8 and quantised)
+        seconds = self.products(tokens, inputs, outputs, fp8=setup.fp8 and quantised, turns=chunks)
         whole = inputs * tp ** (split == "rows"), outputs * tp ** (split == "columns")
         for width in parts:
             self.tensors.append(Tensor(inputs * width, partial=split == "none", whole=whole))
@@ -194,10 +196,18 @@ class Tally:
             self.tensor_traffic(split, payload, seconds)
 
     def products(
-        self, tokens: float, inputs: float, outputs: float, *, fp8: bool, experts: int = 0
+        self,
+        tokens: float,
+        inputs: float,
+        outputs: float,
+        *,
+        fp8: bool,
+        experts: int = 0,
+        turns: int = 1,
     ) -> tuple[float, float, float]:
         """The three products of a weight matrix, or of one for each expert, with `tokens` rows."""
         setup, kernels, count = self.setup, self.setup.kernels, experts or 1
+        tokens /= turns
         size, operand, widths = (
             setup.value_bytes,
             1 if fp8 else setup.value_bytes,
@@ -216,17 +226,18 @@ class Tally:
                 ((inputs, outputs, tokens), (x + y) * operand, w * written),
             )
         ]
-        if not self.trains:
-            seconds = [each / setup.framework.frozen_speed for each in seconds]
+        if turns > 1 or not self.trains:
+            speed = 1 if self.trains else setup.framework.frozen_speed
+            seconds = [turns * each / speed for each in seconds]
         forward_s, input_s, weight_s = seconds
         for phase in (FORWARD, INPUT, WEIGHT) if self.trains else (FORWARD, INPUT):
-            self.spend(phase, seconds[phase], 1 + experts * setup.framework.expert_launches)
+            self.spend(phase, seconds[phase], turns + experts * setup.framework.expert_launches)
         if fp8:
             self._cast(x, y, experts)
         if self.trains and not fused:
-            self.accumulate(w)
+            self.accumulate(w, turns)
         self.matrices |= {widths} if self.trains else set()
-        self.flops += 2 * tokens * w
+        self.flops += 2 * turns * tokens * w
         self.need_scratch(INPUT, (x + y) * size)
         return forward_s, input_s, weight_s * self.trains
 
@@ -240,11 +251,11 @@ class Tally:
         launches = setup.recipe.launches * (1 + experts * framework.expert_cast_launches)
         self.elementwise(inputs * moved, gradients * moved, launches=launches)
 
-    def accumulate(self, elements: float) -> None:
+    def accumulate(self, elements: float, times: int = 1) -> None:
         """Add a gradient that was written on its own to the sum over micro-batches."""
         setup = self.setup
         moved = elements * (setup.value_bytes + 2 * setup.gradient_bytes)
-        self.spend(WEIGHT, setup.kernels.stream_s(moved))
+        self.spend(WEIGHT, times * setup.kernels.stream_s(moved), times)
         self.need_scratch(WEIGHT, elements * setup.value_bytes)
 
     def tensor_traffic(

@@ -38,6 +38,7 @@ class Setup:
             BYTES_OF_DTYPE[work.reduce_dtype] if work.reduce_dtype else self.gradient_bytes
         )
         self.moment_bytes = 2 * BYTES_OF_DTYPE[work.moment_dtype]  # Adam keeps two
+        self.master_bytes = work.master_bytes(framework)
         self.fused_loss = framework.fused_loss if work.fused_loss is None else work.fused_loss
         self.dropout = work.has_dropout(framework)
 

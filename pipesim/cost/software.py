@@ -33,7 +33,7 @@ def as_run(framework: Framework, work: Workload) -> Framework:
     changes: dict[str, Any] = {}
     if work.compile and framework.family == "torch":
         launch_us, traffic = COMPILED_LAUNCH_SHARE * launch_us, framework.compiled_traffic
-        changes |= {"fused_gate": True, "fused_loss": True}
+        changes["fused_gate"] = True
     if "full_iteration" in work.cuda_graphs:
         launch_us = 0.0
         changes |= {"pass_us": 0.0, "message_us": 0.0}

@@ -23,7 +23,8 @@ def least_bytes(training: Training) -> tuple[float, float, float]:
     moments = 2 * BYTES_OF_DTYPE[training.moment_dtype]
     if training.optimizer == "muon":
         moments = min(moments, FP32_BYTES)
-    return 2, 2, 0 if training.offload_optimizer else moments + 2
+    master = 0 if training.master_dtype == "none" else 2
+    return 2, 2, 0 if training.offload_optimizer else moments + master
 
 
 def rank_cost(
@@ -38,7 +39,7 @@ def rank_cost(
     clearing_s = setup.kernels.stream_s(static["gradients"])
     partial_bytes = sum(count * block.partial_bytes for block, count in runs)
     summing_s = setup.network.seconds("all_reduce", partial_bytes, setup.tensor_group)
-    widens_gradients = setup.gradient_bytes < FP32_BYTES and not work.offload_optimizer
+    widens_gradients = setup.gradient_bytes < setup.master_bytes and not work.offload_optimizer
     communicators = sum(
         size > 1 for size in (setup.ranks, work.tp, work.cp, work.ep, replicas.count)
     )
@@ -59,12 +60,12 @@ def _model_state(
     setup, level = replicas.setup, replicas.setup.work.zero
     trained, frozen = shares(runs)
     own = replicas.own_elements(trained)
-    master = own * FP32_BYTES * (setup.value_bytes < FP32_BYTES)
+    master = own * setup.master_bytes
     weights = setup.value_bytes * (sum(trained) + sum(frozen))
     if level == 3:
         weights = setup.value_bytes * replicas.own_elements(frozen)
         if setup.framework.casts_on_gather:
-            weights, master = weights + FP32_BYTES * own, 0
+            weights, master = weights + max(master, setup.value_bytes * own), 0
         else:
             weights += setup.value_bytes * own
         gathered = trained.shardable + frozen.shardable
@@ -93,7 +94,8 @@ def _gradient_bytes(replicas: Replicas) -> int:
     setup, framework = replicas.setup, replicas.setup.framework
     accumulated = framework.separate_accumulator and setup.gradient_bytes > setup.value_bytes
     bucketed = framework.separate_buckets and setup.work.zero < 2 and replicas.count > 1
-    return setup.gradient_bytes + (accumulated or bucketed) * setup.value_bytes
+    summed = setup.reduce_bytes * (replicas.traffic_level < setup.work.zero)  # by FSDP, whole
+    return max(setup.gradient_bytes, summed) + (accumulated or bucketed) * setup.value_bytes
 
 
 def _buffer_bytes(replicas: Replicas, runs: Runs, layers: Runs) -> float:

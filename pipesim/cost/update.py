@@ -31,8 +31,9 @@ def update_s(replicas: Replicas, own: float, layers: Runs) -> float:
     if setup.work.offload_optimizer:  # gradients go to the host, and weights come back
         copying_s = setup.network.host_copy_s(2 * FP32_BYTES * own)
         return orthogonalising_s + copying_s + own * HOST_ADAM_BYTES / HOST_BYTES_PER_S
-    # The moments are read and written, and the framework's figure is for two in fp32.
-    spared = 2 * (2 * FP32_BYTES * own - moment_bytes(replicas, own, layers))
+    # The state is read and written, and the framework's figure is for three values in fp32.
+    state = max(setup.master_bytes, setup.value_bytes) * own + moment_bytes(replicas, own, layers)
+    spared = 2 * (3 * FP32_BYTES * own - state)
     moved = max(0.0, own * setup.framework.update_traffic_bytes - spared)
     return orthogonalising_s + setup.kernels.stream_s(moved, 0)
 

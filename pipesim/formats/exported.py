@@ -71,6 +71,7 @@ def keys_of(job: Job) -> dict[str, Any]:
         "training.global_batch": work.micro_batch * work.dp * job.shape.microbatches,
         "training.gradient_dtype": f"{8 * setup.gradient_bytes}-bit",
         "training.reduce_dtype": f"{8 * setup.reduce_bytes}-bit",
+        "training.master_dtype": f"{8 * setup.master_bytes}-bit" if setup.master_bytes else "none",
         "training.recompute": work.recompute == "selective" or work.recomputed_counts,
         "training.fused_loss": setup.fused_loss,
         "training.dropout": setup.dropout,

@@ -25,6 +25,8 @@ def settings(job: Job) -> dict[str, str]:
         "data-parallel overlap": work.dp_overlap and work.dp * work.cp > 1,
         f"{work.gradient_dtype} gradients": work.gradient_dtype is not None,
         f"{work.moment_dtype} moments": work.moment_dtype != "fp32",
+        f"master weights: {work.master_dtype}": work.master_dtype,
+        f"the loss in {work.loss_chunks} chunks": work.loss_chunks > 1,
         f"{work.offload:.0%} of activations offloaded": work.offload > 0,
         f"{work.fp8_recipe} FP8": work.dtype == "fp8",
         f"{work.cp_kind} context parallelism": work.cp > 1,

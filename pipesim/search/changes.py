@@ -78,8 +78,8 @@ def memory_savers(scenario: Scenario, result: Result) -> Iterator[Change]:
         yield _FLASH
     if work.tp > 1 and not work.sequence_parallel:
         yield Change("layout", "use sequence parallelism", {"parallel.sequence_parallel": True})
-    if not work.fused_loss:
-        yield Change("loss", "use a fused cross-entropy", {"training.fused_loss": True})
+    if work.loss_chunks == 1 and result.job.framework.family == "torch":  # the others have none
+        yield Change("loss", "compute the loss in 8 chunks", {"training.loss_chunks": 8})
     for level in range(work.zero + 1, 4):
         yield Change("zero", f"use ZeRO level {level}", {"parallel.zero": level})
     yield from _balanced(scenario, result)

@@ -122,6 +122,9 @@ _Recompute = Annotated[
 _Batch = Annotated[int, whole_between(1, 10**15)]  # its real limit depends on the stages
 _Transfers = Annotated[Literal["async", "blocking"], one_of("async", "blocking")]
 _GradientDtype = Annotated[Dtype, one_of("bf16", "fp16", "fp32", aliases=_DTYPE_ALIASES)]
+_MasterDtype = Annotated[
+    Dtype | Literal["none"], one_of("fp32", "bf16", "fp16", "none", aliases=_DTYPE_ALIASES)
+]
 _Price = Annotated[
     float | dict[str, float],
     PlainValidator(_price, json_schema_input_type=float | dict[str, float]),
@@ -208,10 +211,14 @@ class Training(Section):
     gradient_dtype: _GradientDtype | None = Field(None, description="of the accumulated gradients")
     reduce_dtype: _GradientDtype | None = Field(None, description="of gradients between replicas")
     moment_dtype: _GradientDtype = Field("fp32", description="of Adam's two moments")
+    master_dtype: _MasterDtype | None = Field(None, description="of the optimizer's own weights")
     offload: Share = Field(0, description="share of the layers' activations held by the host")
     recompute: _Recompute | None = Field(None, description="auto: what each stage needs to fit")
     flash_attention: Flag | None = None
-    fused_loss: Flag | None = Field(None, description="cross-entropy without float32 logits")
+    fused_loss: techniques.FusedLoss | None = Field(
+        None, description="cross-entropy without float32 logits; Megatron's native one has them"
+    )
+    loss_chunks: Count = Field(1, description="the head and the loss take their tokens in parts")
     dropout: Flag | None = None
     expert_imbalance: Annotated[float, number_between(1, 1000)] | None = Field(
         None, description="load of the busiest expert-parallel device over the mean"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Literal
 
 from pipesim.model.layers import ModelSpec, with_frozen
 from pipesim.schedule.actions import Route, Schedule
@@ -51,9 +52,11 @@ class Workload:
     gradient_dtype: Dtype | None
     reduce_dtype: Dtype | None
     moment_dtype: Dtype
+    master_dtype: Dtype | Literal["none"] | None
     offload: float
     flash_attention: bool
-    fused_loss: bool | None
+    fused_loss: techniques.LossFusion | None
+    loss_chunks: int
     dropout: bool | None
     expert_imbalance: float | None
     expert_capacity: float | None
@@ -111,6 +114,17 @@ class Workload:
     def has_dropout(self, framework: Framework) -> bool:
         usual = framework.dropout and not self.model.gated_mlp
         return usual if self.dropout is None else self.dropout
+
+    def master_bytes(self, framework: Framework) -> int:
+        """For a parameter, beside the weight that the passes use."""
+        if self.dtype == "fp32" or self.master_dtype == "none":
+            return 0
+        if self.master_dtype:
+            return 4 if self.master_dtype == "fp32" else 2
+        # 16-bit moments take Megatron's precision-aware Adam, which keeps only what bf16 cuts off.
+        is_current = framework.family == "megatron" and not framework.launch_rules
+        is_aware = is_current and self.moment_dtype != "fp32" and self.zero == 1
+        return 2 if is_aware and self.dtype == "bf16" else 4
 
     def stores_fp8_weights(self, framework: Framework) -> bool:
         """Whether Megatron runs it with --fp8-param-gather, and so keeps no 16-bit weights."""

@@ -17,7 +17,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from pipesim.errors import InputError, shown, suggest
 from pipesim.schedule.shape import FrameworkFamily
 from pipesim.spec.section import Section, preset, preset_names
-from pipesim.spec.techniques import Dispatcher, Month
+from pipesim.spec.techniques import Dispatcher, FusedLoss, Month
 from pipesim.spec.values import (
     Count,
     CountOrZero,
@@ -191,7 +191,7 @@ class Framework(Profile):
     tp_overlap: Flag = False
     dp_overlap: Flag = True
     flash_attention: Flag = True
-    fused_loss: Flag = True
+    fused_loss: FusedLoss = True
     dropout: Flag = Field(False, description="in models without a gated MLP")
 
     native_attention: Flag = Field(True, description="attention kernels made for the chip")

@@ -24,6 +24,7 @@ RecomputedModule = Literal[
 OffloadedModule = Literal[
     "attn_norm", "qkv_linear", "core_attn", "attn_proj", "mlp_norm", "expert_fc1", "moe_act"
 ]
+LossFusion = bool | Literal["native"]
 LoraTarget = Literal["qkv", "proj", "fc1", "fc2"]
 
 
@@ -66,7 +67,15 @@ def _month(value: object) -> str:
     return f"{match[1]}-{match[2]:0>2}"
 
 
+def _loss_fusion(value: object) -> LossFusion:
+    try:
+        return "native" if str(value).strip().lower() == "native" else values.flag(value)
+    except ValueError:
+        raise ValueError(f"expected true, false or native, not {shown(value)}") from None
+
+
 Month = Annotated[str, PlainValidator(_month, json_schema_input_type=str)]
+FusedLoss = Annotated[LossFusion, PlainValidator(_loss_fusion, json_schema_input_type=LossFusion)]
 
 
 class Lora(Section):

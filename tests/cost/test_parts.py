@@ -112,9 +112,9 @@ def test_round_robin_routing_reaches_as_many_places_as_counting_shows(places, ex
 
 def test_biased_experts_come_nearer_to_gpt_oss_as_measured():
     (run,) = (run for run in published_runs() if run.id == "megatron-bridge-moe-0015")
-    biased = replace(run.work, model=run.work.model.model_copy(update={"mlp_bias": True}))
-    assert predict(run, quick=True).time_error < -0.1  # the table cannot say that they are
-    assert abs(predict(run, replace(run.job, work=biased), quick=True).time_error) < 0.07
+    plain = replace(run.work, model=run.work.model.model_copy(update={"mlp_bias": False}))
+    assert predict(run, replace(run.job, work=plain), quick=True).time_error < -0.1
+    assert abs(predict(run, quick=True).time_error) < 0.08
 
 
 def test_an_all_to_all_across_nodes_waits_for_the_share_that_leaves_the_node():

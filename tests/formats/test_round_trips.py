@@ -65,7 +65,7 @@ def jobs(draw, to):
             "zero_group": pick(None, 2 * cp),
             "tp_overlap": pick(True, False),
         }
-        training["dtype"] = pick("bf16", "fp8", "fp32")
+        training |= {"dtype": pick("bf16", "fp8", "fp32"), "fused_loss": pick(True, False)}
     else:
         parallel["sequence_parallel"] = has_experts or pick(True, False)
         parallel |= {"zero_group": pick(None, 2), "bucket_mib": pick(None, 64)}
@@ -78,7 +78,9 @@ def jobs(draw, to):
             "dp_overlap": bool(parallel["bucket_mib"]) or pick(True, False),
         }
         parallel["tp_overlap"] = parallel["sequence_parallel"] and pick(True, False)
-        training |= {"dtype": pick("bf16", "fp16", "fp8"), "fused_loss": pick(True, False)}
+        training |= {"dtype": pick("bf16", "fp16", "fp8"), "fused_loss": pick("native", False)}
+        if parallel["zero"]:
+            training["master_dtype"] = pick(None, "bf16", "fp16")
         training["gradient_dtype"] = pick(None, "fp32", "bf16")
         if chunks > 1:
             entry |= {
@@ -89,7 +91,8 @@ def jobs(draw, to):
         recomputes.append([draw(st.integers(0, count)) for count in split])
         parallel |= {"zero": pick(0, 1, 2, 3), "interleave_num": pick(1, micro_batch)}
         parallel["zero_threshold_kib"] = pick(0, 64)
-        training["dtype"] = pick("bf16", "fp16", "fp32")
+        training["dtype"] = dtype = pick("bf16", "fp16", "fp32")
+        training |= pick({}, {"master_dtype": "none", "gradient_dtype": dtype})
     accelerator = "h100"
     if to == "mindformers":
         pool = {"memory_gib": 52.5, "context_gib": 0, "communicator_gib": 0}
@@ -139,6 +142,12 @@ def test_a_job_comes_back_the_same(tmp_path_factory, to, data):
     [
         {},
         {"schedules": "zb-h1", "training.recompute": "full", "training.fused_loss": True},
+        {
+            "training.loss_chunks": 4,
+            "training.master_dtype": "none",
+            "training.reduce_dtype": "fp32",
+        }
+        | {"training.gradient_dtype": "bf16", "training.moment_dtype": "bf16"},
         {"parallel.cp": 2, "parallel.cp_kind": "all_to_all", "training.recompute": "selective"},
         {"schedules": "interleaved", "parallel.tp_overlap": True, "training.micro_batch": 2},
         {"model": "deepseek-v2-lite", "parallel.ep": 4, "parallel.etp": 1, "parallel.cp": 2},

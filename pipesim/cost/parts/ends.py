@@ -2,16 +2,36 @@
 
 from __future__ import annotations
 
+import math
+from typing import NamedTuple
+
 from pipesim.cost.operators import FORWARD, INPUT, WEIGHT, Exchange, Tally, Tensor
 from pipesim.cost.parts.mlp import add_projections
 from pipesim.cost.setup import FP32_BYTES, Setup
 from pipesim.model.parts import EmbeddingSpec, HeadSpec
 
-# Bytes moved per logit, forward and backward. Unfused, Megatron's loss casts to float32 and then
-# makes a pass each for the maximum, the shift, the exponential, the sum and the division.
-FUSED_LOSS_TRAFFIC = (6, 4)
-UNFUSED_LOSS_TRAFFIC = (38, 14)
 LOSS_REDUCTIONS = 3  # per token, over the split vocabulary: maximum, target logit and sum
+
+
+class Loss(NamedTuple):
+    """A cross-entropy, in bytes a logit. Pairs are of the forward and the backward."""
+
+    moved: tuple[int, int]
+    saved: int
+    beside_saved: tuple[int, int]
+    launches: int
+
+
+IN_PLACE = Loss((6, 4), 2, (0, 0), 2)  # it overwrites the logits with their gradient
+# Megatron casts to float32, and makes a pass each for the maximum, the shift, the exponential, the
+# sum and the division. Its native fusion compiles them into three, and keeps the same softmax.
+IN_PASSES = Loss((38, 14), 4, (2, 2), 8)
+NATIVE = Loss((22, 10), 4, (2, 2), 4)
+# Autograd makes a new float32 tensor for the cast, the log-softmax and the gradient of each.
+AUTOGRAD = Loss((18, 26), 4, (6, 8), 4)
+COMPILED = Loss((6, 4), 2, (0, 2), 2)  # the gradient stands beside the logits
+LOSSES = {True: IN_PLACE, "native": NATIVE, False: IN_PASSES}  # by fused_loss
+TORCH_LOSSES = LOSSES | {True: COMPILED, False: AUTOGRAD}
 
 
 def tally_embedding(setup: Setup, part: EmbeddingSpec) -> Tally:
@@ -43,22 +63,26 @@ def tally_head(setup: Setup, part: HeadSpec) -> Tally:
         tally.trains = False
     if not setup.work.lora and not tally.trains:  # only the matrix that it shares is frozen
         tally.tuned, tally.tensors = tally.tensors, []
-    tally.linear(part.hidden, [setup.vocab], "columns", quantised=False)
-    logits, size = setup.tokens * setup.vocab, setup.value_bytes
-    traffic = FUSED_LOSS_TRAFFIC if setup.fused_loss else UNFUSED_LOSS_TRAFFIC
-    for phase, moved in zip((FORWARD, INPUT), traffic, strict=True):
-        launches = 2 if setup.fused_loss else 8
-        tally.spend(phase, setup.kernels.stream_s(logits * moved, launches), launches)
-    if setup.work.tp > 1:
-        sums = Exchange(
-            "tensor", FORWARD, "all_reduce", setup.tokens * FP32_BYTES, setup.tensor_group
-        )
-        tally.exchanges.append(sums._replace(repeats=LOSS_REDUCTIONS))
-    # A fused loss overwrites the logits with their gradient; an unfused one keeps an fp32 softmax.
-    saved = logits * (size if setup.fused_loss else FP32_BYTES)
-    beside_softmax = 0 if setup.fused_loss else logits * size
-    tally.saved_bytes += saved
+    chunks = min(setup.work.loss_chunks, math.ceil(setup.tokens))
+    tally.linear(part.hidden, [setup.vocab], "columns", quantised=False, chunks=chunks)
+    _add_loss(tally, chunks)
     # Whether or not the product accumulates in place, autograd is handed a whole weight gradient.
-    weight_gradient = part.hidden * setup.vocab * size * tally.trains
-    tally.scratch_bytes = [beside_softmax, beside_softmax + 2 * setup.hidden_bytes, weight_gradient]
+    tally.scratch_bytes[WEIGHT] = part.hidden * setup.vocab * setup.value_bytes * tally.trains
     return tally
+
+
+def _add_loss(tally: Tally, chunks: int) -> None:
+    """A chunk's gradient is taken at once, so its logits are gone before the next chunk's."""
+    setup, logits = tally.setup, tally.setup.tokens * tally.setup.vocab / chunks
+    loss = (TORCH_LOSSES if setup.framework.family == "torch" else LOSSES)[setup.fused_loss]
+    saved = logits * max(loss.saved, setup.value_bytes)
+    for phase, moved, beside in zip((FORWARD, INPUT), loss.moved, loss.beside_saved, strict=True):
+        seconds = setup.kernels.stream_s(logits * moved, loss.launches)
+        tally.spend(phase, chunks * seconds, chunks * loss.launches)
+        tally.scratch_bytes[phase] = logits * beside + saved * (chunks > 1)
+    tally.scratch_bytes[INPUT] += 2 * setup.hidden_bytes
+    tally.saved_bytes += saved if chunks == 1 else setup.hidden_bytes
+    if setup.work.tp > 1:
+        size = setup.tokens * FP32_BYTES / chunks
+        sums = Exchange("tensor", FORWARD, "all_reduce", size, setup.tensor_group)
+        tally.exchanges.append(sums._replace(repeats=LOSS_REDUCTIONS * chunks))

@@ -8,10 +8,9 @@ import shlex
 from pipesim.cost.setup import Setup
 from pipesim.formats.exported import Exported, finished, keys_of, launchable
 from pipesim.formats.megatron.arguments import Arguments
-from pipesim.formats.megatron.job import ROWS, SHARDING, VOCAB_MULTIPLE, read_job
+from pipesim.formats.megatron.job import MOMENTS, ROWS, SHARDING, VOCAB_MULTIPLE, read_job
 from pipesim.formats.megatron.model_flags import blocks_per_layer, model_flags
 from pipesim.formats.megatron.techniques import technique_flags
-from pipesim.formats.megatron.unmodelled import MOMENTS
 from pipesim.formats.rows import written
 from pipesim.frameworks import framework_of
 from pipesim.frameworks.megatron_techniques import is_hybrid, optimizer_copies
@@ -66,6 +65,11 @@ def advice(job: Job, work: Workload) -> list[str]:
         notes.append(f"these are today's flags; {older} may not know them all")
     if is_hybrid(work):
         notes.append("a layer pattern needs pretrain_hybrid.py, and not pretrain_gpt.py")
+    if work.fused_loss is True:
+        notes.append(
+            "a loss in place is --cross-entropy-fusion-impl te, which Megatron-Bridge takes and "
+            "Megatron-LM refuses since June 2026; its native one needs 4 more bytes a logit"
+        )
     if work.lora:
         targets = " ".join(f"linear_{target}" for target in work.lora.targets)
         notes.append(
@@ -111,6 +115,9 @@ def _training_flags(job: Job, work: Workload, setup: Setup) -> dict[str, object]
     layers = work.model.layers // blocks_per_layer(work)
     offloaded = math.ceil(round(work.offload * layers, 6))
     gathers_fp8 = work.stores_fp8_weights(job.framework)
+    halves_master = setup.master_bytes == 2 and work.zero > 0 and work.optimizer == "adam"
+    is_cut = work.dtype == "bf16" and work.master_dtype != "fp16"
+    is_aware = halves_master or work.moment_dtype != "fp32"
     bucket_bytes = work.dp_overlap * (work.bucket_mib or 0) * MIB
     return {
         "seq_length": work.seq_len,
@@ -128,7 +135,9 @@ def _training_flags(job: Job, work: Workload, setup: Setup) -> dict[str, object]
         "attention_backend": not work.flash_attention and "unfused",
         "hidden_dropout": not setup.dropout and "0",
         "attention_dropout": not setup.dropout and "0",
-        "use_precision_aware_optimizer": work.moment_dtype != "fp32" or work.offload_optimizer,
+        "cross_entropy_loss_fusion": bool(setup.fused_loss),
+        "use_precision_aware_optimizer": is_aware or work.offload_optimizer,
+        "main_params_dtype": halves_master and not is_cut and "fp16",
         **dict.fromkeys(MOMENTS, work.moment_dtype != "fp32" and work.moment_dtype),
         "cpu_offloading_num_layers": min(offloaded, layers - 1),  # never the last
     }

@@ -13,7 +13,7 @@ from pipesim.formats.megatron.layout import read_chunks, read_split
 from pipesim.formats.megatron.model import read_model
 from pipesim.formats.megatron.pattern import read_hybrid
 from pipesim.formats.megatron.techniques import read_techniques, selected_modules
-from pipesim.formats.megatron.unmodelled import MOMENTS, unmodelled
+from pipesim.formats.megatron.unmodelled import unmodelled
 from pipesim.formats.rows import Row, read_rows, switch
 from pipesim.frameworks.megatron_techniques import has_paired_blocks
 from pipesim.spec import values
@@ -28,6 +28,7 @@ _SINCE_FLASH = {
     *("overlap_param_gather", "moe_router_topk", "cross_entropy_loss_fusion", "ckpt_format"),
     *("pipeline_model_parallel_layout", "qk_layernorm", "rotary_base"),
 }
+MOMENTS = ("exp_avg_dtype", "exp_avg_sq_dtype")
 ROWS = (
     Row("parallel.pp", "pipeline_model_parallel_size", 1),
     Row("parallel.tp", "tensor_model_parallel_size", 1),
@@ -36,7 +37,6 @@ ROWS = (
     switch("parallel.sequence_parallel", "sequence_parallel"),
     switch("parallel.tp_overlap", "tp_comm_overlap|use_ascend_coc|use_ascend_mc2"),
     switch("parallel.dp_overlap", "overlap_grad_reduce"),
-    switch("training.fused_loss", "cross_entropy_loss_fusion"),
 )
 
 
@@ -81,6 +81,8 @@ class _Job:
         decide("training.dtype", self._dtype)
         decide("training.gradient_dtype", self._gradient_dtype)
         decide("training.moment_dtype", self._moment_dtype)
+        decide("training.master_dtype", self._master_dtype)
+        decide("training.fused_loss", self._fused_loss, switch=True)
         decide("training.offload", self._offload)
         decide("parallel.bucket_mib", self._bucket_mib)
         decide("training.recompute", self._recompute)
@@ -148,7 +150,26 @@ class _Job:
     def _moment_dtype(self) -> str | None:
         """One type stands for both moments, so any other mix is taken as fp32."""
         first, second = (self._arguments.word(name).removeprefix("torch.") for name in MOMENTS)
-        return first if first == second and first.endswith("16") else None
+        if first == second and first.endswith("16"):
+            return first
+        if not all(name.endswith("32") for name in (first, second) if name):
+            self._imported.unmodelled.append(
+                "moments in FP8 or of two types; both are taken as fp32"
+            )
+        return None
+
+    def _master_dtype(self) -> str | None:
+        """The precision-aware Adam, like MindSpeed's reuse, keeps only what bf16 cuts off."""
+        if self._arguments.word("main_params_dtype").endswith("16"):
+            return "fp16"
+        is_cut = self._arguments.switch("use_precision_aware_optimizer")
+        is_cut &= self._arguments.switch("store_param_remainders", True)
+        is_cut |= self._arguments.switch("reuse_fp32_param")
+        return "bf16" if is_cut and self._dtype() == "bf16" else None
+
+    def _fused_loss(self) -> bool | str:
+        in_place = self._arguments.word("cross_entropy_fusion_impl", "native") != "native"
+        return self._arguments.switch("cross_entropy_loss_fusion") and (in_place or "native")
 
     def _offload(self) -> float | None:
         layers = self._arguments.whole("cpu_offloading_num_layers", low=0)

@@ -7,7 +7,6 @@ import re
 from pipesim.formats.megatron.arguments import Arguments
 from pipesim.formats.shell import unknown
 
-MOMENTS = ("exp_avg_dtype", "exp_avg_sq_dtype")
 _RAMP = "the batch ramps up; only its final size is simulated"
 _DOCUMENTS = "masks between documents, which can shorten attention"
 # Each argument's effect, and the values at which it has none.
@@ -17,7 +16,6 @@ _EFFECTS: dict[str, tuple[str, ...]] = {
     "optimizer": ("its state and step are priced as Adam's", "adam", "muon", "dist_muon"),
     "optimizer_offload_fraction": ("all of the state is taken as offloaded", "1", "1.0"),
     "activation_offload_fraction": ("all listed modules are taken as offloaded", "1", "1.0"),
-    "main_params_dtype": ("master weights are taken as fp32", "fp32", "torch.float32"),
     "moe_flex_dispatcher_backend": ("it is priced as DeepEP", "deepep", "deepepv2", "hybridep"),
     "moe_shared_expert_overlap": ("shared experts that run behind the dispatch",),
     "fp8_dot_product_attention": ("attention in FP8",),
@@ -38,7 +36,7 @@ _EFFECTS: dict[str, tuple[str, ...]] = {
 _NO_EFFECT = ("false", "none", "0", "")
 _SUSPECT = re.compile(
     r"offload|swap|recompute|checkpoint_activ|partition_activ|overlap|fus(ed|ion)|cuda_graph|"
-    r"pipeline|parallel|fsdp|zero_bubble|reuse_fp32|dispatcher|tp_2d|flash|capacity_factor|extend_ep|"
+    r"pipeline|parallel|fsdp|zero_bubble|dispatcher|tp_2d|flash|capacity_factor|extend_ep|"
     r"freeze|vision_model|teacher|sliding|compress|zero_experts|mhc|bnb|^o2_|in_cpu"
 )
 _HARMLESS = re.compile(
@@ -80,10 +78,6 @@ def _combinations(arguments: Arguments) -> list[str]:
     gathers = value("use_distributed_optimizer") and not value("overlap_param_gather")
     if gathers and value("overlap_grad_reduce"):
         notes.append("overlap of the gradients alone; the gather of weights is overlapped as well")
-    moments = {value(name).removeprefix("torch.") or "fp32" for name in MOMENTS}
-    moments = {name.replace("float", "fp") for name in moments}
-    if len(moments) > 1 or not moments.pop().endswith(("16", "32")):
-        notes.append("moments in FP8 or of two types; both are taken as fp32")
     if value("recompute_method") == "uniform" and value("recompute_num_layers") not in ("", "1"):
         notes.append("uniform recomputation of several layers at once; each one saves its input")
     if len(set(re.findall(r"\d+", " ".join(arguments.given.get("num_experts", []))))) > 1:

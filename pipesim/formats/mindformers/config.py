@@ -37,6 +37,7 @@ _LORA_TARGETS = {
     "fc2": "w2|fc2",
 }
 _MODEL = "model.model_config."
+_STORED = f"{_MODEL}param_init_type|{_MODEL}params_dtype"
 _SHARDING = "parallel.parallel_optimizer_config."
 # Each key's effect, and the value at which it has none.
 _UNMODELLED: dict[str, tuple[str, str]] = {
@@ -109,7 +110,11 @@ class Config:
         imported.decide("training.global_batch", lambda: self._global_batch(slices))
         is_legacy = file.flag("use_legacy", True)
         dtype = file.word(_MODEL + "compute_dtype", "float16" if is_legacy else "bfloat16")
-        imported.put("training.dtype", dtype.replace("bfloat", "bf").replace("float", "fp"))
+        imported.put("training.dtype", _short(dtype))
+        stored = file.word(_STORED, "float16" if is_legacy else "float32")
+        if stored.endswith("16"):  # Adam updates these weights themselves, and keeps no others
+            imported.put("training.master_dtype", "none")
+            imported.put("training.gradient_dtype", _short(stored))
         imported.decide("training.recompute", self._recompute)
         flash = file.flag(_MODEL + "use_flash_attention", not is_legacy)
         imported.put("training.flash_attention", flash)
@@ -245,6 +250,10 @@ class Config:
             self._imported.unmodelled.append("pet_config: every weight is taken as trained")
         if not re.search("adam|muon", optimizer := self._file.word("optimizer.type", "adam")):
             self._imported.unmodelled.append(f"optimizer {optimizer}: it is priced as Adam")
+
+
+def _short(dtype: str) -> str:
+    return dtype.replace("bfloat", "bf").replace("float", "fp")
 
 
 def _gibibytes(value: Any) -> float:

@@ -44,6 +44,8 @@ def export_mindformers(result: Result) -> Exported:
         "pp_interleave_num": job.shape.chunks,
         "offset": offsets(work.layers_per_stage, ranks, folded),
     }
+    stored = work.dtype if work.master_dtype == "none" else "fp32"
+    model["param_init_type" if "type" in model else "params_dtype"] = _DTYPES[stored]
     sections = {
         "use_legacy": "type" in model,
         "use_parallel": True,

@@ -39,6 +39,8 @@ DEGREES = (
     Row("parallel.cp", "context_parallel_degree", 1),
     Row("parallel.ep", "expert_parallel_degree", 1),
 )
+HALVED_MOMENTS = "fused_opt_states_bf16"
+COMPILED = {"training.compile": "model", "training.fused_loss": "loss"}
 _UNMODELLED = {
     "training.enable_cpu_offload": "weights and optimizer state in host memory",
     "optimizer.early_step_in_backward": "an optimizer step inside the backward",
@@ -103,15 +105,14 @@ class Config:
         imported.decide("training.global_batch", self._global_batch)
         imported.put("training.dtype", self._dtype())
         imported.put("training.fp8_recipe", self._fp8_recipe())
-        reduced = self._file.word("training.mixed_precision_reduce")
-        imported.put("training.reduce_dtype", "bf16" if reduced == "bfloat16" else None)
-        is_compiled = self._file.flag("compile.enable|training.compile")
-        has_layers = "model" in self._file.word("compile.components", "model")
-        imported.put("training.compile", (is_compiled and has_layers) or None)
-        imported.unmodelled += ["compile of the loss alone"] * (is_compiled and not has_layers)
+        self._read_precision()
+        if self._file.flag("compile.enable|training.compile"):
+            usual = "model loss" if self._file.flag("compile.enable") else "model"
+            for key, part in COMPILED.items():
+                imported.put(key, part in self._file.word("compile.components", usual) or None)
         is_forced = self._file.flag("debug.moe_force_load_balance")
         imported.put("training.expert_imbalance", 1 if is_forced else None)
-        imported.put("training.fused_loss", self._file.flag("loss.chunked") or None)
+        imported.put("training.loss_chunks", self._file.whole("loss.num_chunks", 0) or None)
         imported.decide("training.recompute", self._recompute)
         imported.decide("schedules", lambda: [self._schedule()])
         self._list_unmodelled()
@@ -175,6 +176,17 @@ class Config:
         if is_converted or self._file.flag("float8.enable_float8_linear"):
             return "fp8"
         return "fp32" if self._file.word("training.mixed_precision_param") == "float32" else "bf16"
+
+    def _read_precision(self) -> None:
+        """With training.dtype bfloat16 nothing is kept in fp32, though gradients travel in it."""
+        file, put = self._file, self._imported.put
+        is_pure = file.word("training.dtype") == "bfloat16"
+        halves_moments = file.word("optimizer.implementation") == HALVED_MOMENTS
+        halves_sums = file.word("training.mixed_precision_reduce") == "bfloat16"
+        put("training.gradient_dtype", "bf16" if is_pure else None)
+        put("training.reduce_dtype", "bf16" if halves_sums else "fp32" if is_pure else None)
+        put("training.moment_dtype", "bf16" if is_pure or halves_moments else None)
+        put("training.master_dtype", "none" if is_pure else None)
 
     def _fp8_recipe(self) -> str | None:
         if re.search(r"\bmx\b", self._file.word("model.converters")):
@@ -253,8 +265,6 @@ class Config:
         notes += [
             f"{file.find(key)[0]}: {why}" for key, why in _UNMODELLED.items() if file.flag(key)
         ]
-        if file.word("training.dtype") == "bfloat16":
-            notes.append("training.dtype bfloat16: weights and optimizer state without float32")
         if self._ranks > 1 and degrees.word("fsdp_reshard_after_forward") == "always":
             notes.append("fsdp_reshard_after_forward always: a gather for every micro-batch")
         backend = degrees.word("expert_parallel_comm_backend", "standard")

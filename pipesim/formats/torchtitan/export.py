@@ -13,7 +13,7 @@ from pipesim.formats.exported import Exported, finished, keys_of, launchable
 from pipesim.formats.keys import Keys
 from pipesim.formats.rows import written
 from pipesim.formats.torch_csv import export_torch_csv, torch_csv_warnings
-from pipesim.formats.torchtitan.config import DEGREES, Config
+from pipesim.formats.torchtitan.config import COMPILED, DEGREES, Config
 from pipesim.formats.torchtitan.layers import (
     FLAVOURS,
     SINGLE_STAGE,
@@ -55,13 +55,14 @@ def export_torchtitan(result: Result, csv_name: str) -> Exported:
             "local_batch_size": batch if job.shape.ranks > 1 else work.micro_batch,
             "global_batch_size": batch * work.dp,
             "seq_len": work.seq_len,
-            "mixed_precision_param": "float32" if work.dtype == "fp32" else "bfloat16",
+            **precision_of(work),
         },
         "parallelism": parallelism,
         "activation_checkpoint": _recompute(job, work),
     }
-    if work.compile:
-        sections["compile"] = {"enable": True}
+    keys = keys_of(job)
+    if components := [part for key, part in COMPILED.items() if keys[key]]:
+        sections["compile"] = {"enable": True, "components": components}
     if work.fp8_recipe == "tensorwise":
         sections["quantize.linear.float8"] = {"recipe_name": "tensorwise"}
     text = (
@@ -86,6 +87,11 @@ def parallelism_of(
             keys["pipeline_parallel_schedule_csv"], csv = csv_name, export_torch_csv(result)
         keys |= _split(work.layers_per_stage, job.shape.chunks, head)
     return keys, csv, torch_csv_warnings(result) if csv else []
+
+
+def precision_of(work: Workload) -> dict[str, str]:
+    keys = {"mixed_precision_param": "float32" if work.dtype == "fp32" else "bfloat16"}
+    return keys | ({"dtype": "bfloat16"} if work.master_dtype == "none" else {})
 
 
 def flavour_of(model: Model) -> dict[str, Any]:

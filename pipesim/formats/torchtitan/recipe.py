@@ -12,7 +12,7 @@ from typing import Any
 from pipesim.errors import InputError, suggest
 from pipesim.formats.imported import Imported
 from pipesim.formats.keys import Keys
-from pipesim.formats.torchtitan.config import Config
+from pipesim.formats.torchtitan.config import HALVED_MOMENTS, Config
 
 MAX_RECIPE_BYTES = 256 * 1024
 _MOST_STEPS = 100_000
@@ -22,6 +22,8 @@ _ARITHMETIC = {
     ast.Mult: operator.mul,
     ast.FloorDiv: operator.floordiv,
 }
+_LOSS_CHUNKS = 8  # the default of ChunkedLossWrapper
+_SECTIONS = ("training", "parallelism", "compile", "activation_checkpoint", "debug", "optimizer")
 _BUILDERS = ("build_model_config", "model_registry")
 _MODES = {"Full": "full", "MemoryBudget": "memory_budget"}
 _FAMILY = r"llama3|qwen3(?!_\d\b)|deepseek_v3|gpt_oss"
@@ -95,7 +97,7 @@ class _Recipe:
             case ast.Attribute(of, key) if isinstance(owner := self._value(of, names), Built):
                 if key == "max_context_length" and owner.keys.get("seq_len"):
                     return owner.keys["seq_len"]
-                if key in ("training", "parallelism", "compile", "activation_checkpoint", "debug"):
+                if key in _SECTIONS:
                     return owner.keys.setdefault(key, Built(""))
                 return owner.keys.get(key, Built(ast.unparse(node)))
             case ast.UnaryOp(ast.USub(), ast.Constant(value)):
@@ -191,6 +193,12 @@ def _as_sections(imported: Imported, config: Built, family: str) -> dict[str, An
     if training.get("disable_cuda_graphs") is False:
         imported.put("training.cuda_graphs", ["full_iteration"])
     imported.unmodelled += re.findall(r"(?:NVFP4|LoRA|TokenDispatcher)\w*", converters + transforms)
+    loss, is_current = config.part("loss"), model.name.endswith("build_model_config")
+    regions = model.keys.get("local_compile_regions", ["loss"] * is_current)
+    imported.put("training.fused_loss", "'loss'" in str(regions) or None)
+    optimizer = _plain(config.part("optimizer"))
+    if "'moment_dtype': 'bfloat16'" in str(config.keys.get("optim")):
+        optimizer["implementation"] = HALVED_MOMENTS
     return {
         "model": {
             "name": family,
@@ -202,7 +210,8 @@ def _as_sections(imported: Imported, config: Built, family: str) -> dict[str, An
         "activation_checkpoint": {"mode": mode, "selective_ac_option": "op"},
         "compile": compiled,
         "debug": _plain(config.part("debug")),
-        "loss": {"chunked": "Chunked" in config.part("loss").name},
+        "optimizer": optimizer,
+        "loss": {"num_chunks": _LOSS_CHUNKS} | _plain(loss) if "Chunked" in loss.name else {},
     }
 
 

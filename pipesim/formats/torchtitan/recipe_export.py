@@ -8,7 +8,7 @@ from typing import Any
 
 from pipesim.errors import InputError
 from pipesim.formats.exported import Exported, finished, launchable
-from pipesim.formats.torchtitan.export import flavour_of, parallelism_of
+from pipesim.formats.torchtitan.export import flavour_of, parallelism_of, precision_of
 from pipesim.formats.torchtitan.recipe import read_recipe
 from pipesim.sim.result import Result
 from pipesim.spec.job import Workload
@@ -33,6 +33,7 @@ def job():
     config = llama3_8b()
     config.parallelism = ParallelismConfig({parallelism})
     config.model = build_model_config({model})
+    config.model.local_compile_regions = []  # as simulated; training.fused_loss keeps them
     config.training = TrainingConfig({training})
     config.dataloader.max_num_documents = c4_document_capacity({tokens})
     config.activation_remat = {remat}
@@ -68,12 +69,14 @@ def export_recipe(result: Result, csv_name: str) -> Exported:
         "num_tokens_per_microbatch_per_dp_rank": tokens,
         "num_tokens_per_train_step": tokens * job.shape.microbatches * work.dp,
         "max_context_length": work.seq_len,
-        "mixed_precision_param": "float32" if work.dtype == "fp32" else "bfloat16",
+        **precision_of(work),
         "mixed_precision_reduce": "bfloat16" if work.reduce_dtype == "bf16" else "float32",
         "disable_cuda_graphs": "full_iteration" not in work.cuda_graphs,
     }
     remat = "Default" if work.recompute == "selective" else "Full" * any(work.recomputed_counts)
-    chunked = "loss.ChunkedLossWrapper.Config(loss_fn=cross_entropy)"
+    chunked = (
+        f"loss.ChunkedLossWrapper.Config(num_chunks={work.loss_chunks}, loss_fn=cross_entropy)"
+    )
     text = _RECIPE.format(
         version=CHECKED_AGAINST,
         family=flavour.get("name", "llama3"),
@@ -82,11 +85,13 @@ def export_recipe(result: Result, csv_name: str) -> Exported:
         training=_arguments(training),
         tokens=tokens,
         remat=f"activation_remat.{remat}ActivationRematConfig()" if remat else None,
-        loss=chunked if work.fused_loss else "cross_entropy",
+        loss=chunked if work.loss_chunks > 1 else "cross_entropy",
         transforms=", ".join(_transforms(work)),
     )
     if work.cp == 1:
         text = re.sub(r"from \S+\.common(\.attention)? import .*\n", "", text)
+    if work.fused_loss:
+        text = re.sub(r" +config.model.local_compile_regions .*\n", "", text)
     exported = Exported(text, warnings, csv, checked_against=CHECKED_AGAINST)
     return finished(result, "torch", exported, lambda to: read_recipe(to, text))
 

@@ -37,6 +37,15 @@ def imported(statement):
             "training.compile",
             None,
         ),
+        ("config.compile = CompileConfig(enable=True)", "training.fused_loss", True),
+        ("config.loss = ChunkedLossWrapper.Config()", "training.loss_chunks", 8),
+        ("config.training.dtype = 'bfloat16'", "training.master_dtype", "none"),
+        (
+            "config.optimizer.implementation = 'fused_opt_states_bf16'",
+            "training.moment_dtype",
+            "bf16",
+        ),
+        ("config.optim = Optim([AdamW(moment_dtype='bfloat16')])", "training.moment_dtype", "bf16"),
         (
             "config.model_spec = model_registry('16B', moe_comm_backend='deepep')",
             "parallel.dispatcher",
