@@ -1,8 +1,12 @@
 """Memory against closed forms from the papers, and against numbers that users have reported."""
 
+from itertools import accumulate
+
 import pytest
 
 import pipesim
+from pipesim.accuracy.prediction import predict
+from pipesim.accuracy.published import published_runs
 from pipesim.cost.price import price
 from pipesim.spec.section import preset_names
 from pipesim.units import GIB
@@ -85,6 +89,64 @@ def test_logits_are_a_part_of_their_own():
     assert fused[-1].held.logits / GIB == pytest.approx(2.13, abs=0.02)
     assert unfused[-1].held.logits / GIB == pytest.approx(2 * 2.13, abs=0.03)
     assert fused[0].held.logits == 0
+
+
+def peak_of(stage):
+    return sum(stage.held) + max(map(sum, stage.scratch))
+
+
+@pytest.mark.parametrize("chunks", [1, 4])
+def test_the_loss_in_torch_peaks_where_pytorchs_allocator_does(chunks):
+    torch = pytest.importorskip("torch")
+    tokens, vocab, hidden = 512, 8192, 8
+    head = torch.nn.Linear(hidden, vocab, bias=False, dtype=torch.bfloat16)
+    inputs = torch.randn(tokens, hidden, dtype=torch.bfloat16, requires_grad=True)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        for part in inputs.chunk(chunks):
+            labels = torch.zeros(len(part), dtype=torch.long)
+            torch.nn.functional.cross_entropy(head(part).float(), labels).backward()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    measured = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    changes = {"model.vocab": vocab, "model.hidden": hidden, "training.seq_len": tokens}
+    changes |= {"training.framework": "torch", "training.loss_chunks": chunks}
+    assert peak_of(costs_of(changes).stages[-1]) == pytest.approx(measured, rel=0.05)
+
+
+def test_torchtitan_reserved_a_little_more_than_is_predicted():
+    """No fit has seen these readings, of which a quarter to a half is the loss."""
+    for run in published_runs():
+        if reserved_gib := {"torchtitan-0002": 62.0, "torchtitan-0005": 67.6}.get(run.id):
+            assert 0.85 < predict(run, quick=True).memory_gib / reserved_gib <= 1
+
+
+def test_megatrons_own_fusion_saves_time_and_no_memory():
+    default, unfused = (costs_of({"training.fused_loss": f}).stages[-1] for f in (None, False))
+    assert peak_of(default) == peak_of(unfused)
+    assert default.times[0].total_s < unfused.times[0].total_s
+
+
+def test_a_loss_in_chunks_defers_no_weight_gradient_and_does_the_same_arithmetic():
+    whole, cut = (costs_of({"training.loss_chunks": chunks}) for chunks in (1, 8))
+    assert whole.stages[-1].kept_for_weight.logits > 2 * S * 32000
+    assert cut.stages[-1].kept_for_weight.logits == 0
+    assert cut.ideal_s == pytest.approx(whole.ideal_s)
+    assert cut.stages[-1].times[1].compute_s > whole.stages[-1].times[1].compute_s
+
+
+@pytest.mark.parametrize(
+    ("training", "each"),
+    [
+        ({"moment_dtype": "bf16"}, 2 + 4 + (2 + 4) / 8),  # the precision-aware optimizer
+        ({"moment_dtype": "bf16", "master_dtype": "fp32"}, 2 + 4 + (4 + 4) / 8),
+        ({"master_dtype": "None", "gradient_dtype": "bf16"}, 2 + 2 + 8 / 8),
+    ],
+)
+def test_master_weights_take_the_bytes_of_their_type(training, each):
+    changes = {"parallel.pp": 1} | {f"training.{key}": value for key, value in training.items()}
+    rank = costs_of(changes).ranks[0]
+    state = sum(rank.static_bytes[part] for part in ("weights", "gradients", "optimizer"))
+    assert state == pytest.approx(each * pipesim.load(small_model()).model.parameters)
+    assert rank.update_scratch_bytes == 0
 
 
 def test_recomputing_holds_the_inputs_and_one_whole_layer_at_the_peak():

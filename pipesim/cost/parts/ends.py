@@ -68,6 +68,10 @@ def tally_head(setup: Setup, part: HeadSpec) -> Tally:
     _add_loss(tally, chunks)
     # Whether or not the product accumulates in place, autograd is handed a whole weight gradient.
     tally.scratch_bytes[WEIGHT] = part.hidden * setup.vocab * setup.value_bytes * tally.trains
+    if chunks > 1:  # the weight gradient cannot wait, or all the logits' gradients would
+        tally.kept_bytes = 0.0
+        for by_phase in (tally.seconds, tally.launches, tally.scratch_bytes):
+            by_phase[INPUT:] = sum(by_phase[INPUT:]), 0.0
     return tally
 
 

@@ -25,6 +25,22 @@ def job_of(flags):
     return imported(BASE + flags, {"cluster.devices": 8}).scenario().jobs[0]
 
 
+@pytest.mark.parametrize(
+    ("flags", "loss", "master"),
+    [
+        ("--cross-entropy-fusion-impl te", False, None),
+        ("--cross-entropy-loss-fusion --use-precision-aware-optimizer", "native", "bf16"),
+        ("--cross-entropy-loss-fusion --cross-entropy-fusion-impl te", True, None),
+        ("--use-precision-aware-optimizer --main-params-dtype fp16", False, "fp16"),
+        ("--use-precision-aware-optimizer --fp8-format hybrid", False, None),
+        ("--reuse-fp32-param", False, "bf16"),
+    ],
+)
+def test_the_loss_and_the_master_weights(flags, loss, master):
+    work = job_of(f"--num-layers 4 --bf16 --use-distributed-optimizer {flags}").work
+    assert (work.fused_loss, work.master_dtype) == (loss, master)
+
+
 def test_a_launch_script():
     found = imported((DATA / "launch.sh").read_text())
     job = found.scenario().jobs[0]

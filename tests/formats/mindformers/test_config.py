@@ -58,6 +58,15 @@ def test_layers_are_placed_and_recomputed_as_in_mindformers(case):
     assert recomputed == expected["full_recompute_layers"]
 
 
+@pytest.mark.parametrize(
+    ("stored", "master", "gradients"),
+    [("float32", None, None), ("bfloat16", "none", "bf16"), (None, "none", "fp16")],
+)
+def test_weights_stored_in_16_bits_have_no_master_copy(stored, master, gradients):
+    work = imported({MODEL + "param_init_type": stored}).scenario().jobs[0].work
+    assert (work.master_dtype, work.gradient_dtype) == (master, gradients)
+
+
 def test_a_new_config_takes_its_class_defaults():
     config = {"model_type": "deepseek_v3", "seq_length": 4096, "offset": [0, 1]}
     changes = {"use_legacy": False, "model.model_config": config, "recompute_config": None}
