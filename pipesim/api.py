@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from pipesim.comparison import Comparison
 from pipesim.errors import ScenarioError, suggest
-from pipesim.formats.scenario_yaml import Changes, Source, load_scenario
-from pipesim.measured import simulate_believing
+from pipesim.formats.scenario_yaml import Changes, Source
+from pipesim.measured import load_believing
 from pipesim.resolve import simulate_scenario
 from pipesim.sim.timeline import Engine
 from pipesim.spec.scenario import Scenario
@@ -27,7 +27,7 @@ def load(source: Source, changes: Changes | None = None) -> Scenario:
 
     `changes` sets dotted keys, as `--set` does. Raises ScenarioError.
     """
-    return load_scenario(source, changes)
+    return load_believing(source, changes)
 
 
 def plan(
@@ -65,7 +65,7 @@ def verify(scenario: Source) -> Verification:
     """Run each schedule on a scaled-down numpy twin, and check its gradients and memory."""
     from pipesim.verification.verify import verify_results
 
-    return verify_results(simulate_scenario(load_scenario(scenario)))
+    return verify_results(simulate_scenario(load(scenario)))
 
 
 def verify_torch(
@@ -91,8 +91,8 @@ def simulate(scenario: Source, engine: Engine = "simpy") -> Comparison:
     """Simulate each of the scenario's schedules, on SimPy or on the `fast` engine."""
     if engine not in get_args(Engine):
         raise ValueError(f"unknown engine {engine!r}; {suggest(str(engine), get_args(Engine))}")
-    loaded = load_scenario(scenario)
-    return Comparison(loaded, simulate_believing(loaded, engine))
+    loaded = load(scenario)
+    return Comparison(loaded, simulate_scenario(loaded, engine))
 
 
 def load_pretrained(source: str | PathLike[str], **options: Any) -> Transformer:

@@ -1,51 +1,65 @@
-"""Where a prediction of memory and a real run disagree, the run is right."""
+"""Where a prediction of memory and a real run disagree, the run is right.
+
+The correction is found on the job as it ran and kept under `measured`, so it outlasts changes.
+"""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from contextlib import suppress
+from os import PathLike
 
-from pipesim.resolve import simulate_job, simulate_scenario
+from pipesim.errors import InputError
+from pipesim.formats.scenario_yaml import Changes, Draft, Source, read_draft
+from pipesim.resolve import simulate_job
 from pipesim.sim.result import Result
-from pipesim.sim.timeline import Engine
-from pipesim.spec.job import Job, Workload
 from pipesim.spec.measured import Measured
 from pipesim.spec.scenario import Scenario
+from pipesim.spec.settings import tidy_settings, value_at
 from pipesim.units import GIB
 
 LEAST_SHORTFALL_GIB = 0.25  # where the error does not say how much it asked for
+UNEXPLAINED, SCALE = CORRECTIONS = ("measured.unexplained_gib", "measured.memory_scale")
 
 
-def simulate_believing(scenario: Scenario, engine: Engine = "simpy") -> tuple[Result, ...]:
-    """Every schedule carries the memory that the first one's real run leaves unexplained."""
-    results = simulate_scenario(scenario, engine)
-    if not (gib := unexplained_gib(scenario.measured, results[0])):
-        return results
-    jobs = (results[0].job, *scenario.jobs[1:])
-    return tuple(simulate_job(_burdened(job, gib), engine) for job in jobs)
+def load_believing(source: Source, changes: Changes | None = None) -> Scenario:
+    if isinstance(source, Scenario) and not changes and not source.measured:
+        return source
+    return read_believing(source, changes).build()
 
 
-def unexplained_gib(measured: Measured | None, result: Result) -> float:
-    """The least that makes the verdict the run's. It is negative if the run needed less."""
-    if not measured or measured.changed_since or result.fits is None:
-        return 0.0
-    crash, ran = measured.crash, measured.step_time_s and not measured.out_of_memory
-    if result.fits and measured.out_of_memory:
-        memory = result.memory[crashed_rank(measured, result)]
-        shortfall = max(LEAST_SHORTFALL_GIB, (crash and crash.requested_gib) or 0)
-    elif not result.fits and ran:
-        memory, shortfall = result.memory[result.fullest_rank], -LEAST_SHORTFALL_GIB
-    else:
-        return 0.0
-    return ((memory.cost.capacity_bytes or 0) - memory.device_bytes) / GIB + shortfall
+def read_believing(source: Source, changes: Changes | None = None) -> Draft:
+    draft = read_draft(source, changes)
+    if "measured" not in draft.settings:
+        return draft
+    if isinstance(source, str | PathLike):  # a pipe can be read only once
+        source = Draft(tidy_settings(draft.text.value), draft.file)
+    since = value_at(draft.settings, "measured.changed_since")
+    departed = since if isinstance(since, list) else []
+    kept = {k: v for k, v in (changes or {}).items() if k.strip().lower() not in departed}
+    with suppress(InputError):  # a fault is the draft's to report, unless the changes mend it
+        run = read_draft(source, kept).build()
+        if run.model and run.measured and not run.measured.changed_since:
+            return draft.changed(_correction(run, run.measured))
+    return draft
+
+
+def _correction(run: Scenario, measured: Measured) -> Changes:
+    """The least that makes the verdict the run's."""
+    if not (measured.out_of_memory or measured.step_time_s):
+        return {}
+    result = simulate_job(run.jobs[0], "fast")
+    if run.jobs[0].work != result.job.work and (measured.unexplained_gib or measured.memory_scale):
+        return {}  # a split or recomputation left open has already made way for the correction
+    if measured.out_of_memory and (rank := result.memory[crashed_rank(measured, result)]).fits:
+        shortfall = max(LEAST_SHORTFALL_GIB, (measured.crash and measured.crash.requested_gib) or 0)
+        room_gib = ((rank.cost.capacity_bytes or 0) - rank.device_bytes) / GIB
+        return {UNEXPLAINED: round((measured.unexplained_gib or 0) + room_gib + shortfall, 2)}
+    if not measured.out_of_memory and not result.fits:
+        least = min((r.cost.allocatable_bytes or 0) / r.peak_bytes for r in result.memory)
+        return {SCALE: max(round((measured.memory_scale or 1) * least - 0.002, 3), 0.001)}
+    return {}
 
 
 def crashed_rank(measured: Measured, result: Result) -> int:
     rank = measured.crash.rank if measured.crash else None
     return result.fullest_rank if rank is None or rank >= len(result.memory) else rank
-
-
-def _burdened(job: Job, gib: float) -> Job:
-    assert isinstance(job.work, Workload)
-    device = job.work.accelerator
-    device = device.model_copy(update={"context_gib": device.context_gib + gib})
-    return replace(job, work=replace(job.work, accelerator=device))

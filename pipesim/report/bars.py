@@ -90,7 +90,9 @@ def memory_bars(result: Result) -> list[Bar]:
     bars = []
     for rank, memory in enumerate(result.memory):
         unit = memory_unit(result, rank)
-        parts = memory.peak_parts | {"overhead": memory.device_bytes - memory.peak_bytes}
+        scale = min(1.0, 1 + memory.cost.fragmentation)  # below 1 where a real run needed less
+        parts = {part: scale * size for part, size in memory.peak_parts.items()}
+        parts["overhead"] = memory.device_bytes - scale * memory.peak_bytes
         segments = (
             Segment(
                 part_title(part),

@@ -18,18 +18,19 @@ SAME_DEVICE_SHARE = 0.03  # drivers reserve different amounts
 def beside_prediction(findings: Findings) -> Iterator[str]:
     if not (measured := findings.scenario.measured):
         return
+    result = findings.results[0]
     if measured.changed_since:
         keys = ", ".join(dict.fromkeys(measured.changed_since))
         yield f"The measured run had other values of {keys}, so it is not compared."
+        yield from correction(measured)
         return
-    result, asked = findings.results[0], findings.scenario.jobs[0].work
     if measured.out_of_memory and result.workload:
         yield _crash(measured, result)
         yield from _other_device(measured, result.workload)
-    if result.workload and isinstance(asked, Workload):
-        yield from _disagreement(
-            result.workload.accelerator.context_gib - asked.accelerator.context_gib
-        )
+    yield from correction(measured)
+    if measured.out_of_memory and result.workload:
+        kept = f"{{unexplained_gib: {measured.unexplained_gib or 0:g}}}"
+        yield f"Try changes with --set. If you edit the file instead, replace measured by {kept}."
     if measured.step_time_s:
         yield _pace(measured.step_time_s, result)
     if measured.peak_memory_gib and result.workload:
@@ -60,20 +61,20 @@ def _other_device(measured: Measured, work: Workload) -> Iterator[str]:
     if logged_gib and abs(logged_gib / device.memory_gib - 1) > SAME_DEVICE_SHARE:
         yield (
             f"The log's device has {logged_gib:g} GiB, and {device.name} has {device.memory_gib:g}:"
-            " correct cluster.accelerator, or its memory_gib."
+            " correct cluster.accelerator, or its memory_gib, in the scenario's file."
         )
 
 
-def _disagreement(gib: float) -> Iterator[str]:
-    if gib > 0:
+def correction(measured: Measured) -> Iterator[str]:
+    if gib := measured.unexplained_gib:
         yield (
-            f"The prediction said that it fits, and the log is believed: at least {gib:.1f} GiB "
-            "is unexplained, and is added to every device here and in the advice."
+            "The measured run was predicted to fit and did not. The log is believed: at least "
+            f"{gib:.1f} GiB is unexplained, and is added to every device."
         )
-    elif gib < 0:
+    if scale := measured.memory_scale:
         yield (
-            "The prediction said that it does not fit, but it ran, and the log is believed: "
-            f"{-gib:.1f} GiB is taken off every device here and in the advice."
+            "The measured run was predicted not to fit, but it ran. The log is believed: tensors "
+            f"count at {scale:.1%} of their predicted size."
         )
 
 

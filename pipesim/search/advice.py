@@ -102,8 +102,6 @@ def _trials(scenario: Scenario, base: Result, changes: Iterable[Change]) -> Iter
             job = jobs.get("schedules.0" if "schedules" in change.settings else base.job.key)
             if job is None:  # a default schedule that the new layout no longer allows
                 continue
-            if isinstance(job.work, Workload) and base.workload:  # as a real run corrected it
-                job = replace(job, work=replace(job.work, accelerator=base.workload.accelerator))
             visits = len(job.placement) * job.shape.microbatches
             if visits <= visits_left and _launches_like(base, job):
                 visits_left -= visits

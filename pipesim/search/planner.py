@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 
-from pipesim.errors import InputError, ScenarioError
-from pipesim.formats.scenario_yaml import Changes, Source, read_draft
-from pipesim.measured import unexplained_gib
-from pipesim.resolve import simulate_job
-from pipesim.search.clusters import ACCELERATOR, PRICE, cluster_settings
+from pipesim.errors import ScenarioError
+from pipesim.formats.scenario_yaml import Changes, Source
+from pipesim.measured import CORRECTIONS, read_believing
+from pipesim.search.clusters import PRICE, cluster_settings
 from pipesim.search.direct import direct_plans
 from pipesim.search.layouts import DEFAULT_TOP, LayoutSearch
 from pipesim.search.plans import Goal, Plan, Plans
 from pipesim.search.space import Space
 from pipesim.search.sweep import name_of
 from pipesim.spec import values
-from pipesim.spec.scenario import build_scenario
-from pipesim.spec.settings import Settings, with_changes
+from pipesim.spec.settings import Settings, value_at, with_changes
 
 MAX_TOP = 1000
 DEFAULT_TOKENS = 1e12
@@ -40,27 +37,19 @@ def plan(
 ) -> Plans:
     """Search what the scenario leaves out, or gives as a list of candidates or as a bound."""
     top, goal = _checked(top, tokens, minimize, deadline_days)
-    draft = read_draft(source, changes)
+    draft = read_believing(source, changes)
     with draft.placing_errors():
-        settings = {"name": name_of(draft)} | draft.settings
+        # A plan is not the measured job, and keeps only the correction to its memory.
+        kept = {key: value for key in CORRECTIONS if (value := value_at(draft.settings, key))}
+        settings = with_changes(draft.settings, {"measured": None} | kept)
+        settings = {"name": name_of(draft)} | settings
         if "costs" in settings:
             return direct_plans(settings, top, goal, any_framework)
-        searches = _searches(_believing(settings), any_framework, fill_memory)
+        searches = _searches(settings, any_framework, fill_memory)
         if goal.minimize == "cost" and searches[0].terms.price_per_hour is None:
             raise ScenarioError("missing; --minimize cost needs it, for example 2.5", key=PRICE)
         searched = _search(searches, top, goal, progress)
         return _summary(str(settings["name"]), searches, searched, top, goal)
-
-
-def _believing(settings: Settings) -> Settings:
-    """With the memory that a crash leaves unexplained, if the scenario is still that run's."""
-    with suppress(InputError):
-        if "measured" in settings and (scenario := build_scenario(settings)).measured:
-            result = simulate_job(scenario.jobs[0], "fast", effort=0)
-            if result.workload and (gib := unexplained_gib(scenario.measured, result)) > 0:
-                context_gib = round(result.workload.accelerator.context_gib + gib, 2)
-                return with_changes(settings, {f"{ACCELERATOR}.context_gib": context_gib})
-    return settings
 
 
 def _searches(settings: Settings, any_framework: bool, fill_memory: bool) -> list[LayoutSearch]:

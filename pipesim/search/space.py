@@ -265,7 +265,7 @@ class Space:
         for key, default in ((DISPATCHER, "alltoall"), (OVERLAP, False), (VOCABULARY, False)):
             if chosen[key] == default and value_at(self.settings, key) is None:
                 del chosen[key]
-        chosen |= {SPLIT: split, RECOMPUTE: recompute, SCHEDULE: [option.written], "measured": None}
+        chosen |= {SPLIT: split, RECOMPUTE: recompute, SCHEDULE: [option.written]}
         return with_changes(self.settings, chosen)
 
     def plain_job(self, layout: Layout) -> Job | None:

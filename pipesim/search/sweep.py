@@ -6,7 +6,6 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,9 +13,9 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from pipesim.errors import InputError, ScenarioError, shown, suggest
 from pipesim.files import read_text
-from pipesim.formats.scenario_yaml import Changes, Draft, Source, read_draft
+from pipesim.formats.scenario_yaml import Changes, Draft, Source
 from pipesim.formats.yaml_text import parse_yaml
-from pipesim.measured import simulate_believing
+from pipesim.measured import load_believing, read_believing
 from pipesim.resolve import simulate_job
 from pipesim.schedule.catalog import AUTO_CHUNKS, FAMILIES
 from pipesim.search.journal import Journal, Row, fingerprint
@@ -83,7 +82,7 @@ def sweep(
 
     if engine not in get_args(Engine):
         raise InputError(f"is unknown; {suggest(str(engine), get_args(Engine))}", key="engine")
-    draft, grid = read_draft(source, changes), _grid(vary)
+    draft, grid = read_believing(source, changes), _grid(vary)
     points = [_settings_at(draft, point) for point in grid]
     _require_one_valid(draft, grid, points)
     names = [fingerprint(engine, point) for point in points]
@@ -176,15 +175,14 @@ def _parts_at(point: Settings | str) -> list[Scenario | Row]:
     if isinstance(point, str):
         return [_invalid(point)]
     try:
-        return [build_scenario(point)]
+        return [load_believing(point) if "measured" in point else build_scenario(point)]
     except InputError as error:
         whole = _invalid(_reason(error))
     parts: list[Scenario | Row] = []
     entries = _labelled(schedule_entries(point.get("schedules")))
     for number, entry in enumerate(entries):
-        unmeasured = {"measured": None} if number else {}  # a real run is of the first schedule
         try:
-            parts.append(build_scenario(point | unmeasured | {"schedules": [entry]}))
+            parts.append(build_scenario(point | {"schedules": [entry]}))
         except InputError as error:
             reason = _reason(error).replace("schedules.0", f"schedules.{number}")
             parts.append(_invalid(reason, str(entry["label"])))
@@ -208,9 +206,6 @@ def _labelled(entries: list[Any]) -> list[Settings]:
 
 
 def _simulated(scenario: Scenario, engine: Engine) -> list[Row]:
-    if scenario.measured:
-        with suppress(InputError):
-            return [_row(result, scenario) for result in simulate_believing(scenario, engine)]
     rows = []
     for job in scenario.jobs:
         try:

@@ -48,6 +48,9 @@ class Scenario:
 
         For a change that names a config or a calibration file, use `load(scenario, changes)`.
         """
+        if self.measured and not any(key.startswith("measured") for key in changes):
+            since = [*self.measured.changed_since, *changes]
+            changes = {**changes, "measured.changed_since": since}
         return build_scenario(with_changes(self.settings, changes), self.file)
 
 
@@ -136,6 +139,8 @@ def build_job(document: Document, entry: ScheduleEntry, key: str) -> Job:
         accelerator = document.cluster.accelerator
         if document.calibration:
             accelerator, framework = document.calibration.apply(accelerator, framework)
+        if document.measured:
+            accelerator, framework = document.measured.correct(accelerator, framework)
         work = workload.build_workload(document, accelerator, framework, entry, key, len(placement))
     return Job(
         label=entry.label or entry.name or (entry.csv.stem if entry.csv else "custom"),

@@ -57,7 +57,7 @@ def _plan(request: Request, progress: Progress) -> str:
     settings = settings_of(request.scenario)
     opened = dict.fromkeys(
         key
-        for key in (*SEARCHED_KEYS, "measured")
+        for key in SEARCHED_KEYS
         if key not in request.kept and not _lists_candidates(key, value_at(settings, key))
     )
     plans = plan(settings, opened, progress=progress)

@@ -9,10 +9,11 @@ from typing import Any
 from pydantic import BaseModel
 
 from pipesim.errors import InputError
-from pipesim.formats.scenario_yaml import load_scenario, parse_changes
+from pipesim.formats.scenario_yaml import parse_changes
 from pipesim.formats.yaml_text import parse_yaml
-from pipesim.measured import simulate_believing
+from pipesim.measured import load_believing, read_believing
 from pipesim.report.findings import Findings
+from pipesim.resolve import simulate_scenario
 from pipesim.schedule.catalog import AUTO
 from pipesim.spec.job import Job
 from pipesim.spec.scenario import Scenario
@@ -38,8 +39,10 @@ class Request(BaseModel):
 
 
 def settings_of(text: str, assignments: Iterable[str] = ()) -> Settings:
-    settings = tidy_settings(parse_yaml(text).value or {})
-    return _without_empty(with_changes(settings, parse_changes(assignments)))
+    settings, changes = tidy_settings(parse_yaml(text).value or {}), parse_changes(assignments)
+    if changes and "measured" in settings:
+        return _without_empty(read_believing(settings, changes).settings)
+    return _without_empty(with_changes(settings, changes))
 
 
 def _without_empty(settings: Settings) -> Settings:
@@ -51,11 +54,11 @@ def _without_empty(settings: Settings) -> Settings:
 @lru_cache(maxsize=4)  # the present, the last good and the pinned scenario
 def findings_of(text: str) -> Findings:
     scenario = scenario_of(text)
-    return Findings(scenario, simulate_believing(scenario, "simpy"))
+    return Findings(scenario, simulate_scenario(scenario))
 
 
 def scenario_of(text: str) -> Scenario:
-    scenario = load_scenario(settings_of(text))
+    scenario = load_believing(settings_of(text))
     visits = sum(map(_work, scenario.jobs))
     if visits > MAX_VISITS:
         raise InputError(

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipesim.formats.scenario_yaml import Changes, dump_scenario, read_draft
+from pipesim.formats.scenario_yaml import Changes, dump_scenario
+from pipesim.measured import read_believing
 from pipesim.schedule.torch_csv import format_schedule, read_schedule
 from pipesim.spec.settings import Settings
 from pipesim.ui.requests import settings_of
@@ -26,7 +27,7 @@ def start_from(scenario: Path, changes: Changes) -> Start:
 
 
 def _read(scenario: Path, changes: Changes) -> Settings:
-    draft = read_draft(scenario, changes)
+    draft = read_believing(scenario, changes)
     settings, listed = dict(draft.settings), draft.settings.get("schedules")
     if isinstance(listed, list | dict):
         with draft.placing_errors():

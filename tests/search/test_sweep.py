@@ -132,8 +132,8 @@ def test_a_schedule_keeps_its_label_where_another_cannot_run():
         assert [bool(row["error"]) for row in rows] == [False, True, False, False]
 
 
-def test_the_point_that_crashed_does_not_fit_and_what_is_not_modelled_is_said():
+def test_a_crash_corrects_every_point_and_what_is_not_modelled_is_said():
     crashed = small_model({"measured.out_of_memory": True, "not_modelled": ["a vision tower"]})
-    rows = sweep(crashed, {"training.seq_len": [2048, 1024]}, workers=1).rows
-    assert [row["fits"] for row in rows] == [False, True]
+    rows = sweep(crashed, {"training.seq_len": [4096, 2048, 1024]}, workers=1).rows
+    assert [row["fits"] for row in rows] == [False, False, True]
     assert {row["warning"] for row in rows} == {"not modelled: a vision tower"}

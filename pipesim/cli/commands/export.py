@@ -17,7 +17,8 @@ from pipesim.cli.console import (
 )
 from pipesim.files import claim, note_input, write_companion
 from pipesim.formats.exports import FORMATS, export
-from pipesim.formats.scenario_yaml import load_scenario, parse_changes
+from pipesim.formats.scenario_yaml import parse_changes
+from pipesim.measured import load_believing
 
 FormatOption = Annotated[str, typer.Option("--to", metavar="FORMAT", help=", ".join(FORMATS) + ".")]
 ScheduleOption = Annotated[
@@ -47,7 +48,7 @@ def command(
     is_pipe = output and os.path.exists(output) and not os.path.isfile(output)
     file = None if is_pipe else output
     csv_file = file.parent / f"{file.stem}.schedule.csv" if file else Path("schedule.csv")
-    loaded = load_scenario(scenario, parse_changes(changes or []))
+    loaded = load_believing(scenario, parse_changes(changes or []))
     if script:
         note_input(script)
     claim(output)

@@ -20,7 +20,8 @@ from pipesim.cli.console import (
 from pipesim.cli.progress import progress
 from pipesim.cli.tables import print_heading, print_item, print_table
 from pipesim.files import claim, write_text
-from pipesim.formats.scenario_yaml import dump_scenario, parse_changes, read_draft
+from pipesim.formats.scenario_yaml import dump_scenario, parse_changes
+from pipesim.measured import read_believing
 from pipesim.report import words
 from pipesim.report.folder import claim_report, default_folder, write_folder
 from pipesim.report.heading import plan_heading
@@ -83,7 +84,7 @@ def command(
     gc.set_threshold(OBJECTS_BETWEEN_SCANS)
     atexit.register(gc.freeze)
     fixed, budget = parse_changes(changes or []), cast(float, tokens)  # `plan` reads such text
-    draft, folder = read_draft(scenario, fixed), None
+    draft, folder = read_believing(scenario, fixed), None
     if not no_report and (out or not as_json):  # scripts that want figures do not wait for plots
         folder = out or default_folder(f"{name_of(draft)}-plan")
     claim(output)

@@ -15,7 +15,8 @@ from pipesim.cli.console import (
     print_json,
 )
 from pipesim.errors import InputError
-from pipesim.formats.scenario_yaml import load_scenario, parse_changes
+from pipesim.formats.scenario_yaml import parse_changes
+from pipesim.measured import load_believing
 
 if TYPE_CHECKING:
     from pipesim.verification.verify import Verification
@@ -53,7 +54,7 @@ def command(
 
     if text and weights is None:
         raise InputError("is read only by a pretrained model; add --weights", key="--text")
-    loaded = load_scenario(scenario, parse_changes(changes or []))
+    loaded = load_believing(scenario, parse_changes(changes or []))
     results = simulate_scenario(loaded)
     real = None if weights is None else RealTwins(weights, text, full=full)
     make_twin = real or partial(quick_twin, full=full)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from pipesim.report.measured import correction
 from pipesim.report.words import percent, split
 from pipesim.search.plans import Plan, Plans
+from pipesim.spec.measured import Measured
 from pipesim.units import format_bytes, format_count, format_large, format_seconds
 
 
@@ -38,7 +40,8 @@ def _budget(plan: Plan, tokens: float) -> str:
 
 
 def observations(plans: Plans) -> list[str]:
-    first, sentences = plans.shown[0], []
+    first = plans.shown[0]
+    sentences = list(correction(Measured.parse(first.scenario.get("measured", {}))))
     if len(first.result.layers_per_stage or ()) > 1:
         name = "plan 1" if plans.plans else "the closest miss"
         sentences.append(f"The stages of {name} {split(first.result)}.")

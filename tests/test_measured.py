@@ -1,0 +1,87 @@
+"""A verdict on memory agrees with the real run that the scenario holds, whatever is changed."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+
+import pipesim
+from pipesim.formats.scenario_yaml import dump_scenario
+from pipesim.report.bars import memory_bars
+from pipesim.ui.requests import findings_of, settings_of
+from tests.builders import only_result, small_model
+
+QUICK = ("--no-verify", "--no-report", "--json")
+CRASHED = small_model({"measured.out_of_memory": True, "training.seq_len": 8192})
+NO_SMALLER = {"training.global_batch": 32}
+
+
+@pytest.fixture
+def job(cli):
+    Path("job.yaml").write_text(dump_scenario(CRASHED))
+    return "job.yaml"
+
+
+def test_a_change_that_saves_no_memory_does_not_mend_a_crash():
+    assert only_result(CRASHED | {"measured": None}).fits
+    on_the_page = settings_of(dump_scenario(CRASHED), ["training.global_batch=32"])
+    results = [
+        only_result(pipesim.load(CRASHED, NO_SMALLER)),
+        only_result(pipesim.load(pipesim.load(CRASHED), NO_SMALLER)),
+        only_result(pipesim.load(CRASHED).changed(NO_SMALLER)),
+        findings_of(dump_scenario(on_the_page)).best,
+    ]
+    assert not any(result.fits for result in results)
+    assert only_result(pipesim.load(CRASHED, NO_SMALLER | {"measured": None})).fits
+
+
+def test_a_key_that_the_file_lacks_may_be_supplied_beside_a_change():
+    partial = CRASHED | {"cluster": {"devices": 8}}
+    assert not only_result(pipesim.load(partial, {"cluster.accelerator": "h100"} | NO_SMALLER)).fits
+
+
+def test_advice_holds_when_it_is_applied(cli, job):
+    advice = cli("run", job, "--explain", *QUICK).json["explanation"]["advice"]
+    assert advice
+    for each in advice:
+        applied = cli("run", job, *shlex.split(each["set"]), *QUICK).json
+        (result,) = applied["results"]
+        assert result["fits"] and result["step_time_s"] == pytest.approx(each["step_time_s"])
+        assert result["marginal"] == ("barely" in each["description"])
+
+
+def test_the_page_takes_a_change_that_saves_memory():
+    changed = settings_of(dump_scenario(CRASHED), ["training.recompute=full"])
+    assert findings_of(dump_scenario(changed)).best.fits
+
+
+def test_plan_avoids_what_crashed_and_export_warns_of_it(cli, job):
+    opened = ("--set", "training.recompute=null", "--fill-memory")
+    assert "unexplained" in cli("plan", job, *opened, "--no-report", "-o", "best.yaml").out
+    best = pipesim.load("best.yaml")
+    assert best.measured.unexplained_gib == pipesim.load(job).measured.unexplained_gib
+    assert not best.measured.out_of_memory and only_result(best).fits
+    exported = cli("export", job, "--to", "megatron", "--set", "training.global_batch=32")
+    assert "not to fit" in exported.err
+
+
+def test_the_rank_that_crashed_does_not_fit_though_another_is_fuller():
+    heavy = {"what_if.stages": [{"stage": 0, "weights_gib": 100}]}
+    crashed = pipesim.load(CRASHED, heavy | {"measured.crash.rank": 2})
+    assert not only_result(crashed).memory[2].fits
+
+
+def test_loading_again_adds_nothing():
+    once = pipesim.load(CRASHED | {"schedules": [{"name": "1f1b", "recompute": "auto"}]})
+    assert pipesim.load(once).measured == once.measured
+
+
+def test_a_job_that_ran_fits_and_a_smaller_one_needs_a_positive_amount():
+    large = small_model({"training.seq_len": 2**21})
+    assert not only_result(large).fits
+    ran = large | {"measured": {"step_time_s": 9}}
+    assert only_result(pipesim.load(ran, NO_SMALLER)).fits
+    for result in (only_result(ran), only_result(pipesim.load(ran, {"training.seq_len": 512}))):
+        for bar, memory in zip(memory_bars(result), result.memory, strict=True):
+            assert memory.device_bytes > 0
+            assert bar.total == pytest.approx(memory.device_bytes)
