@@ -10,18 +10,15 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from pipesim.report.table import Column, Table
+from pipesim.report.table import Table, narrowed
 
 STYLES = {"plain": "", "best": "bold", "good": "", "warn": "yellow", "bad": "bold red"}
-_GAP = 2
 _RULE_UNDER_HEAD = box.Box("    \n    \n ── \n    \n    \n    \n    \n    \n")
 
 
 def print_table(console: Console, table: Table) -> None:
     """Spare columns are left out, and then text is folded, so that no number is ever cut."""
-    columns = list(table)
-    while _width(columns) > console.width and any(column.spare for column in columns):
-        columns.remove(max(columns, key=lambda column: column.spare))
+    columns = narrowed(table, console.width, cell_len)
     grid = RichTable(box=_RULE_UNDER_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
     for column in columns:
         grid.add_column(
@@ -50,8 +47,3 @@ def print_heading(console: Console, name: str, lines: list[str]) -> None:
     print_item(console, f"{name}: {lines[0]}", style="bold")
     for line in lines[1:]:
         print_item(console, line)
-
-
-def _width(columns: list[Column]) -> int:
-    texts = ([column.title, *(cell.text for cell in column.cells)] for column in columns)
-    return sum(max(map(cell_len, column)) + _GAP for column in texts) - _GAP

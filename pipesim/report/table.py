@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
+GAP = 2
 T = TypeVar("T")
 Tone = Literal["plain", "best", "good", "warn", "bad"]
 
@@ -39,6 +40,18 @@ def column(
         return []
     shown = ("" if value is None else show(value) for value in values)
     return [Column(title, [Cell(c) if isinstance(c, str) else c for c in shown], numeric, spare)]
+
+
+def narrowed(table: Table, width: int, length: Callable[[str], int] = len) -> Table:
+    """Without as many spare columns as it takes to come within `width` characters."""
+
+    def room(column: Column) -> int:
+        return max(map(length, [column.title, *(cell.text for cell in column.cells)])) + GAP
+
+    columns = list(table)
+    while sum(map(room, columns)) - GAP > width and any(column.spare for column in columns):
+        columns.remove(max(columns, key=lambda column: column.spare))
+    return columns
 
 
 def as_text(table: Table) -> str:

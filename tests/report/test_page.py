@@ -166,6 +166,28 @@ def test_a_phone_shows_time_memory_and_verdict_without_scrolling_sideways(
             assert 0 <= box["x"] < box["x"] + box["width"] <= 360
 
 
+def test_a_laptop_shows_the_cost_of_every_cluster(browser, cli, tmp_path):
+    changes = (
+        "model=mixtral-8x7b",
+        "cluster={accelerator: [h100, b200], devices: [32, 64], price_per_hour: 250}",
+        "parallel={pp: [2, 4, 8], tp: [1, 2], cp: 1, zero: 1}",
+        "schedules=[1f1b, interleaved]",
+    )
+    cli(
+        "plan",
+        "llama8",
+        *(f"--set={c}" for c in changes),
+        "--tokens=9000T",
+        "--out",
+        tmp_path / "page",
+    )
+    with browser.new_page(viewport={"width": 1200, "height": 900}) as page:
+        page.goto((tmp_path / "page" / "report.html").as_uri())
+        assert page.locator("#clusters td[data-title=Cost]").count() == 4
+        for table in page.locator(".scrolls:has(td[data-title=Cost])").all():
+            assert table.evaluate("box => box.scrollWidth <= box.clientWidth")
+
+
 def test_a_huge_step_is_small_and_zooms_to_single_passes(findings_of, show, tmp_path):
     changes = {"parallel.pp": 16, "training.microbatches": 512, "costs.transfer": 0.01}
     findings = findings_of([{"name": "interleaved", "chunks": 5}], changes)
