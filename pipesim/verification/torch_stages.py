@@ -60,8 +60,23 @@ class _Model:
         for stage in self.stages:
             x = _call(stage, x)
         total = self.zeros()
-        self.add(total, self.stages, [self.loss_fn(x, labels)], [None])
+        self.add(total, self.stages, [self.loss(x, labels)], [None])
         return total
+
+    def loss(self, output: Any, labels: Any) -> Any:
+        loss = self.loss_fn(output, labels)
+        if not isinstance(loss, torch.Tensor):
+            problem = f"returns a {type(loss).__name__}; return the loss alone, without .item()"
+        elif loss.numel() != 1:
+            problem = f"returns shape {tuple(loss.shape)}; return its mean"
+        elif loss.requires_grad:
+            return loss
+        elif _differentiable(output):
+            problem = "returns a loss without a gradient; remove its .detach() or no_grad"
+        else:
+            problem = "give an output without a gradient; remove their .detach() or no_grad"
+            raise InputError(problem, key="stages")
+        raise InputError(problem, key="loss_fn")
 
     def pipelined(self, order: Sequence[Task], batches: Sequence[tuple[Any, Any]]) -> Gradients:
         total, last = self.zeros(), len(self.stages) - 1
@@ -73,7 +88,7 @@ class _Model:
             if task.kind == Kind.FORWARD:
                 y = _call(self.stages[stage], tree_map(_copied, received[here]))
                 if stage == last:
-                    y = self.loss_fn(y, batches[number][1]) / len(batches)
+                    y = self.loss(y, batches[number][1]) / len(batches)
                 else:
                     received[stage + 1, number] = tree_map(_sent, y)
                 outputs[here] = _differentiable(y)

@@ -51,3 +51,24 @@ def test_causes_are_named(job):
     assert cause([*stages, norm]) and not norm.running_mean.any()
     with pytest.raises(ValueError, match="pass a multiple"):
         pipesim.verify_torch(stages, cross_entropy, inputs, labels, microbatches=5)
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "said"),
+    [
+        (lambda y, t: cross_entropy(y, t).detach(), "loss_fn: .* without a gradient"),
+        (lambda y, t: cross_entropy(y, t).item(), "loss_fn: returns a float"),
+        (lambda y, t: cross_entropy(y, t, reduction="none"), r"loss_fn: returns shape \(16,\)"),
+    ],
+)
+def test_a_loss_that_cannot_be_differentiated_is_refused(job, loss_fn, said):
+    stages, inputs, labels = job
+    with pytest.raises(ValueError, match=said):
+        pipesim.verify_torch(stages, loss_fn, inputs, labels)
+
+
+def test_a_stage_that_detaches_is_not_blamed_on_the_loss(job):
+    stages, inputs, labels = job
+    stages[-1].register_forward_hook(lambda stage, given, y: y.detach())
+    with pytest.raises(ValueError, match=r"stages: .* without a gradient"):
+        pipesim.verify_torch(stages, cross_entropy, inputs, labels)
