@@ -10,7 +10,6 @@ import numpy as np
 from pipesim.graph.tasks import IS_WORK, Kind
 from pipesim.report import palette
 from pipesim.report.blocks import LOOKS
-from pipesim.report.findings import memory_unit
 from pipesim.report.words import part_title
 from pipesim.sim.breakdown import time_part_title
 from pipesim.sim.result import Result
@@ -89,7 +88,7 @@ def memory_bars(result: Result) -> list[Bar]:
     order = {part: place for place, part in enumerate(palette.MEMORY_PARTS)}
     bars = []
     for rank, memory in enumerate(result.memory):
-        unit = memory_unit(result, rank)
+        unit = result.memory_unit(rank)
         scale = min(1.0, 1 + memory.cost.fragmentation)  # below 1 where a real run needed less
         parts = {part: scale * size for part, size in memory.peak_parts.items()}
         parts["overhead"] = memory.device_bytes - scale * memory.peak_bytes

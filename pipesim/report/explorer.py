@@ -16,7 +16,6 @@ from pipesim.graph.tasks import HAS_MICROBATCH, IS_PASS, Kind
 from pipesim.report import palette
 from pipesim.report.bars import memory_bars, work_bars
 from pipesim.report.blocks import LOOKS, TRACKS, Blocks, block_legend, blocks_of, shade_colours
-from pipesim.report.findings import memory_unit
 from pipesim.sim.result import Result
 
 TIME_TICKS = 2**30
@@ -85,7 +84,7 @@ def _memory(result: Result, blocks: Blocks) -> tuple[np.ndarray, np.ndarray, lis
     during, after = np.zeros((2, len(blocks.kind)))
     idle = []
     for rank, memory in enumerate(result.memory):
-        unit = memory_unit(result, rank)
+        unit = result.memory_unit(rank)
         base = memory.cost.device_bytes(memory.static_bytes) / unit
         growth = (1 + memory.cost.fragmentation) / unit
         computing = (blocks.rank == rank) & (blocks.track == 0)

@@ -48,7 +48,7 @@ class Findings:
         if candidates:
             fastest_s = min(result.step_time_s for result in candidates)
             candidates = [r for r in candidates if r.step_time_s <= fastest_s * (1 + SAME_TIME)]
-        return min(candidates or self.results, key=memory_use)
+        return min(candidates or self.results, key=lambda result: result.memory_use)
 
     @property
     def winner(self) -> Result | None:
@@ -92,17 +92,6 @@ class Findings:
             row | {f"{part}_s": seconds for part, seconds in parts.items()}
             for row, parts in zip(rows, self.time_parts, strict=True)
         ]
-
-
-def memory_use(result: Result) -> float:
-    """Device bytes of the fullest rank or, with direct costs, its micro-batches of activations."""
-    rank = result.fullest_rank
-    return result.memory[rank].device_bytes / memory_unit(result, rank)
-
-
-def memory_unit(result: Result, rank: int) -> int:
-    """Direct costs count what a pass holds as 1, and schedules differ in stages and pieces."""
-    return 1 if result.workload else len(result.job.stages_of(rank)) * result.job.shape.splits
 
 
 def _row(result: Result, entry: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pipesim.report.findings import SAME_TIME, Findings, memory_use
+from pipesim.report.findings import SAME_TIME, Findings
 from pipesim.report.measured import beside_prediction
 from pipesim.sim.breakdown import time_part_title
 from pipesim.sim.result import Result
@@ -60,9 +60,9 @@ def _standing(best: Result, results: Sequence[Result]) -> str:
         has_room = bool(best.fits and not best.marginal)
         return f"{best.label} {'fits and ' * has_room}takes {time} a step"
     if ties := [r for r in rivals if r.step_time_s <= best.step_time_s * (1 + SAME_TIME)]:
-        is_leanest = all(memory_use(best) < memory_use(tie) for tie in ties)
+        is_leanest = all(best.memory_use < tie.memory_use for tie in ties)
         return f"{best.label} ties with {_listing(ties)} at {time}{', in less memory' * is_leanest}"
-    second = min(rivals, key=lambda result: (result.step_time_s, memory_use(result)))
+    second = min(rivals, key=lambda result: (result.step_time_s, result.memory_use))
     is_outrun = any(result.step_time_s < best.step_time_s for result in results)
     gain = percent(1 - best.step_time_s / second.step_time_s)
     title = "the fastest that fits" if is_outrun else "fastest"

@@ -11,7 +11,6 @@ from pipesim.resolve import simulate_job
 from pipesim.schedule.catalog import FAMILIES
 from pipesim.search.axes import Axis, listed
 from pipesim.search.plans import Goal, Plan, Plans
-from pipesim.sim.result import Result
 from pipesim.spec.document import MAX_RANKS, Document
 from pipesim.spec.scenario import build_scenario
 from pipesim.spec.settings import Settings, value_at, with_changes
@@ -44,13 +43,8 @@ def direct_plans(settings: Settings, top: int, goal: Goal, any_framework: bool) 
             found.append(Plan(with_changes(scenario, {SPLIT: result.layers_per_stage}), result))
     if not found:
         raise errors[0] if errors else ScenarioError("none would launch; list one", key=SCHEDULE)
-    found.sort(key=lambda plan: (float(f"{plan.result.step_time_s:.9g}"), _in_flight(plan.result)))
+    found.sort(key=lambda plan: (float(f"{plan.result.step_time_s:.9g}"), plan.result.memory_use))
     return Plans(str(settings["name"]), tuple(found[:top]), (), len(found), len(found), False, goal)
-
-
-def _in_flight(result: Result) -> float:
-    """Micro-batches of a rank's whole share."""
-    return max(rank.peak_in_flight for rank in result.memory) / result.job.shape.chunks
 
 
 def _entries(framework: Framework) -> list[Settings]:

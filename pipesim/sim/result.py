@@ -81,6 +81,15 @@ class Result:
         return used.index(max(used))
 
     @property
+    def memory_use(self) -> float:
+        """Of the fullest rank, in bytes or, with direct costs, in micro-batches. It breaks ties."""
+        return self.memory[self.fullest_rank].device_bytes / self.memory_unit(self.fullest_rank)
+
+    def memory_unit(self, rank: int) -> int:
+        """Direct costs count what a pass holds as 1, and schedules differ in stages and pieces."""
+        return 1 if self.workload else len(self.job.stages_of(rank)) * self.job.shape.splits
+
+    @property
     def fits(self) -> bool | None:
         return self.memory[self.fullest_rank].fits
 

@@ -18,6 +18,7 @@ from pipesim.search.bounds import Bounds
 from pipesim.search.estimate import Estimator
 from pipesim.search.goodput import Failures
 from pipesim.search.space import Space
+from tests.builders import direct
 
 MODEL = {"layers": 6, "hidden": 2048, "heads": 16, "kv_heads": 2, "vocab": 64_000}
 OPEN = {
@@ -306,6 +307,13 @@ def test_a_tie_in_measured_costs_goes_to_less_memory():
         "schedules": ["gpipe", "1f1b"],
     }
     assert [plan.result.label for plan in pipesim.plan(scenario).plans] == ["1f1b", "gpipe"]
+
+
+def test_plan_and_run_break_a_tie_alike_when_little_is_kept_for_the_weight_gradient():
+    scenario = direct(2, 2, "v-half", kept_for_weight=0.1) | {"schedules": ["v-half", "v-min"]}
+    first, second = pipesim.plan(scenario).plans
+    assert first.result.step_time_s == second.result.step_time_s
+    assert first.result.label == pipesim.simulate(scenario).best.label == "v-min"
 
 
 def test_measured_layer_costs_are_balanced():

@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.transforms import Bbox
 
 from pipesim.report import palette
-from pipesim.report.findings import SAME_TIME, memory_use
+from pipesim.report.findings import SAME_TIME
 from pipesim.report.pictures import style
 from pipesim.sim.result import Result
 from pipesim.units import GIB, format_bytes
@@ -31,7 +31,7 @@ class Point(NamedTuple):
 
     @classmethod
     def of(cls, result: Result, label: str) -> Point:
-        return cls(label, memory_use(result), result.step_time_s, result.fits)
+        return cls(label, result.memory_use, result.step_time_s, result.fits)
 
 
 def schedules_tradeoff(results: Sequence[Result]) -> bytes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pipesim.report.findings import Findings, memory_use
+from pipesim.report.findings import Findings
 from pipesim.report.table import Cell, Table, column
 from pipesim.sim.result import Result
 from pipesim.units import format_aligned_seconds, format_bytes
@@ -38,9 +38,9 @@ def result_columns(results: Sequence[Result]) -> Table:
 def _memory_columns(results: Sequence[Result]) -> Table:
     ranks = column("Rank", [result.fullest_rank for result in results], str, spare=1)
     if all(result.workload for result in results):
-        memory = column("Memory", list(map(memory_use, results)), format_bytes)
+        memory = column("Memory", [r.memory_use for r in results], format_bytes)
         return memory + ranks + column("Fits", results, lambda r: fit_cell(r.fits, r.marginal))
-    return column("Micro-batches held", list(map(memory_use, results)), "{:.4g}".format) + ranks
+    return column("Micro-batches held", [r.memory_use for r in results], "{:.4g}".format) + ranks
 
 
 def fit_cell(fits: bool | None, marginal: bool | None) -> Cell:
