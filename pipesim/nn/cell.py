@@ -66,7 +66,19 @@ class Cell:
 
     def backward_weight(self, pending: Any, /) -> Mapping[str, Array]:
         """The gradient of each parameter, under the name of its attribute."""
+        if self.extends_built_in:
+            return {}
         raise self._incomplete("backward_weight")
+
+    @property
+    def extends_built_in(self) -> bool:
+        """Whether its passes are pipesim's, which do not read the parameters that it adds."""
+        kind = type(self)
+        own, *passes = (
+            each.__module__.startswith("pipesim.")
+            for each in (kind, kind.forward, kind.backward_weight)
+        )
+        return all(passes) and not own
 
     def _incomplete(self, method: str) -> NotImplementedError:
         return NotImplementedError(

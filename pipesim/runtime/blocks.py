@@ -26,6 +26,8 @@ Pending = tuple[Trained, Any]  # a layer, and what it keeps for its weight gradi
 
 
 class Layer(Protocol):
+    @property
+    def extends_built_in(self) -> bool: ...
     def forward(self, x: Any, /, *labels: Array) -> tuple[Any, Any]: ...
     def backward_input(self, saved: Any, dy: Any, /) -> tuple[Any, Any]: ...
     def backward_weight(self, pending: Any, /) -> Mapping[str, Array]: ...
@@ -60,6 +62,8 @@ class Leaf:
     def add_weight_gradients(self, arrays: Any) -> None:
         gradients = self.layer.backward_weight(arrays)
         for name, weight in self._trained:
+            if name not in gradients and self.layer.extends_built_in:
+                continue
             if name not in gradients or gradients[name].shape != weight.shape:
                 raise ValueError(
                     f"{type(self.layer).__name__}.backward_weight must return a gradient of "

@@ -362,3 +362,29 @@ def test_a_subclass_builds_on_the_construct_of_a_layer():
     np.testing.assert_allclose(net(X), y, rtol=1e-5)
     _, (gradient,) = nn.value_and_grad(with_loss(net))(X, Y)
     np.testing.assert_allclose(gradient, 4 * (y - Y).T @ X / Y.size, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("base", "sizes"), [(nn.Dense, (3, 3)), (nn.LayerNorm, ((3,),)), (nn.Tanh, ())]
+)
+def test_a_subclass_of_a_layer_trains_the_parameters_that_it_adds(base, sizes):
+    class Adapted(base):
+        def __init__(self):
+            super().__init__(*sizes)
+            self.gain = nn.Parameter(np.array([0.5, 1, 2]))
+            self.adapter = nn.Dense(3, 3, dtype=np.float64)
+
+        def construct(self, x):
+            return super().construct(x) * self.gain + self.adapter(x)
+
+    net = nn.SequentialCell({"first": nn.Dense(3, 3, dtype=np.float64), "last": Adapted()})
+    stages = {"_backbone.first": 0, "_backbone.last": 1}
+    x, y = X.astype(np.float64), Y.astype(np.float64)
+    piped = nn.PipelineCell(with_loss(net), 2, stage_config=stages)
+    _, gradients = nn.value_and_grad(piped)(x, y)
+    for parameter, gradient in zip(net.trainable_params(), gradients, strict=True):
+        value, losses = parameter.asnumpy(), []
+        for moved in (value + 1e-3, value - 1e-3, value):
+            parameter.set_data(moved.astype(value.dtype))
+            losses.append(2 * float(((net(x) - y) ** 2).mean()))  # the micro-batches' sum
+        assert gradient.sum() == pytest.approx((losses[0] - losses[1]) / 2e-3, rel=1e-2, abs=1e-3)
