@@ -187,3 +187,4 @@ def test_a_step_takes_class_probabilities(reduction):
     expected.backward()
     np.testing.assert_allclose(loss, expected.item())
     np.testing.assert_allclose(gradient, weight.grad)
+    np.testing.assert_allclose(with_loss(X[0], SHARES[0]), expected.item())

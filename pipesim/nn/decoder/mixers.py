@@ -21,10 +21,9 @@ from pipesim.nn.functional import neural, shapes
 from pipesim.nn.layers.containers import SequentialCell
 from pipesim.nn.layers.dense import Dense, split_region
 from pipesim.nn.parameter import Parameter, normal
-from pipesim.nn.tape.graph import Part, whole_part
-from pipesim.nn.tape.recording import Recording, Scout, setting
+from pipesim.nn.tape.graph import Part
+from pipesim.nn.tape.recording import recorded
 from pipesim.nn.tape.replay import Machine, Replay
-from pipesim.nn.tensor import RECORDING
 from pipesim.runtime.blocks import Block, Branches
 from pipesim.runtime.messages.lockstep import run_alone
 from pipesim.runtime.precision import Array, Dtype, like, wide
@@ -39,12 +38,12 @@ def _recorded(
     core: Core, size: int, names: tuple[str, ...], dtype: Dtype, *sizes: tuple[int, ...]
 ) -> Part:
     """No core branches on a value, so one recording serves all arrays of these shapes."""
-    recording = Recording(Machine(Scout()), ())
-    arrays = [recording.enter(np.ones(shape, dtype), needs_gradient=True) for shape in sizes]
-    with setting(RECORDING, recording):
+
+    def function(*arrays: Any) -> Any:
         weights = dict(zip(names, arrays[-len(names) :], strict=True))
-        y = core(size, *arrays[: -len(names)], **weights)
-    return whole_part(recording.nodes, [array.value for array in arrays], [y.value])
+        return core(size, *arrays[: -len(names)], **weights)
+
+    return recorded(function, (np.ones(shape, dtype) for shape in sizes))
 
 
 class _Core(Cell):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,11 @@ from numpy.typing import ArrayLike
 
 from pipesim.errors import InputError
 from pipesim.nn import checks
+from pipesim.nn.builder import Builder
 from pipesim.nn.cell import Cell
 from pipesim.nn.functional.losses import class_axis_of, cross_entropy, mse_loss
-from pipesim.nn.tape.recording import needs_gradient, operand_of
+from pipesim.nn.tape.recording import needs_gradient, operand_of, recorded
+from pipesim.nn.tape.replay import Machine, Replay
 from pipesim.runtime.blocks import Labels, Pending
 from pipesim.runtime.devices import cut, whole
 from pipesim.runtime.messages.lockstep import Group, run_alone
@@ -103,7 +106,7 @@ class CrossEntropyLoss(Loss):
         if len(inputs) == 2 and (
             self.label_smoothing or is_float(getattr(inputs[1], "dtype", np.dtype(int)))
         ):
-            how = self.ignore_index, self.reduction, self.label_smoothing
+            how = self.ignore_index, self.reduction.removeprefix("token_"), self.label_smoothing
             return cross_entropy(inputs[0], inputs[1], self.class_weights, *how, class_axis=axis)
         if self.label_smoothing:
             raise TypeError(f"label_smoothing takes no mask; mark padding with {self.ignore_index}")
@@ -127,21 +130,22 @@ class CrossEntropyLoss(Loss):
     def forward(self, x: Array, /, *labels: Array) -> tuple[Array, Any]:
         axis = class_axis_of(x.shape, labels[0].shape if labels else (), self.class_axis)
         if len(labels) == 1 and labels[0].shape == x.shape and is_float(labels[0].dtype):
-            return self._of_probabilities(x, labels[0], axis)
+            how: dict[str, Any] = {
+                "weight": self.class_weights,
+                "reduction": "none",
+                "class_axis": axis,
+            }
+            part = recorded(partial(cross_entropy, target=labels[0], **how), [wide(x)])
+            replay = Replay(part, Machine(Builder()))
+            (terms,), kept = run_alone(replay.forward([wide(x)], ()))
+            (slopes,) = run_alone(replay.backward(kept, [np.ones_like(terms)], []))
+            loss, share = self._reduce(terms, (terms,))
+            shares = np.full_like(terms, share)
+            return loss, (np.moveaxis(slopes, axis, -1), shares, np.empty(0, x.dtype), axis)
         loss, saved = run_alone(
             self.forward_split(np.moveaxis(x, axis, -1), labels, Group(), x.shape[axis])
         )
         return loss, (*saved[:3], axis)
-
-    def _of_probabilities(self, x: Array, target: Array, axis: int) -> tuple[Array, Any]:
-        logs, shares = (wide(np.moveaxis(array, axis, -1)) for array in (x, target))
-        if self.class_weights is not None:
-            shares = shares * self.class_weights.astype(shares.dtype)
-        logs = logs - np.logaddexp.reduce(logs, axis=-1, keepdims=True)
-        terms = -(np.where(shares, logs, 0) * shares).sum(axis=-1)
-        loss, share = self._reduce(terms, (terms,))
-        slopes = np.exp(logs) * shares.sum(axis=-1, keepdims=True) - shares
-        return loss, (slopes, np.full_like(terms, share), np.empty(0, x.dtype), axis)
 
     async def forward_split(
         self, x: Array, labels: Labels, group: Group, classes: int

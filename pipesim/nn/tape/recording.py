@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ import numpy as np
 
 from pipesim.nn.builder import Builder
 from pipesim.nn.parameter import Parameter
-from pipesim.nn.tape.graph import Fused, Load, Node, Read, Value
+from pipesim.nn.tape.graph import Fused, Load, Node, Part, Read, Value, whole_part
 from pipesim.nn.tape.replay import Machine
 from pipesim.nn.tape.rule import Rule
 from pipesim.nn.tensor import RECORDING, Operand, Tensor, as_tensor, leaves, mapped
@@ -179,6 +179,15 @@ class Recording:
                 self.visits.append(self.label)
             node.visit, node.region = len(self.visits) - 1, self.region
         self.nodes.append(node)
+
+
+def recorded(function: Callable[..., Any], arrays: Iterable[Array]) -> Part:
+    """A function of arrays, written with `ops`, as a part that `Replay` differentiates."""
+    recording = Recording(Machine(Scout()), ())
+    inputs = [recording.enter(array, needs_gradient=True) for array in arrays]
+    with setting(RECORDING, recording):
+        y = function(*inputs)
+    return whole_part(recording.nodes, [x.value for x in inputs], [y.value])
 
 
 def needs_gradient(operand: Any) -> bool:
