@@ -44,20 +44,32 @@ def read_believing(source: Source, changes: Changes | None = None) -> Draft:
 
 
 def _correction(run: Scenario, measured: Measured) -> Changes:
-    """The least that makes the verdict the run's."""
-    if not (measured.out_of_memory or measured.step_time_s):
+    """The least that makes the prediction agree with the run, on top of any that it has."""
+    if not (measured.out_of_memory or measured.step_time_s or measured.peak_memory_gib):
         return {}
     result = simulate_job(run.jobs[0], "fast")
-    if run.jobs[0].work != result.job.work and (measured.unexplained_gib or measured.memory_scale):
+    added_gib = measured.unexplained_gib or 0
+    if run.jobs[0].work != result.job.work and (added_gib or measured.memory_scale):
         return {}  # a split or recomputation left open has already made way for the correction
-    if measured.out_of_memory and (rank := result.memory[crashed_rank(measured, result)]).fits:
+    rank = result.memory[crashed_rank(measured, result)]
+    room_gib = ((rank.cost.capacity_bytes or 0) - rank.device_bytes) / GIB
+    if measured.out_of_memory:
         shortfall = max(LEAST_SHORTFALL_GIB, (measured.crash and measured.crash.requested_gib) or 0)
-        room_gib = ((rank.cost.capacity_bytes or 0) - rank.device_bytes) / GIB
-        return {UNEXPLAINED: round((measured.unexplained_gib or 0) + room_gib + shortfall, 2)}
-    if not measured.out_of_memory and not result.fits:
+        return {UNEXPLAINED: round(added_gib + room_gib + shortfall, 2)} if rank.fits else {}
+    if not result.fits:
         least = min((r.cost.allocatable_bytes or 0) / r.peak_bytes for r in result.memory)
         return {SCALE: max(round((measured.memory_scale or 1) * least - 0.002, 3), 0.001)}
-    return {}
+    gib = min(_excess_gib(measured, result), added_gib + room_gib - LEAST_SHORTFALL_GIB)
+    return {UNEXPLAINED: round(gib, 2)} if gib > added_gib else {}
+
+
+def _excess_gib(measured: Measured, result: Result) -> float:
+    """Of the peak, if past the error bar. A device's counter includes the allocator's cache."""
+    rank = result.memory[result.fullest_rank]
+    span = result.memory_range_bytes(result.fullest_rank)
+    excess = (measured.peak_memory_gib or 0) * GIB - max(r.peak_bytes for r in result.memory)
+    is_past = span and rank.device_bytes + excess > span[1] and measured.memory_kind != "device"
+    return excess / GIB if is_past else 0.0
 
 
 def crashed_rank(measured: Measured, result: Result) -> int:

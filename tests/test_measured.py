@@ -85,3 +85,24 @@ def test_a_job_that_ran_fits_and_a_smaller_one_needs_a_positive_amount():
         for bar, memory in zip(memory_bars(result), result.memory, strict=True):
             assert memory.device_bytes > 0
             assert bar.total == pytest.approx(memory.device_bytes)
+
+
+def test_a_peak_far_above_the_prediction_leaves_no_room_for_a_larger_job():
+    job, larger = small_model({"training.seq_len": 2**16}), {"training.micro_batch": 2}
+    assert only_result(pipesim.load(job, larger)).fits
+    full = job | {"measured": {"peak_memory_gib": 78, "memory_kind": "allocated"}}
+    assert only_result(full).fits and not only_result(pipesim.load(full, larger)).fits
+
+
+def test_a_peak_within_the_error_bar_changes_nothing():
+    predicted_gib = max(rank.peak_bytes for rank in only_result(small_model()).memory) / 2**30
+    close = pipesim.load(small_model({"measured.peak_memory_gib": predicted_gib + 0.1}))
+    assert close.measured.unexplained_gib is None
+
+
+def test_a_job_that_has_run_needs_no_trial(cli):
+    full = small_model({"measured.peak_memory_gib": 78, "measured.step_time_s": 1})
+    Path("job.yaml").write_text(dump_scenario(full))
+    run = ("run", "job.yaml", "--no-verify", "--no-report")
+    assert "try a short run" not in cli(*run).out
+    assert "try a short run" in cli(*run, "--set", "training.global_batch=32").out

@@ -68,7 +68,7 @@ def _other_device(measured: Measured, work: Workload) -> Iterator[str]:
 def correction(measured: Measured) -> Iterator[str]:
     if gib := measured.unexplained_gib:
         yield (
-            "The measured run was predicted to fit and did not. The log is believed: at least "
+            "The measured run needed more memory than predicted. The log is believed: at least "
             f"{gib:.1f} GiB is unexplained, and is added to every device."
         )
     if scale := measured.memory_scale:

@@ -164,7 +164,9 @@ def _memory(findings: Findings) -> Iterator[str]:
         part, size = max(best.memory[best.fullest_rank].peak_parts.items(), key=lambda p: p[1])
         largest = f"{format_bytes(size)} of it {part_title(part)}"
         yield f"Memory under {best.label} peaks at {_need(best)}, {largest}."
-    if marginal := [result for result in findings.results if result.marginal]:
+    run = findings.scenario.measured
+    is_tried = bool(run and (run.out_of_memory or run.step_time_s) and not run.changed_since)
+    if marginal := [result for result in findings.results[is_tried:] if result.marginal]:
         yield f"The memory limit is within the error bar of {_listing(marginal)}: try a short run."
 
 

@@ -32,7 +32,7 @@ class Measured(Section):
     crash: Crash | None = None
     changed_since: tuple[Text, ...] = Field((), description="keys that the run had otherwise")
     unexplained_gib: Annotated[float, number_between(0, 1e5)] | None = Field(
-        None, description="added to every device; found from a crash that was predicted to fit"
+        None, description="added to every device; found from a run that needed more than predicted"
     )
     memory_scale: Annotated[float, number_between(1e-3, 1)] | None = Field(
         None, description="of the tensors' memory; found from a run that was predicted not to fit"
