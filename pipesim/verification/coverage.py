@@ -58,7 +58,8 @@ def not_executed(result: Result, small: Model) -> tuple[str, ...]:
     work = result.workload
     if work is None:
         return ("the job's own model and parallelism, which its costs do not name",)
-    model = work.model
+    model, what_if = work.model, result.job.what_if
+    packs = any(len(documents) > 1 for documents in what_if.seq_lens)
     features = {
         f"{work.dtype} arithmetic": True,
         "flash attention": work.flash_attention,
@@ -69,8 +70,8 @@ def not_executed(result: Result, small: Model) -> tuple[str, ...]:
         "Muon": work.optimizer == "muon",
         "attention dropout": work.has_dropout(result.job.framework),
         "blocking sends": result.job.blocking and result.schedule.ranks > 1,
-        "micro-batches of different lengths": result.job.what_if.seq_lens,
-        "packed documents": work.documents or result.job.what_if.documents,
+        "micro-batches of different lengths": len(set(map(sum, what_if.seq_lens))) > 1,
+        "packed documents": work.documents or what_if.documents or packs,
         **{title: title not in _titles(small) for title in _titles(model)},
         **dict.fromkeys(not_computed(model.spec), True),
     }

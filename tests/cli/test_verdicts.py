@@ -38,3 +38,16 @@ def test_right_gradients_of_given_costs_say_nothing_of_the_real_model(cli):
 def test_fp8_weights_are_exported_as_they_are_simulated(cli):
     options = ("--set", "training.dtype=fp8", "--schedule", "1f1b", "--to", "megatron")
     assert "--fp8-param-gather" in cli("export", "llama8", *options).out
+
+
+@pytest.mark.parametrize(
+    ("lengths", "left_out", "absent"),
+    [
+        ("[[1024, 7168], [8192]]", "packed documents", "different lengths"),
+        ("[1024, 8192]", "different lengths", "packed documents"),
+    ],
+)
+def test_the_twin_tells_packing_from_unequal_lengths(cli, lengths, left_out, absent):
+    changes = ("schedules=1f1b", "training.global_batch=16", f"what_if.seq_lens={lengths}")
+    said = cli("verify", "llama8", *(f"--set={change}" for change in changes), "--json").out
+    assert left_out in said and absent not in said
