@@ -12,8 +12,6 @@ from pipesim.report import bars, palette
 from pipesim.report.table import narrowed
 from pipesim.units import format_bytes, format_seconds
 
-PAGE_WIDTH = 148  # characters of a dense table, in which a cell of more than 16 wraps
-
 
 def render(template: str, **values: Any) -> str:
     return environment().get_template(template).render(values)
@@ -34,7 +32,7 @@ def environment() -> Environment:
         "seconds": format_seconds,
         "bytes": format_bytes,
         "themed": lambda colour: f"var(--for-{colour[1:]},{colour})",
-        "narrowed": lambda table: narrowed(table, PAGE_WIDTH, lambda text: min(len(text), 16)),
+        "narrowed": lambda table, width: narrowed(table, width, lambda text: min(len(text), 16)),
         "legend": bars.legend,
         "png_url": lambda png: f"data:image/png;base64,{base64.b64encode(png).decode()}",
     }
