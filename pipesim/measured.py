@@ -28,14 +28,18 @@ def load_believing(source: Source, changes: Changes | None = None) -> Scenario:
 
 
 def read_believing(source: Source, changes: Changes | None = None) -> Draft:
-    draft = read_draft(source, changes)
+    given = changes or {}
+    own = {key: value for key, value in given.items() if key.strip().lower() in CORRECTIONS}
+    if own and len(own) < len(given):  # beside a key of `measured`, changes would describe the run
+        return read_believing(source, {k: given[k] for k in given if k not in own}).changed(own)
+    draft = read_draft(source, given)
     if "measured" not in draft.settings:
         return draft
     if isinstance(source, str | PathLike):  # a pipe can be read only once
         source = Draft(tidy_settings(draft.text.value), draft.file)
     since = value_at(draft.settings, "measured.changed_since")
     departed = since if isinstance(since, list) else []
-    kept = {k: v for k, v in (changes or {}).items() if k.strip().lower() not in departed}
+    kept = {k: v for k, v in given.items() if k.strip().lower() not in departed}
     with suppress(InputError):  # a fault is the draft's to report, unless the changes mend it
         run = read_draft(source, kept).build()
         if run.model and run.measured and not run.measured.changed_since:

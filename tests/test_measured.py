@@ -106,3 +106,9 @@ def test_a_job_that_has_run_needs_no_trial(cli):
     run = ("run", "job.yaml", "--no-verify", "--no-report")
     assert "try a short run" not in cli(*run).out
     assert "try a short run" in cli(*run, "--set", "training.global_batch=32").out
+
+
+def test_a_correction_of_ones_own_does_not_move_the_crash_to_the_changed_job():
+    changes = {"measured.unexplained_gib": 20, "training.recompute": "full"}
+    scenario = pipesim.load(CRASHED, changes)
+    assert scenario.measured.unexplained_gib == 20 and only_result(scenario).fits
