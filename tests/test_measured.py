@@ -112,3 +112,8 @@ def test_a_correction_of_ones_own_does_not_move_the_crash_to_the_changed_job():
     changes = {"measured.unexplained_gib": 20, "training.recompute": "full"}
     scenario = pipesim.load(CRASHED, changes)
     assert scenario.measured.unexplained_gib == 20 and only_result(scenario).fits
+
+
+def test_plan_refuses_a_wrong_key_of_the_run():
+    with pytest.raises(pipesim.ScenarioError, match=r"measured\.peak: unknown key"):
+        pipesim.plan(CRASHED, {"measured.peak": 70})

@@ -89,9 +89,7 @@ def memory_bars(result: Result) -> list[Bar]:
     bars = []
     for rank, memory in enumerate(result.memory):
         unit = result.memory_unit(rank)
-        scale = min(1.0, 1 + memory.cost.fragmentation)  # below 1 where a real run needed less
-        parts = {part: scale * size for part, size in memory.peak_parts.items()}
-        parts["overhead"] = memory.device_bytes - scale * memory.peak_bytes
+        parts = memory.device_parts
         segments = (
             Segment(
                 part_title(part),

@@ -161,7 +161,9 @@ def _time_parts(findings: Findings) -> str:
 def _memory(findings: Findings) -> Iterator[str]:
     best = findings.best
     if best.workload:
-        part, size = max(best.memory[best.fullest_rank].peak_parts.items(), key=lambda p: p[1])
+        memory = best.memory[best.fullest_rank]
+        part = max(memory.peak_parts, key=memory.peak_parts.__getitem__)
+        size = memory.device_parts[part]
         largest = f"{format_bytes(size)} of it {part_title(part)}"
         yield f"Memory under {best.label} peaks at {_need(best)}, {largest}."
     run = findings.scenario.measured

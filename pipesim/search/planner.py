@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from pipesim.errors import ScenarioError
 from pipesim.formats.scenario_yaml import Changes, Source
-from pipesim.measured import CORRECTIONS, read_believing
+from pipesim.measured import read_believing
 from pipesim.search.clusters import PRICE, cluster_settings
 from pipesim.search.direct import direct_plans
 from pipesim.search.layouts import DEFAULT_TOP, LayoutSearch
@@ -15,7 +15,8 @@ from pipesim.search.plans import Goal, Plan, Plans
 from pipesim.search.space import Space
 from pipesim.search.sweep import name_of
 from pipesim.spec import values
-from pipesim.spec.settings import Settings, value_at, with_changes
+from pipesim.spec.measured import Measured
+from pipesim.spec.settings import Settings, with_changes
 
 MAX_TOP = 1000
 DEFAULT_TOKENS = 1e12
@@ -40,8 +41,9 @@ def plan(
     draft = read_believing(source, changes)
     with draft.placing_errors():
         # A plan is not the measured job, and keeps only the correction to its memory.
-        kept = {key: value for key in CORRECTIONS if (value := value_at(draft.settings, key))}
-        settings = with_changes(draft.settings, {"measured": None} | kept)
+        run = Measured.parse(draft.settings.get("measured", {}), "measured")
+        kept = run.model_dump(include={"unexplained_gib", "memory_scale"}, exclude_none=True)
+        settings = with_changes(draft.settings, {"measured": kept or None})
         settings = {"name": name_of(draft)} | settings
         if "costs" in settings:
             return direct_plans(settings, top, goal, any_framework)

@@ -58,6 +58,13 @@ class RankMemory:
         return self.cost.device_bytes(self.peak_bytes)
 
     @property
+    def device_parts(self) -> dict[str, float]:
+        """They sum to `device_bytes`, also where a real run needed less than was predicted."""
+        scale = min(1.0, 1 + self.cost.fragmentation)
+        parts = {part: scale * size for part, size in self.peak_parts.items()}
+        return parts | {"overhead": self.device_bytes - scale * self.peak_bytes}
+
+    @property
     def fits(self) -> bool | None:
         capacity = self.cost.capacity_bytes
         return None if capacity is None else self.device_bytes <= capacity
