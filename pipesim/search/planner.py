@@ -99,8 +99,12 @@ def _summary(
         return [replace(each, lower_bound_s=bounds[search]) for each in search.plans[places]]
 
     firsts = sorted((bounded(search, slice(1))[0] for search in bounds), key=goal.rank)
+    empty = (search.space.cluster for search in searches if not search.plans)
     found = replace(
-        found, lower_bound_s=min(bounds.values()), clusters=tuple(firsts) * (len(searches) > 1)
+        found,
+        lower_bound_s=min(bounds.values()),
+        clusters=tuple(firsts) * (len(searches) > 1),
+        too_small=tuple(f"{each.devices:,} × {each.accelerator.name}" for each in empty),
     )
     if not (in_time := list(filter(goal.is_in_time, firsts))):
         return replace(found, closest=firsts[0])

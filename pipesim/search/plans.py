@@ -149,6 +149,7 @@ class Plans:
     lower_bound_s: float | None = None  # no step of the space is shorter
     fuller: Plan | None = None  # faster than the first, by using the room that it leaves
     clusters: tuple[Plan, ...] = ()  # the best on each, if there were several
+    too_small: tuple[str, ...] = ()  # those of them on which none was found
 
     @property
     def tokens(self) -> float:

@@ -54,6 +54,13 @@ def test_each_cluster_is_drawn_at_its_days_and_its_cost(monkeypatch):
     assert deadline.get_xdata()[0] == 900
 
 
+def test_a_cluster_without_a_plan_is_named(cli):
+    tiny = "{preset: h100, name: tiny, memory_gib: 2}"
+    outcome, page = plan(cli, f"cluster.accelerator=[{tiny}, h100]")
+    assert "No plan that fits was found on 64 × tiny." in outcome.out
+    assert 'data-title="Cluster">64 × h100' in page
+
+
 def test_a_plan_that_does_not_fit_shows_its_closest_miss(cli):
     outcome, page = plan(cli, "model=llama3-405b", "training.recompute=none")
     assert outcome.code == 1 and 'class="verdict bad"' in page and "too much" in page

@@ -31,7 +31,8 @@ def plan_table(plans: Plans, shown: Sequence[Plan]) -> Table:
     places = [str(ranked.index(p.scenario) + 1) if p.scenario in ranked else "" for p in shown]
     table = column("#", places, str) if any(places) else []
     for key, values in _choices(shown).items():
-        if len(set(values)) > 1 or (len(shown) == 1 and key != "cluster" and values[0]):
+        is_named = plans.clusters if key == "cluster" else len(shown) == 1 and values[0]
+        if len(set(values)) > 1 or is_named:
             title, spare = _TITLES.get(key, key), 7 * (key == "dp")
             table += column(title, values, str, numeric=key not in _WORDS, spare=spare)
     figures = result_columns([plan.result for plan in shown])

@@ -45,6 +45,8 @@ def observations(plans: Plans) -> list[str]:
     if len(first.result.layers_per_stage or ()) > 1:
         name = "plan 1" if plans.plans else "the closest miss"
         sentences.append(f"The stages of {name} {split(first.result)}.")
+    if plans.too_small:
+        sentences.append(f"No plan that fits was found on {', '.join(plans.too_small)}.")
     if not plans.plans:
         return sentences
     if not first.result.workload:
@@ -80,8 +82,9 @@ def _ties(plans: Plans) -> Iterator[str]:
     first, *others = (plans.goal.rank(plan)[1] for plan in plans.plans)
     if close := [other / first - 1 for other in others if other / first - 1 < error]:
         names = "Plan 2 is" if len(close) == 1 else f"Plans 2 to {len(close) + 1} are"
+        gap = percent(close[-1]).removeprefix("under ")
         yield (
-            f"{names} within {percent(close[-1])} of plan 1, which is less than the prediction's "
+            f"{names} within {gap} of plan 1, which is less than the prediction's "
             f"error of {error:.0%}; time a few steps of each before you choose."
         )
 
@@ -111,7 +114,7 @@ def _search(plans: Plans) -> str:
     first, where = plans[0], " on its cluster" * bool(plans.clusters)
     if not first.lower_bound_s:
         return f"{counted}, chosen by estimate; the ranking is not proven."
-    gap = percent(1 - first.lower_bound_s / first.result.step_time_s)
+    gap = percent(1 - first.lower_bound_s / first.result.step_time_s).removeprefix("under ")
     bounded = f"By a bound, plan 1 is within {gap} of the best possible{where}"
     return f"{counted}, chosen by estimate. {bounded}."
 
