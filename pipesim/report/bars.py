@@ -10,7 +10,6 @@ import numpy as np
 from pipesim.graph.tasks import IS_WORK, Kind
 from pipesim.report import palette
 from pipesim.report.blocks import LOOKS
-from pipesim.report.findings import memory_unit
 from pipesim.report.words import part_title
 from pipesim.sim.breakdown import time_part_title
 from pipesim.sim.result import Result
@@ -89,8 +88,8 @@ def memory_bars(result: Result) -> list[Bar]:
     order = {part: place for place, part in enumerate(palette.MEMORY_PARTS)}
     bars = []
     for rank, memory in enumerate(result.memory):
-        unit = memory_unit(result, rank)
-        parts = memory.peak_parts | {"overhead": memory.device_bytes - memory.peak_bytes}
+        unit = result.memory_unit(rank)
+        parts = memory.device_parts
         segments = (
             Segment(
                 part_title(part),

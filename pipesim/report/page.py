@@ -9,6 +9,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from pipesim.report import bars, palette
+from pipesim.report.table import narrowed
 from pipesim.units import format_bytes, format_seconds
 
 
@@ -31,6 +32,7 @@ def environment() -> Environment:
         "seconds": format_seconds,
         "bytes": format_bytes,
         "themed": lambda colour: f"var(--for-{colour[1:]},{colour})",
+        "narrowed": lambda table, width: narrowed(table, width, lambda text: min(len(text), 16)),
         "legend": bars.legend,
         "png_url": lambda png: f"data:image/png;base64,{base64.b64encode(png).decode()}",
     }
