@@ -107,7 +107,7 @@ class Script:
         if name in self._flow.functions:
             return self._with(given, lambda: self._call(self._flow.functions[name], arguments))
         if name in _BUILTINS:
-            return self._with(given, lambda: self._builtin(name, arguments))
+            return self._with(given, lambda: self._builtin(name, arguments, fed))
         self._flow.isolated(lambda: self._with(given, lambda: self._start(words, fed)))
         if name.startswith("--"):
             self.strays.append(Command(_spread(words), line=node.start_point.row + 1))
@@ -135,12 +135,14 @@ class Script:
                 self._words.variables |= {} if value is None else {name: value}
 
     def _redirect(self, node: Node, is_cat: bool) -> str | None:
-        """Record the file that the command writes. Returns its here-document."""
+        """Record the file that the command writes. Returns its here-document or here-string."""
         fed, redirects = None, redirects_of(node)
         for start, *_, body, _ in (r.named_children for r in redirects if _has_document(r)):
             is_literal = not re.fullmatch(r"[\w-]+", source_of(start))
             fed = source_of(body) if is_literal else self._words.interpolated(body)
-        for redirect in redirects:
+        for redirect in (*node.children_by_field_name("redirect"), *redirects):
+            if redirect.type == "herestring_redirect":
+                fed = self._words.text(redirect.named_children[-1])
             target = redirect.child_by_field_name("destination")
             if target and redirect.children[0].type in (">", ">>"):
                 is_whole = is_cat and fed is not None and redirect.children[0].type == ">"
@@ -197,7 +199,7 @@ class Script:
         finally:
             words.in_function = outer
 
-    def _builtin(self, name: str, arguments: list[str]) -> Truth:
+    def _builtin(self, name: str, arguments: list[str], fed: str | None) -> Truth:
         if name in ("exit", "return", "break", "continue"):
             # An exit before any launch is a usage check, failing on what the caller would supply.
             if name != "exit" or self.commands or self._flow.doubts:
@@ -224,6 +226,8 @@ class Script:
             and _ONE_STRING.fullmatch(f"{arguments[0]} {arguments[2]}")
         ):
             self._words.assign(arguments[1], arguments[2].replace("%s", arguments[3]))
+        elif name == "read" and (fields := self._fields(arguments, fed)):
+            self._words.variables |= fields
         elif name in _READERS or [name, *arguments[:1]] == ["printf", "-v"]:
             for variable in filter(str.isidentifier, arguments):
                 self._words.assign(variable, unknown.output_of(name))
@@ -231,6 +235,15 @@ class Script:
         elif name == "test":
             return Condition(arguments, self._words.is_empty, globs=False).truth()
         return name != "false"
+
+    def _fields(self, arguments: list[str], fed: str | None) -> dict[str, str]:
+        """Of `IFS=, read -r A B <<< 1,2`, where each name gets one plain field."""
+        names, joint = [word for word in arguments if word != "-r"], self._words.scalar("IFS")
+        fields = (fed or "").split((joint or "\n") if unknown.is_known(joint) else None)
+        is_plain = all(re.fullmatch(r"\w+", word, re.ASCII) for word in names + fields)
+        return (
+            dict(zip(names, fields, strict=True)) if is_plain and len(names) == len(fields) else {}
+        )
 
     def _call(self, body: Node, arguments: list[str]) -> Truth:
         words = self._words

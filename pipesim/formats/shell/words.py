@@ -169,6 +169,9 @@ class Words:
         return text
 
     def _substitute(self, node: Node) -> str:
+        if node.type == "command_substitution" and re.match(r"\$\(\(.*\)\)$", source_of(node)):
+            # Inside `${A:-...}` the parser takes arithmetic for a subshell.
+            return self.calculate(self.interpolated(node, 3, 2))
         if node.type == "command_substitution":
             outer, self.variables = self.variables, dict(self.variables)  # it runs in a subshell
             self.spend(len(outer))
