@@ -21,8 +21,9 @@ def job_of(text):
 
 
 def bridge(sections=None, **model):
-    model |= SHAPE | {"pipeline_model_parallel_size": 2}
-    return json.dumps({"model": model, "train": {"global_batch_size": 64}} | (sections or {}))
+    model |= SHAPE | {"pipeline_model_parallel_size": 2, "seq_length": 128}
+    train = {"global_batch_size": 64, "micro_batch_size": 1}
+    return json.dumps({"model": model, "train": train} | (sections or {}))
 
 
 @pytest.mark.parametrize(
@@ -59,7 +60,7 @@ def test_a_layout_may_be_a_list_of_stages():
 
 @pytest.mark.parametrize(
     ("file", "old", "new", "split"),
-    [("nanotron.yaml", "s: 20", "s: 21", (12, 9)), ("neox.yml", "28", "30", (8, 8, 7, 7))],
+    [("nanotron.yaml", "s: 20", "s: 21", (12, 9)), ("neox.yml", "28", "30", (7, 8, 8, 7))],
 )
 def test_other_launchers_take_layers_that_do_not_divide(file, old, new, split):
     text = (CASES / file).read_text().replace(old, new, 1)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from pipesim.errors import InputError, shown
@@ -18,6 +19,7 @@ from pipesim.spec.section import preset_names
 
 Settings = dict[str, list[str]]  # the words of each setting, by its dotted name in lower case
 _MOST_LINKS = 3
+_WITHOUT_EFFECT = ("none", "false", "0", "[]", "causal_lm", "normal")
 _SAME_SHAPE = re.compile(
     r"^(meta|nvidia)|config|instruct|thinking|base|chat|hf$|bf16|fp8|2507|_(pretrain|finetune|sft|peft|lora)\w*|v0[.]?1$"
 )
@@ -31,6 +33,7 @@ class Launcher:
     names: Mapping[str, str] = field(default_factory=dict)  # its own, for each of Megatron's
     defaults: str = ""  # as `name=value`, where they are not Megatron's
     adapt: Callable[[Launch], None] = lambda launch: None
+    effects: Mapping[str, str] = field(default_factory=dict)  # not modelled, by its own names
 
 
 class Launch:
@@ -59,13 +62,27 @@ class Launch:
     def read(self) -> None:
         try:
             self._launcher.adapt(self)
+            self._follow_core()
         except Undecided as undecided:
             fix = "write the value into a copy of the file"
             raise InputError(f"{undecided.reason}; {fix}") from None
+        for names, effect in self._launcher.effects.items():
+            for name in filter(self.own.has, names.split("|")):
+                if "".join(self.own.given[name][:1]).lower() not in _WITHOUT_EFFECT:
+                    self.imported.unmodelled.append(f"{self.own.flag(name)}: {effect}")
         self.given.consulted |= {name.rpartition(".")[2] for name in self.own.consulted}
         read_job(self.imported, self.given, self.devices, self.split)
         for key, read in self.late.items():
             self.imported.decide(key, read)
+
+    def _follow_core(self) -> None:
+        """Megatron Core has one setting for the gradients' type, and Megatron's flags two."""
+        if self.given.has("grad_reduce_in_fp32"):
+            in_fp32 = partial(self.given.switch, "grad_reduce_in_fp32")
+            self.derive(
+                accumulate_allreduce_grads_in_fp32=in_fp32,
+                grad_reduce_in_bf16=lambda: not in_fp32() and self.given.switch("bf16"),
+            )
 
     def default(self, name: str, value: object) -> None:
         if not self.given.has(name):
@@ -84,7 +101,7 @@ class Launch:
         """The model is that of a checkpoint: a folder beside the file, or one with a preset."""
 
         def read() -> Any:
-            path = "".join(self.own.given.get(name, [""])[:1])
+            path = "".join(self.own.given[name][:1]) if self.own.has(name) else ""
             folder = self.imported.file.parent / path
             if path and unknown.is_known(path) and is_file(folder / "config.json"):
                 return str(folder.absolute() / "config.json")

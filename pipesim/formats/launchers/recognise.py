@@ -20,6 +20,17 @@ from pipesim.formats.shell import unknown
 from pipesim.formats.yaml_text import MAX_YAML_BYTES, parse_yaml
 
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.]*)=(.*)", re.DOTALL)
+_RECIPE_FLAGS = {  # of Megatron-Bridge's run_recipe.py
+    "-tp": "--tensor_model_parallel_size",
+    "-pp": "--pipeline_model_parallel_size",
+    "-cp": "--context_parallel_size",
+    "-vp": "--virtual_pipeline_model_parallel_size",
+    "-ep": "--expert_model_parallel_size",
+    "-etp": "--expert_tensor_parallel_size",
+    "-sl": "--seq_length",
+    "-gb": "--global_batch_size",
+    "-mb": "--micro_batch_size",
+}
 _PRINTED_CONFIG = re.compile(
     r"(?m)(?:\* Experiment configuration \*+|- Task Configuration -+)[^\n]*\n"
     r"|^(?=.{0,12}_target_: megatron\.bridge\.training\.config\.ConfigContainer)"
@@ -39,13 +50,20 @@ def launcher_of(words: Sequence[str]) -> tuple[Launcher, Arguments] | None:
     if SLIME.recognises(flags.given):
         return SLIME, flags
     overrides = Arguments({}, {}, dashes=False)
+    if any(word.endswith("run_recipe.py") for word in words):
+        flags = Arguments.of_words(_RECIPE_FLAGS.get(word, word) for word in words)
+        for name in (flag.removeprefix("--") for flag in _RECIPE_FLAGS.values()):
+            if name in flags.given:
+                overrides.borrow(f"{'train' if 'batch' in name else 'model'}.{name}", flags, name)
+        for name in flags.given.keys() & {"model", "mode"}:
+            overrides.borrow("recipe" if name == "model" else name, flags, name)
     for word in words:
         if match := _OVERRIDE.fullmatch(word):
             value = "None" if match[2] == "null" else match[2].strip("'\"")
             overrides.put(match[1].lower().removeprefix("training."), [value], match[1])
         elif "=" in word and (match := _OVERRIDE.fullmatch(unknown.plain(word))):
             overrides.put(match[1].lower(), [word], match[1])  # passed only under a condition
-    overrides.put("command", [w for w in words if "megatron" in w.lower()][:1], "")
+    overrides.put("command", [w for w in words if "megatron_trainer" in w][:1], "")
     for name in flags.given.keys() & {"recipe", "peft_scheme", "peft", "hf_path"}:
         overrides.borrow(name, flags, name)
     found = next((one for one in (VERL, BRIDGE, NEMO) if one.recognises(overrides.given)), None)

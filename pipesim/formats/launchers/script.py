@@ -49,7 +49,7 @@ def import_script(
     arguments = _read_launch(
         imported, words, command.environment, lambda name: script.text_of(name, command)
     )
-    _note_gaps(imported, script, arguments)
+    _note_gaps(imported, script, arguments.loose_words() + Arguments.of_words(words).loose_words())
     with suppress(InputError):  # again, to learn which of the script's defaults mattered
         wary = Script(path, variables, _is_launch, wary=True).follow(text)
         _note_defaults(imported, arguments, Arguments.of_words(_launch_words(wary)))
@@ -135,13 +135,13 @@ def _read_deepspeed_config(
         imported.unmodelled.append("DeepSpeed's offload_param: weights in host memory")
 
 
-def _note_gaps(imported: Imported, script: Script, arguments: Arguments) -> None:
+def _note_gaps(imported: Imported, script: Script, loose_words: list[str]) -> None:
     if not script.commands and script.held_options():
         imported.assumed.append("every variable that holds flags is passed, as nothing is launched")
     programs = " ".join(word for command in script.commands for word in command.words)
     if other := re.search(r"pretrain_(bert|t5|vlm|vision|retro)\w*\.py", programs):
         imported.unmodelled.append(f"{other[0]}: its model is simulated as a plain decoder")
-    if loose := unknown.causes(*arguments.loose_words()):
+    if loose := unknown.causes(*loose_words):
         imported.assumed.append(f"no further flags come from {unknown.describe(loose)}")
     if script.unread:
         names = ", ".join(dict.fromkeys(script.unread))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -9,22 +10,42 @@ from functools import partial
 from pipesim.errors import InputError
 from pipesim.formats.imported import Undecided
 from pipesim.formats.launchers.launch import Launch, Launcher
+from pipesim.formats.megatron.unmodelled import MOMENTS
 from pipesim.formats.shell import unknown
 from pipesim.spec import values
 from pipesim.spec.workload import divisors
 
 _ONLY_TRAINING = "generation and the other models of the loop: this is one training step"
+# These park the state during generation, and do not lower a step's peak.
+_PARKED = {
+    "param_offload",
+    "grad_offload",
+    "optimizer_offload",
+    "offload_model",
+    "offload_optimizer",
+}
 _USUAL = "use_distributed_optimizer attention_backend=flash moe_token_dispatcher_type=alltoall"
 
 
 def set_dtype(launch: Launch, name: str, default: str) -> None:
-    def is_it(*spellings: str) -> bool:
-        dtype = launch.own.word(name, default)
-        if not dtype:
+    def is_it(spellings: str) -> bool:
+        if not (dtype := launch.own.word(name, default)):
             raise Undecided(f"the file has no {name.partition('|')[0]}")
-        return dtype.removeprefix("torch.").startswith(spellings)
+        return bool(re.search(spellings, dtype))
 
-    launch.derive(bf16=lambda: is_it("bf", "fp8"), fp16=lambda: is_it("fp16", "float16", "16"))
+    launch.derive(bf16=lambda: is_it("bf|^fp8"), fp16=lambda: is_it(r"fp16|\bfloat16|^16"))
+
+
+def unsplit_experts(launch: Launch) -> None:
+    """Megatron-Bridge's default under expert parallelism. Megatron's own is the tensor size."""
+    given = launch.given
+
+    def size() -> int | None:
+        is_split = given.whole("expert_model_parallel_size") > 1
+        return 1 if is_split and not given.switch("vanilla_mbridge") else None  # verl's older one
+
+    if not given.has("expert_tensor_parallel_size"):
+        launch.derive(expert_tensor_parallel_size=size)
 
 
 def swift_devices(environment: Mapping[str, str]) -> int:
@@ -42,16 +63,40 @@ def _swift(launch: Launch) -> None:
     launch.name_model(next((key for key in ("model", "load") if key in own.given), "mcore_model"))
     if not own.given.keys() & {"torch_dtype", "bf16", "fp16"}:
         imported.assumed.append("bf16, for the type that the model's config names")
-    in_fp16 = "".join(own.given.get("fp16", ["false"])[:1]).lower() in ("true", "")
-    set_dtype(launch, "torch_dtype", "fp16" if in_fp16 else "bf16")
+
+    def stated(*dtypes: str) -> bool:
+        return own.word("torch_dtype", "bfloat16").removeprefix("torch.") in dtypes
+
+    def rank() -> int:
+        resumes = any(map(own.has, ("adapters", "mcore_adapter")))
+        return own.whole("lora_rank", 8) * (resumes or "lora" in own.word("tuner_type|train_type"))
+
+    def frozen_layers() -> int:
+        share = 0 if rank() else own.read("freeze_parameters_ratio", values.number, 0)
+        return int(share and share * imported.count("model.layers"))
+
+    def length() -> int:
+        """Where the model generates, the limit is the prompt's."""
+        generates = own.word("rlhf_type") in ("grpo", "gkd")
+        limit = own.whole("packing_length") or own.required("max_length")
+        return limit + generates * own.whole("max_completion_length", 512)
+
+    def sequences(name: str) -> int:
+        """A sample of preferences is two sequences, and a pack holds both."""
+        is_paired = own.word("rlhf_type") in ("dpo", "rm") and not own.switch("packing")
+        return launch.given.required(name) * (1 + is_paired)
+
     launch.derive(
-        lora_r=lambda: own.whole("lora_rank", 8) * ("lora" in own.word("tuner_type|train_type"))
+        fp16=lambda: own.switch("fp16", stated("float16", "float32")),  # as ms-swift has it
+        bf16=lambda: not launch.given.switch("fp16") and own.switch("bf16", stated("bfloat16")),
+        use_distributed_optimizer=lambda: False if "muon" in own.word("optimizer") else None,
+        lora_r=rank,
+        frozen_layers=frozen_layers,
+        seq_length=length,
+        **{name: partial(sequences, name) for name in ("micro_batch_size", "global_batch_size")},
     )
-    if "freeze_parameters_ratio" in own.given:
-        share = partial(own.read, "freeze_parameters_ratio", values.number, 0)
-        launch.derive(frozen_layers=lambda: int(share() * imported.count("model.layers")))
-    if "rlhf_type" in own.given:
-        imported.unmodelled.append(f"{_ONLY_TRAINING}, with one sequence for each sample")
+    launch.given.consulted |= _PARKED
+    imported.unmodelled += [_ONLY_TRAINING] * ("rlhf_type" in own.given)
     launch.note_length_limit()
 
 
@@ -85,13 +130,18 @@ def _slime(launch: Launch) -> None:
 
 
 _ACTOR, _MODEL = "actor_rollout_ref.actor.", "actor_rollout_ref.model."
+_MEGATRON_ENGINE = re.compile(
+    r"\.megatron\.|(engine|strategy) megatron|megatron_trainer|engine\.pipeline_model"
+)
 
 
 def _verl(launch: Launch) -> None:
     own, imported = launch.own, launch.imported
     is_loop = any(name.startswith("actor_rollout_ref.") for name in own.given)
     words = " ".join(f"{name} {' '.join(value)}" for name, value in own.given.items())
-    if "megatron" not in words and "engine.pipeline_model" not in words:
+    if re.search(r"engine( mlite|\.tp )", words):
+        raise InputError("uses verl's mlite engine, which pipesim does not read; write a scenario")
+    if not _MEGATRON_ENGINE.search(words):
         problem = "does not use verl's Megatron engine; for FSDP, write a scenario with pp: 1"
         raise InputError(f"{problem}, zero: 3 and framework: torch")
 
@@ -108,8 +158,8 @@ def _verl(launch: Launch) -> None:
 
     def micro_batch() -> int | None:
         """With a budget of tokens: as many sequences of the full length as it holds."""
-        if not own.switch(f"{_ACTOR}use_dynamic_bsz|data.use_dynamic_bsz", default=not is_loop):
-            return None
+        if not own.switch(f"{_ACTOR if is_loop else 'data.'}use_dynamic_bsz", not is_loop):
+            return None if is_loop else own.whole("data.micro_batch_size_per_gpu", 4)
         budget = f"{_ACTOR}ppo_max_token_len_per_gpu|data.max_token_len_per_gpu"
         tokens = own.whole(budget, 16384 if is_loop else 8192)
         tp, pp, cp = (
@@ -120,22 +170,32 @@ def _verl(launch: Launch) -> None:
         with suppress(Undecided):
             is_given = "cluster.devices" in imported.changes
             devices = imported.count("cluster.devices") if is_given else launch.devices()
-            share = max(1, batch() * tp * pp * cp // devices)
+            # An interleaved pipeline rounds the count of micro-batches up to whole groups.
+            is_interleaved = launch.given.whole("virtual_pipeline_model_parallel_size") > 1
+            share = max(1, batch() * tp * (1 if is_interleaved else pp) * cp // devices)
         return max(size for size in divisors(share) if size <= max(1, tokens * cp // length()))
 
     def stated_devices(started: Callable[[], int] = launch.devices) -> int:
         if not is_loop and "trainer.n_gpus_per_node" not in own.given:
-            with suppress(Undecided):
-                return started()  # by torchrun
-        per_node = own.whole("trainer.n_gpus_per_node", 8 if is_loop else 1)
-        return own.whole("trainer.nnodes", 1) * per_node
+            return started()  # by torchrun
+        return own.whole("trainer.nnodes", 1) * own.whole("trainer.n_gpus_per_node", 8)
 
-    launch.devices = stated_devices
-    launch.name_model(f"{_MODEL}path" if is_loop else "model.path")
+    def predictions() -> int:
+        return int(all(own.switch(f"{model}mtp.{name}") for name in ("enable", "enable_train")))
+
+    launch.devices, model = stated_devices, _MODEL if is_loop else "model."
+    launch.derive(mtp_num_layers=predictions)
+    launch.name_model(f"{model}path")
+    unsplit_experts(launch)
+    with suppress(Undecided):
+        if not launch.given.switch("use_precision_aware_optimizer"):
+            launch.given.given |= {name: ["fp32"] for name in (*MOMENTS, "main_grads_dtype")}
+    with suppress(Undecided):  # which is then said of the sharding
+        for name in ("overlap_grad_reduce", "overlap_param_gather"):
+            launch.default(name, launch.given.switch("use_megatron_fsdp"))
     set_dtype(launch, f"{_ACTOR}megatron.dtype|engine.dtype", "bf16")
     launch.derive(seq_length=length, global_batch_size=batch, micro_batch_size=micro_batch)
-    # These park the state during generation, and do not lower a step's peak.
-    launch.given.consulted |= {"param_offload", "grad_offload", "optimizer_offload"}
+    launch.given.consulted |= _PARKED
     imported.unmodelled += [_ONLY_TRAINING] * is_loop
     launch.note_length_limit()
 
@@ -143,16 +203,25 @@ def _verl(launch: Launch) -> None:
 SWIFT = Launcher(
     "ms-swift",
     lambda own: own.keys() & {"tuner_type", "train_type"} or {"model", "dataset"} <= own.keys(),
-    names={"seq_length": "packing_length|max_length", "lora_target_modules": "target_modules"},
+    names={"lora_target_modules": "target_modules"},
     defaults=f"{_USUAL} recompute_granularity=selective micro_batch_size=1 global_batch_size=16 "
     "moe_grouped_gemm cross_entropy_loss_fusion expert_tensor_parallel_size=1",
     adapt=_swift,
+    effects={
+        "modules_to_save|trainable_parameters|trainable_parameters_regex": "more trained weights",
+        "target_regex": "every matrix is taken to have an adapter",
+        "adapters": "the rank is taken from --lora_rank, and not from the adapter's own config",
+        "task_type": "the head is taken to be a language model's",
+        "megatron_extra_kwargs": "the settings in it are not read",
+        "mtp_shared_weights": "each prediction layer is taken to have its own",
+    },
 )
 SLIME = Launcher(
     "slime",
     lambda own: own.keys() & {"actor_num_nodes", "actor_num_gpus_per_node", "rollout_batch_size"},
     defaults=f"{_USUAL} micro_batch_size=1",
     adapt=_slime,
+    effects={"only_train_params_name_list": "every weight is taken as trained"},
 )
 VERL = Launcher(
     "verl",
@@ -162,15 +231,20 @@ VERL = Launcher(
     ),
     sections=(
         *(f"{_ACTOR}megatron.", f"{_ACTOR}megatron.override_transformer_config."),
-        *(f"{_ACTOR}optim.override_optimizer_config.", f"{_ACTOR}megatron.override_ddp_config."),
-        *("engine.", "engine.override_transformer_config.", "optim.override_optimizer_config."),
+        *(f"{_ACTOR}megatron.override_ddp_config.", "engine.override_ddp_config."),
+        *(f"{_ACTOR}optim.", f"{_ACTOR}optim.override_optimizer_config."),
+        *("engine.", "engine.override_transformer_config."),
+        *("optim.", "optim.override_optimizer_config."),
     ),
     names={
         "micro_batch_size": f"{_ACTOR}ppo_micro_batch_size_per_gpu|data.micro_batch_size_per_gpu",
-        "lora_r": f"{_MODEL}lora.rank|{_MODEL}lora_rank|model.lora.rank|model.lora_rank",
+        "lora_r": f"{_MODEL}lora.rank|model.lora.rank",
         "lora_target_modules": f"{_MODEL}lora.target_modules|model.lora.target_modules",
         "cross_entropy_loss_fusion": f"{_MODEL}use_fused_kernels|model.use_fused_kernels",
     },
-    defaults=f"{_USUAL} sequence_parallel moe_grouped_gemm",
+    defaults=f"{_USUAL} sequence_parallel moe_grouped_gemm grad_reduce_in_fp32",
     adapt=_verl,
+    effects={
+        f"{_MODEL}lora_rank|model.lora_rank": "only FSDP reads it; Megatron's is lora.rank",
+    },
 )
