@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from pipesim.errors import InputError
-from pipesim.formats.imports import import_text
+from pipesim.formats.imports import import_files, import_text
 from pipesim.spec.settings import value_at
 
 CASES = Path(__file__).parents[1] / "data" / "cases"
@@ -248,3 +248,11 @@ def test_settings_without_an_effect_are_not_noted():
 def test_another_engine_or_kind_of_model_is_refused(text, said):
     with pytest.raises(InputError, match=said):
         import_text(text)
+
+
+def test_broken_yaml_is_refused_with_its_line(tmp_path):
+    (file := tmp_path / "job.yaml").write_text(
+        (CASES / "nemo.yaml").read_text().replace("  ", "\t")
+    )
+    with pytest.raises(InputError, match="line 3"):
+        import_files([file], {})

@@ -263,6 +263,7 @@ def _neox(launch: Launch) -> None:
 
     launch.derive(
         pipeline_model_parallel_size=lambda: max(1, own.whole("pipe_parallel_size", low=0)),
+        micro_batch_size=lambda: own.required("train_micro_batch_size_per_gpu"),
         ffn_hidden_size=width,
         swiglu=lambda: is_llama or "glu" in own.word("activation"),
         expert_interval=lambda: 1,
@@ -376,7 +377,6 @@ NEOX = Launcher(
     lambda own: own.keys() & {"pipe_parallel_size", "pos_emb", "no_weight_tying"},
     names={
         "tensor_model_parallel_size": "model_parallel_size",
-        "micro_batch_size": "train_micro_batch_size_per_gpu",
         "untie_embeddings_and_output_weights": "no_weight_tying",
         "num_key_value_heads": "num_kv_heads",
         "add_bias_linear": "use_bias_in_attn_linear",

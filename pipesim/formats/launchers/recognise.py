@@ -88,6 +88,8 @@ def import_settings(path: Path, text: str, changes: Changes) -> Imported | None:
     try:
         value = parse_yaml(text).value if len(text) <= MAX_YAML_BYTES else None
     except InputError:
+        if path.suffix in (".yaml", ".yml") and re.search("(?m)^train(er)?:", text):
+            raise
         return None
     if not isinstance(value, dict) or value.keys() & {"model_type", "parallel_config", "cluster"}:
         return None
