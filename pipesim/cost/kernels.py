@@ -109,7 +109,8 @@ class Kernels:
         # A product of less than a wave gets smaller tiles or a split depth, so it idles less.
         idle = min(self._idle_outputs, 2 * outputs)
         flops = 2 * (outputs + idle) * (depth + self._ramp_depth)
-        slowdowns = (by for unit, by in UNALIGNED_SLOWDOWNS if any(w % unit for w in widths))
+        wide = [width for width in widths if width > TILE_WIDTH]  # a thinner one is padded already
+        slowdowns = (by for unit, by in UNALIGNED_SLOWDOWNS if any(w % unit for w in wide))
         return flops / (self._fp8_flops if fp8 else self._matmul_flops) * next(slowdowns, 1)
 
     def _roofline_s(self, compute_s: float, moved_bytes: float) -> float:
