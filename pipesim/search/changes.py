@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pipesim.frameworks import framework_of
+from pipesim.frameworks.effect import in_effect
 from pipesim.schedule.catalog import FAMILIES
 from pipesim.search.options import module_ladder
 from pipesim.sim.result import Result
 from pipesim.spec.job import Workload
 from pipesim.spec.scenario import Scenario
 from pipesim.spec.settings import value_at
+from pipesim.spec.techniques import GraphedModule
 
 _RECOMPUTE_TITLES = {
     "none": "recompute nothing",
-    "selective": "recompute only attention",
+    "selective": "recompute selectively",
     "auto": "recompute only as many layers as each stage needs to fit",
     "full": "recompute every layer",
 }
@@ -28,6 +31,7 @@ class Change(NamedTuple):
 
 
 _FLASH = Change("attention", "use flash attention", {"training.flash_attention": True})
+_FIXED_SHAPES: tuple[GraphedModule, ...] = ("attn", "mamba", "mlp", "moe_router", "moe_preprocess")
 _NO_MODULES: dict[str, Any] = {"training.recompute_modules": []}
 
 
@@ -58,6 +62,7 @@ def speed_ups(scenario: Scenario, result: Result) -> Iterator[Change]:
         yield Change("overlap", "overlap tensor-parallel traffic", {"parallel.tp_overlap": True})
     if not work.flash_attention:
         yield _FLASH
+    yield from _for_the_host(result, work)
     yield _micro_batch(2 * work.micro_batch, "double the micro-batch size")
     yield from _resized(result, work, factor=0.5)
 
@@ -90,6 +95,17 @@ def _micro_batch(size: int, description: str) -> Change:
     return Change("batch", description, {"training.micro_batch": size})
 
 
+def _for_the_host(result: Result, work: Workload) -> Iterator[Change]:
+    framework = result.job.framework
+    if framework.family == "torch" and not work.compile:
+        yield Change("host", "compile the layers", {"training.compile": True})
+    has_graphs = framework.family == "megatron" and not framework.launch_rules
+    if has_graphs and not work.cuda_graphs:
+        graphed = in_effect(replace(work, cuda_graphs=_FIXED_SHAPES)).cuda_graphs
+        title = f"replay {', '.join(graphed)} from CUDA graphs, whose own memory is not counted"
+        yield Change("host", title, {"training.cuda_graphs": list(graphed)})
+
+
 def _for_experts(work: Workload) -> Iterator[Change]:
     if work.model.experts and not work.grouped_gemm:
         yield Change("experts", "run the experts in one call", {"training.grouped_gemm": True})
@@ -98,7 +114,7 @@ def _for_experts(work: Workload) -> Iterator[Change]:
         yield Change("folding", "spread whole experts in place of their slices", whole)
     if work.ep == 1:
         return
-    for name in sorted({"alltoall", "deepep", "hybridep"} - {work.dispatcher}):
+    for name in sorted(set(work.accelerator.dispatchers) - {work.dispatcher}):
         yield Change("dispatch", f"use the {name} dispatcher", {"parallel.dispatcher": name})
     if not work.ep_overlap:
         yield Change("overlap", "overlap expert traffic", {"parallel.ep_overlap": True})

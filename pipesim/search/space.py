@@ -42,7 +42,6 @@ MAX_LAYOUTS = 500_000
 FEW_SIZES = 5  # with fewer ways to cut the model, plans also differ in their other choices
 MOST_EXPERT_SLICES = 8
 _RANGES = {PP: (1, MAX_RANKS), ZERO: (0, 3)}
-_USUAL_DISPATCHERS: tuple[Dispatcher, ...] = ("alltoall", "deepep", "hybridep")
 
 
 class Layout(NamedTuple):
@@ -166,10 +165,11 @@ class Space:
         """Of those that launch, the one with the fastest passes for groups of this size."""
         key = (cut.ep, cut.etp)
         if DISPATCHER not in self._gate.open_keys or cut.ep == 1:
-            return _USUAL_DISPATCHERS[0]
+            return "alltoall"
         if key not in self._fastest_dispatchers:
             seconds = {}
-            for name in _USUAL_DISPATCHERS:
+            assert isinstance(job.work, Workload)
+            for name in job.work.accelerator.dispatchers:
                 probe = self._probe(job, cut._replace(dispatcher=name).group, cut.micro_batch)
                 if not self._gate.refused(probe, lambda keys: DISPATCHER in keys):
                     seconds[name] = sum(time.total_s for time in price(probe).stages[0].times[:2])

@@ -116,7 +116,7 @@ class Accelerator(Profile):
     host_gb_per_s: Positive = Field(31, description="to host memory, one direction; PCIe 4")
     devices_per_node: Count = 8
     network_gbit: Positive = 400
-    dispatchers: tuple[Dispatcher, ...] = Field(("alltoall",), description="for plan, best first")
+    dispatchers: tuple[Dispatcher, ...] = Field(("alltoall",), description="for plan and advice")
     calibrated_on_runs: CountOrZero = Field(0, description="set by a calibration")
 
     speed: Factor = Field(

@@ -67,6 +67,7 @@ def not_executed(result: Result, small: Model) -> tuple[str, ...]:
         "dropped tokens": model.experts and work.expert_capacity,
         "the routers' balancing loss": model.experts,
         "offloading": work.offload or work.offload_modules or work.offload_optimizer,
+        "a loss in chunks": work.loss_chunks > 1,
         "Muon": work.optimizer == "muon",
         "attention dropout": work.has_dropout(result.job.framework),
         "blocking sends": result.job.blocking and result.schedule.ranks > 1,

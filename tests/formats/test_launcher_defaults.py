@@ -86,6 +86,8 @@ READ = [
     (verl(EXPERTS), {"parallel.etp": 1}),
     (verl(f"{EXPERTS} {ACTOR}.megatron.vanilla_mbridge=True"), {"parallel.etp": None}),
     (verl("actor_rollout_ref.model.lora_rank=8"), {"training.lora": None}),
+    (verl("actor_rollout_ref.model.use_fused_kernels=True"), {"training.loss_chunks": 16}),
+    (nemo_1(optim={"name": "distributed_fused_adam"}), {"training.master_dtype": "bf16"}),
     (verl(f"{MTP}=True"), {"model.mtp_layers": 1}),
     (verl(f"{MTP}=False"), {"model": "qwen3-30b-a3b"}),
     (verl(f"{ACTOR}.optim.optimizer=muon"), {"training.optimizer": "muon"}),
@@ -108,7 +110,10 @@ READ = [
         command("python sft.py engine.pipeline_model_parallel_size=2 data.use_dynamic_bsz=False"),
         {"training.micro_batch": 4},
     ),
-    (bridge(), {"schedules": [BLOCKS], "training.fused_loss": True, "parallel.dp_overlap": False}),
+    (
+        bridge(),
+        {"schedules": [BLOCKS], "training.fused_loss": "native", "parallel.dp_overlap": False},
+    ),
     (
         bridge(comm_overlap={"tp_comm_overlap": False}, ddp={"overlap_grad_reduce": False}),
         {"schedules": [OVERLAPS], "parallel.dp_overlap": True},
@@ -149,7 +154,7 @@ READ = [
         lora(target_modules=["attention_dense", "mlp"]),
         {"training.lora": {"rank": 4, "targets": ["proj", "fc1", "fc2"]}},
     ),
-    (nemo_2(), {"schedules": [BLOCKS], "training.fused_loss": True}),
+    (nemo_2(), {"schedules": [BLOCKS], "training.fused_loss": "native"}),
     (
         nemo_2(CALLBACK),
         {"schedules": [OVERLAPS], "parallel.dp_overlap": True, "parallel.tp_overlap": True},
@@ -180,7 +185,10 @@ READ = [
     ),
     (neox(optimizer={"type": "cpu_adam"}), {"training.offload_optimizer": True}),
     (neox(gradient_accumulation_steps=None, gas=8), {"training.global_batch": 4}),
-    (nanotron("zero_stage: 1", "accumulate_grad_in_fp32: false"), {GRADIENTS: "bf16"}),
+    (
+        nanotron("zero_stage: 1", "accumulate_grad_in_fp32: false"),
+        {GRADIENTS: "bf16", "training.master_dtype": "none"},
+    ),
     (
         nanotron("    vocab", "    moe_config: {enable_shared_expert: true}\n    vocab"),
         {"model.experts": 8, "model.expert_ffn_hidden": 1408, "model.shared_experts": 4},

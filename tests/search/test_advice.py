@@ -7,6 +7,7 @@ import pipesim
 from pipesim.formats.scenario_yaml import parse_changes
 from pipesim.frameworks import obstacles
 from pipesim.search.advice import advise
+from pipesim.search.changes import speed_ups
 from tests.builders import direct, model_scenarios, small_model, uneven_scenarios
 
 
@@ -20,6 +21,22 @@ def applied(settings, advice):
     changes = parse_changes(shlex.split(advice.set_options)[1::2])
     results = pipesim.simulate(pipesim.load(settings, changes)).results
     return next(result for result in results if result.label == advice.new_label)
+
+
+@pytest.mark.parametrize(("chip", "has_own"), [("h100", True), ("ascend-910b", False)])
+def test_only_dispatchers_of_the_chip_are_advised_or_planned(chip, has_own):
+    job = {"model": {"preset": "qwen3-30b-a3b", "layers": 4}, "cluster.accelerator": chip}
+    job |= {"cluster.devices": 16, "parallel": {"pp": 1, "tp": 1, "cp": 1, "etp": 1}}
+    comparison = pipesim.simulate(small_model(job | {"parallel.ep": 16}))
+    advised = str(list(speed_ups(comparison.scenario, comparison.results[0])))
+    planned = pipesim.plan(small_model(job | {"parallel.zero": 1})).plans
+    assert ("hybridep" in advised) == has_own
+    assert any(plan.result.workload.dispatcher != "alltoall" for plan in planned) == has_own
+
+
+def test_a_job_that_waits_for_the_host_is_told_of_graphs():
+    job = small_model({"training.seq_len": 128, "training.global_batch": 2, "parallel.pp": 4})
+    assert "training.cuda_graphs" in str([piece.set_options for piece in advice_for(job)[1]])
 
 
 def rate(result):

@@ -105,7 +105,9 @@ def _nemo(launch: Launch) -> None:
     is_tuned = "num_layers" not in given.given  # so that the checkpoint has the other settings
     is_newer = own.switch("model.mcore_gpt|model.transformer_engine", default=is_tuned)
     launch.default("attention_backend", "flash" if is_newer else "unfused")
-    launch.default("overlap_grad_reduce", own.word("model.optim.name") == "distributed_fused_adam")
+    is_apex = own.word("model.optim.name") == "distributed_fused_adam"
+    launch.default("overlap_grad_reduce", is_apex)
+    launch.default("reuse_fp32_param", is_apex and given.switch("megatron_amp_o2"))
     targets = "".join(given.given.get("lora_target_modules", ["qkv"]))
     for group, members in _NEMO_TARGETS.items():
         targets = re.sub(group, members, targets)
@@ -180,6 +182,9 @@ def _nanotron(launch: Launch) -> None:
     profile = {"preset": "torch", "keeps_receive_buffers": False}
     launch.imported.settle("training.framework", lambda: profile)
     launch.split = lambda: _nanotron_split(launch.imported)
+    if not own.switch("optimizer.accumulate_grad_in_fp32", True):  # Adam updates what it is given
+        launch.imported.settle("training.master_dtype", lambda: "none")
+        launch.imported.settle("training.moment_dtype", lambda: own.word("model.dtype", "bf16"))
     if _has(own.given, moe := f"{shape}moe_config."):
         launch.default("num_experts", 8)
         width = own.whole(f"{moe}shared_expert_intermediate_size", 5632)

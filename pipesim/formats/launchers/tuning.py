@@ -10,7 +10,7 @@ from functools import partial
 from pipesim.errors import InputError
 from pipesim.formats.imported import Undecided
 from pipesim.formats.launchers.launch import Launch, Launcher
-from pipesim.formats.megatron.unmodelled import MOMENTS
+from pipesim.formats.megatron.job import MOMENTS
 from pipesim.formats.shell import unknown
 from pipesim.spec import values
 from pipesim.spec.workload import divisors
@@ -130,6 +130,7 @@ def _slime(launch: Launch) -> None:
 
 
 _ACTOR, _MODEL = "actor_rollout_ref.actor.", "actor_rollout_ref.model."
+_VERL_LOSS_CHUNKS = 16  # its kernel takes 9,504 words at a time, of some 150,000
 _MEGATRON_ENGINE = re.compile(
     r"\.megatron\.|(engine|strategy) megatron|megatron_trainer|engine\.pipeline_model"
 )
@@ -185,6 +186,11 @@ def _verl(launch: Launch) -> None:
 
     launch.devices, model = stated_devices, _MODEL if is_loop else "model."
     launch.derive(mtp_num_layers=predictions)
+    with suppress(Undecided):
+        packs = own.switch(f"{model}use_remove_padding", True)
+        if own.switch(f"{model}use_fused_kernels") and packs and not predictions():
+            imported.settle("training.fused_loss", lambda: True)
+            imported.settle("training.loss_chunks", lambda: _VERL_LOSS_CHUNKS)
     launch.name_model(f"{model}path")
     unsplit_experts(launch)
     with suppress(Undecided):
@@ -240,7 +246,6 @@ VERL = Launcher(
         "micro_batch_size": f"{_ACTOR}ppo_micro_batch_size_per_gpu|data.micro_batch_size_per_gpu",
         "lora_r": f"{_MODEL}lora.rank|model.lora.rank",
         "lora_target_modules": f"{_MODEL}lora.target_modules|model.lora.target_modules",
-        "cross_entropy_loss_fusion": f"{_MODEL}use_fused_kernels|model.use_fused_kernels",
     },
     defaults=f"{_USUAL} sequence_parallel moe_grouped_gemm grad_reduce_in_fp32",
     adapt=_verl,

@@ -141,7 +141,8 @@ class Arguments:
 
     def _in_use(self, names: str) -> str:
         """Of `a|b`, an argument's names in Megatron and its forks, the first that is set."""
-        return min(names.split("|"), key=lambda name: self.given.get(name, ["None"]) in _UNSET)
+        stated = [name for name in names.split("|") if name in self.given] or names.split("|")
+        return min(stated, key=lambda name: self.given.get(name) in _UNSET)
 
     def word(self, name: str, default: str = "") -> str:
         return (self.text(name) or default).lower()

@@ -219,7 +219,7 @@ def _leading(layers: Iterable[int]) -> int:
 def _vocab(arguments: Arguments) -> int:
     if size := arguments.whole("padded_vocab_size|pad_vocab_size_to|vocab_size"):
         return size
-    raise Undecided("the vocabulary size is in the tokenizer, and no --vocab-size repeats it")
+    raise Undecided("the vocabulary size is in the tokenizer, and the file does not repeat it")
 
 
 def _kv_heads(arguments: Arguments) -> int:
