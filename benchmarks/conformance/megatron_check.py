@@ -1,7 +1,7 @@
 """Gives each case to Megatron's own parser, validate_args and config classes, on CPU.
 
 Needs megatron-core 0.21 on the path; its wheel has megatron.training. Only triton, Transformer
-Engine's version and the GPU's generation are stood in for.
+Engine's version and Adam's signature, and the GPU's generation are stood in for.
 
 It reads the cases of run.py from standard input, and prints a verdict for each.
 """
@@ -42,6 +42,9 @@ def main():
     from packaging.version import Version
 
     utils.get_te_version = lambda: Version("2.19.0")
+    sys.modules["transformer_engine.pytorch.optimizers"] = MagicMock(
+        FusedAdam=lambda master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype, use_decoupled_grad: 0
+    )
 
     logging.disable(logging.WARNING)
     parser = arguments.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
