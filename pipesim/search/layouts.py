@@ -168,6 +168,9 @@ def _fits(space: Space) -> bool:
     layouts = [layout for own in leanest.values() for layout in own]
     ranking = Ranking(Bounds(estimator, is_loose=True), 1, FULL, layouts=layouts)
     ranking.survey(_GLANCE, MISS_DOUBT)
+    for search in (contender.search for contender in ranking.contenders):
+        if search.best.fullness < MISS_DOUBT and not ranking.leaders():
+            search.settle(_LOOK.refinement)  # another split may just fit
     return bool(ranking.leaders())
 
 

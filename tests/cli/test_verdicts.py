@@ -18,7 +18,16 @@ def test_the_limit_is_what_cuda_gives_a_process(cli, name, gib):
 
 
 def test_advice_names_the_recomputation_that_it_adds(cli):
-    said = cli("run", "llama8", "--set", "schedules=gpipe", "--explain", *QUICK).out
+    said = cli(
+        "run",
+        "llama8",
+        "--set",
+        "schedules=gpipe",
+        "--set",
+        "training.fused_loss=true",
+        "--explain",
+        *QUICK,
+    ).out
     (advice,) = " ".join(said.split()).split("To make gpipe fit")[1:]
     assert "recomput" in advice.partition("--set")[0]
 

@@ -37,7 +37,9 @@ def test_the_scenario_on_the_page_is_the_best_plan(cli):
 
 
 def test_a_plan_on_the_frontier_keeps_its_number():
-    plans = pipesim.plan("llama8", {"schedules": "1f1b", "parallel.pp": [2, 4]})
+    plans = pipesim.plan(
+        "llama8", {"schedules": "1f1b", "parallel.pp": [2, 4], "training.fused_loss": True}
+    )
     places, *_ = plan_table(plans, plans.frontier)
     numbers = {plan.result.step_time_s: str(place) for place, plan in enumerate(plans.plans, 1)}
     expected = [numbers.get(plan.result.step_time_s, "") for plan in plans.frontier]

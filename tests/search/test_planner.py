@@ -97,7 +97,7 @@ def test_the_frontier_of_a_tiny_space_is_whole():
 @pytest.fixture(scope="module")
 def tight():
     narrow = {"parallel.cp": 1, "parallel.tp": 1, "training.micro_batch": 1, "model.layers": 4}
-    return pipesim.plan(OPEN, memory_of(6) | narrow, tokens="2B")
+    return pipesim.plan(OPEN, memory_of(7) | narrow, tokens="2B")
 
 
 def test_each_plan_runs_as_it_stands_to_the_same_result(tight):

@@ -35,6 +35,7 @@ def test_waiting_for_long_microbatches_is_not_blamed_on_the_head():
         "model.hidden": 4096,
         "model.vocab": 8192,
         "training.seq_len": 8192,
+        "training.fused_loss": True,
     }
     fixed = parts_of(small_model(plain))
     varied = parts_of(small_model(plain | {"what_if.seq_lens": [8192, 512, 512, 512]}))

@@ -17,7 +17,7 @@ def verdict(plans: Plans) -> str:
     if first.result.fits is False:
         need, have = format_bytes(first.memory_bytes), format_bytes(first.capacity_bytes)
         fix = (
-            f"The job needs at least {plans.smallest_devices:,} devices"
+            f"The smallest cluster with a plan has {plans.smallest_devices:,} devices"
             if plans.smallest_devices
             else "More devices do not help: leave more keys open, or shorten seq_len"
         )
