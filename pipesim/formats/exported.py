@@ -22,6 +22,7 @@ from pipesim.spec.job import Job, Workload
 from pipesim.spec.section import Section
 
 EXPORT_VERSION = 1
+NO_SETTING = "has no setting for"
 _LABELS = ("name", "source", "published_mtp_layers")
 _LAUNCHERS = {"megatron": "Megatron", "mindspore": "MindFormers", "torch": "torchtitan"}
 
@@ -104,7 +105,7 @@ def finished(
         )
     if lost := different_keys(job, imported.scenario().jobs[0]):
         title = _LAUNCHERS[family]
-        warnings.append(f"{title} has no setting for {', '.join(lost)}, so its step will differ")
+        warnings.append(f"{title} {NO_SETTING} {', '.join(lost)}, so its step will differ")
     if job.what_if.model_dump(exclude_defaults=True):
         warnings.append("what_if describes the cluster and the data, and is not written")
     if result.fits is False:

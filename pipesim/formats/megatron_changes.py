@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipesim.errors import InputError
-from pipesim.formats.exported import Exported, different_keys, keys_of
+from pipesim.formats.exported import NO_SETTING, Exported, different_keys, keys_of
 from pipesim.formats.imported import Imported, Undecided
 from pipesim.formats.imports import import_files
 from pipesim.formats.megatron.arguments import Arguments
@@ -73,7 +73,9 @@ def export_changes(result: Result, script: Path) -> Exported:
     advice = [f"launch it on {devices} devices" if text else f"{script} needs no other flags"]
     if loose := unknown.causes(*own.loose_words()):
         advice.append(f"check the flags that come from {unknown.describe(loose)}")
-    return replace(exported, text=text, changes=changes, warnings=exported.warnings + advice)
+    is_same = not differences(edited)  # the script may keep a setting that no export writes
+    kept = [said for said in exported.warnings if not (is_same and NO_SETTING in said)]
+    return replace(exported, text=text, changes=changes, warnings=kept + advice)
 
 
 def _given(flags: str) -> Given:

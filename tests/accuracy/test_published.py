@@ -60,7 +60,7 @@ def test_the_means_over_sources_meet_their_targets(dense):
 
 @pytest.mark.parametrize(
     ("table", "time_error", "memory_error", "fitting"),
-    [(TABLES[1], 0.08, 0.065, 0.95), (TABLES[2], 0.037, 0, 1)],
+    [(TABLES[1], 0.078, 0.03, 0.97), (TABLES[2], 0.037, 0, 1)],
     ids=["modern", "lora"],
 )
 def test_the_means_of_the_other_tables_do_not_grow(table, time_error, memory_error, fitting):

@@ -285,3 +285,13 @@ def test_values_are_quoted():
     assert all(len(shlex.split(line)) <= 2 for line in text.splitlines())
     keys = tomllib.loads(exported("torchtitan", schedules="zb-h1").text)["parallelism"]
     assert keys["pipeline_parallel_schedule_csv"] == 'my "order".csv'
+
+
+def test_a_script_keeps_the_loss_that_no_export_writes(cli, tmp_path):
+    flags = cli("export", "llama8", "--to", "megatron", "--schedule", "1f1b").out
+    (tmp_path / "job.txt").write_text(f"{flags}--cross-entropy-fusion-impl te\n")
+    words = ("export", "llama8", "--to", "megatron", "--schedule", "1f1b")
+    words += ("--set", "training.fused_loss=true")
+    assert "no setting for training.fused_loss" in cli(*words).err
+    edits = cli(*words, "--changes", "job.txt")
+    assert not edits.out.strip() and "no setting" not in edits.err
