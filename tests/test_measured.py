@@ -117,3 +117,10 @@ def test_a_correction_of_ones_own_does_not_move_the_crash_to_the_changed_job():
 def test_plan_refuses_a_wrong_key_of_the_run():
     with pytest.raises(pipesim.ScenarioError, match=r"measured\.peak: unknown key"):
         pipesim.plan(CRASHED, {"measured.peak": 70})
+
+
+def test_a_rank_with_its_own_accelerator_is_corrected_too():
+    mixed = {"what_if.ranks": [{"rank": 0, "accelerator": "h200"}], "measured.crash.rank": 0}
+    once = pipesim.load(CRASHED, mixed)
+    assert not only_result(once).memory[0].fits
+    assert pipesim.load(once).measured == once.measured

@@ -43,13 +43,14 @@ def rank_cost(
     communicators = sum(
         size > 1 for size in (setup.ranks, work.tp, work.cp, work.ep, replicas.count)
     )
+    outside_gib = device.context_gib + communicators * device.communicator_gib
     stepping_s = update_s(replicas, own, layers) + framework.step_ms * 1e-3
     return RankCost(
         static_bytes=static,
         update_s=summing_s + stepping_s + clearing_s,
         update_scratch_bytes=own * FP32_BYTES * widens_gradients,
         capacity_bytes=device.memory_gib * GIB,
-        overhead_bytes=(device.context_gib + communicators * device.communicator_gib) * GIB,
+        overhead_bytes=(outside_gib + work.unexplained_gib) * GIB,
         fragmentation=framework.fragmentation,
     )
 

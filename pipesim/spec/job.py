@@ -79,6 +79,7 @@ class Workload:
 
     documents: tuple[int, ...] = ()  # the lengths of those packed into each whole sequence
     earlier_tokens: int = 0  # of the sequence, if `seq_len` is only a piece of it
+    unexplained_gib: float = 0.0  # on every device, of whatever kind
 
     @property
     def spec(self) -> ModelSpec:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from pipesim.spec.profiles import Accelerator, Framework
+from pipesim.spec.profiles import Framework
 from pipesim.spec.section import Section
 from pipesim.spec.values import CountOrZero, Flag, NonNegative, Text, number_between, one_of
 
@@ -38,9 +38,8 @@ class Measured(Section):
         None, description="of the tensors' memory; found from a run that was predicted not to fit"
     )
 
-    def correct(self, device: Accelerator, software: Framework) -> tuple[Accelerator, Framework]:
-        if scale := self.memory_scale:
-            excess = (1 + software.fragmentation) * scale - 1
-            software = software.model_copy(update={"fragmentation": excess})
-        context_gib = device.context_gib + (self.unexplained_gib or 0)
-        return device.model_copy(update={"context_gib": context_gib}), software
+    def scaled(self, software: Framework) -> Framework:
+        if not self.memory_scale:
+            return software
+        excess = (1 + software.fragmentation) * self.memory_scale - 1
+        return software.model_copy(update={"fragmentation": excess})

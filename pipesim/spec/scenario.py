@@ -140,7 +140,7 @@ def build_job(document: Document, entry: ScheduleEntry, key: str) -> Job:
         if document.calibration:
             accelerator, framework = document.calibration.apply(accelerator, framework)
         if document.measured:
-            accelerator, framework = document.measured.correct(accelerator, framework)
+            framework = document.measured.scaled(framework)
         work = workload.build_workload(document, accelerator, framework, entry, key, len(placement))
     return Job(
         label=entry.label or entry.name or (entry.csv.stem if entry.csv else "custom"),

@@ -91,6 +91,7 @@ def build_workload(
         "layers_per_stage": counts,
         "balance": split == "balanced",
         "recompute": recompute,
+        "unexplained_gib": (document.measured and document.measured.unexplained_gib) or 0.0,
     }
     workload = Workload(**_as_written(parallel, training) | settled)
     _check_techniques(workload)

@@ -270,6 +270,8 @@ def test_what_a_framework_runs_differently_is_warned_of():
 def test_mindspores_pool_leaves_out_the_context_and_the_communication_library():
     device = {"preset": "ascend-910b", "memory_gib": 60, "context_gib": 2, "communicator_gib": 0}
     assert "max_device_memory: 58GB" in exported("mindformers", cluster__accelerator=device).text
+    corrected = exported("mindformers", cluster__accelerator=device, measured__unexplained_gib=9)
+    assert "max_device_memory: 58GB" in corrected.text
 
 
 def test_megatron_is_given_the_group_that_torch_derived():

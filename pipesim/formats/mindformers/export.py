@@ -49,7 +49,7 @@ def export_mindformers(result: Result) -> Exported:
     sections = {
         "use_legacy": "type" in model,
         "use_parallel": True,
-        "context": _context(result, work.accelerator),
+        "context": _context(result, work),
         "runner_config": {
             "batch_size": work.micro_batch // work.interleave_num,
             "gradient_accumulation_steps": job.shape.microbatches if ranks == 1 else 1,
@@ -75,12 +75,13 @@ def export_mindformers(result: Result) -> Exported:
     )
 
 
-def _context(result: Result, accelerator: Accelerator) -> dict[str, Any]:
+def _context(result: Result, work: Workload) -> dict[str, Any]:
     """A limit below the device's memory is passed on. All of it would starve communication."""
-    context = {"device_target": "Ascend"}
+    context, accelerator = {"device_target": "Ascend"}, work.accelerator
     whole_gib = Accelerator.parse(ACCELERATOR).memory_gib
     if accelerator.name == ACCELERATOR and accelerator.memory_gib < whole_gib:
         outside_gib = max(rank.overhead_bytes for rank in result.costs.ranks) / GIB
+        outside_gib -= work.unexplained_gib  # which the run needed inside the pool
         context["max_device_memory"] = f"{max(1, accelerator.memory_gib - outside_gib):g}GB"
     return context
 
