@@ -6,12 +6,15 @@ The correction is found on the job as it ran and kept under `measured`, so it ou
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 from os import PathLike
 
 from pipesim.errors import InputError
 from pipesim.formats.scenario_yaml import Changes, Draft, Source, read_draft
 from pipesim.resolve import simulate_job
+from pipesim.schedule.catalog import AUTO
 from pipesim.sim.result import Result
+from pipesim.spec.job import Workload
 from pipesim.spec.measured import Measured
 from pipesim.spec.scenario import Scenario
 from pipesim.spec.settings import tidy_settings, value_at
@@ -24,7 +27,19 @@ UNEXPLAINED, SCALE = CORRECTIONS = ("measured.unexplained_gib", "measured.memory
 def load_believing(source: Source, changes: Changes | None = None) -> Scenario:
     if isinstance(source, Scenario) and not changes and not source.measured:
         return source
-    return read_believing(source, changes).build()
+    return _as_it_crashed(read_believing(source, changes).build())
+
+
+def _as_it_crashed(scenario: Scenario) -> Scenario:
+    """What the run left open keeps the counts that it has without the correction."""
+    run, (job, *others) = scenario.measured, scenario.jobs
+    is_crash = run and run.out_of_memory and not run.changed_since
+    if not (is_crash and isinstance(job.work, Workload) and job.work.is_open):
+        return scenario
+    ran = simulate_job(scenario.changed({"measured": None}).jobs[0], "fast").workload
+    assert ran
+    work = replace(ran, unexplained_gib=job.work.unexplained_gib)
+    return replace(scenario, jobs=(replace(job, work=work), *others))
 
 
 def read_believing(source: Source, changes: Changes | None = None) -> Draft:
@@ -41,7 +56,7 @@ def read_believing(source: Source, changes: Changes | None = None) -> Draft:
     departed = since if isinstance(since, list) else []
     kept = {k: v for k, v in given.items() if k.strip().lower() not in departed}
     with suppress(InputError):  # a fault is the draft's to report, unless the changes mend it
-        run = read_draft(source, kept).build()
+        run = _as_it_crashed(read_draft(source, kept).build())
         if run.model and run.measured and not run.measured.changed_since:
             return draft.changed(_correction(run, run.measured))
     return draft
@@ -53,8 +68,9 @@ def _correction(run: Scenario, measured: Measured) -> Changes:
         return {}
     result = simulate_job(run.jobs[0], "fast")
     added_gib = measured.unexplained_gib or 0
-    if run.jobs[0].work != result.job.work and (added_gib or measured.memory_scale):
-        return {}  # a split or recomputation left open has already made way for the correction
+    is_open = run.jobs[0].work != result.job.work or run.jobs[0].schedule == AUTO
+    if is_open and (added_gib or measured.memory_scale):
+        return {}  # what is left open has already made way for the correction
     rank = result.memory[crashed_rank(measured, result)]
     room_gib = ((rank.cost.capacity_bytes or 0) - rank.device_bytes) / GIB
     if measured.out_of_memory:

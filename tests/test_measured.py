@@ -8,6 +8,7 @@ import pytest
 import pipesim
 from pipesim.formats.scenario_yaml import dump_scenario
 from pipesim.report.bars import memory_bars
+from pipesim.spec.settings import with_changes
 from pipesim.ui.requests import findings_of, settings_of
 from tests.builders import only_result, small_model
 
@@ -40,9 +41,14 @@ def test_a_key_that_the_file_lacks_may_be_supplied_beside_a_change():
     assert not only_result(pipesim.load(partial, {"cluster.accelerator": "h100"} | NO_SMALLER)).fits
 
 
-def test_advice_holds_when_it_is_applied(cli, job):
-    advice = cli("run", job, "--explain", *QUICK).json["explanation"]["advice"]
-    assert advice
+@pytest.mark.parametrize(
+    "left_open", [{}, {"training.recompute": "auto"}, {"parallel.layers_per_stage": "balanced"}]
+)
+def test_a_crash_does_not_fit_and_its_advice_holds_when_it_is_applied(cli, job, left_open):
+    Path(job).write_text(dump_scenario(with_changes(CRASHED, left_open)))
+    found = cli("run", job, "--explain", *QUICK).json
+    advice = found["explanation"]["advice"]
+    assert advice and not found["results"][0]["fits"]
     for each in advice:
         applied = cli("run", job, *shlex.split(each["set"]), *QUICK).json
         (result,) = applied["results"]
@@ -71,8 +77,9 @@ def test_the_rank_that_crashed_does_not_fit_though_another_is_fuller():
     assert not only_result(crashed).memory[2].fits
 
 
-def test_loading_again_adds_nothing():
-    once = pipesim.load(CRASHED | {"schedules": [{"name": "1f1b", "recompute": "auto"}]})
+@pytest.mark.parametrize("entry", [{"name": "1f1b", "recompute": "auto"}, "auto"])
+def test_loading_again_adds_nothing(entry):
+    once = pipesim.load(CRASHED | {"schedules": [entry]})
     assert pipesim.load(once).measured == once.measured
 
 

@@ -18,6 +18,7 @@ from pipesim.search.changes import Change, last_resorts, memory_savers, speed_up
 from pipesim.sim.result import Result
 from pipesim.spec.job import Job, Workload
 from pipesim.spec.scenario import Scenario
+from pipesim.spec.settings import with_changes
 
 MOST_SPEED_UPS = 3
 LEAST_GAIN = 0.005
@@ -140,6 +141,8 @@ def _confirm(scenario: Scenario, base: Result, trial: _Trial) -> Advice:
         roomy = simulate_job(settled if _launches_like(base, settled) else trial.settled)
         if roomy.fits and roomy.workload and roomy.workload != result.workload:
             result, changes = roomy, spelled_out(scenario, base, change, roomy.workload)
+    if result.workload and with_changes(scenario.settings, changes) == scenario.settings:
+        changes = spelled_out(scenario, base, change, result.workload)  # or it is the crashed job
     if result.workload and base.workload:
         now, before = (sum(work.recomputed_counts) for work in (result.workload, base.workload))
         if now != before and not description.endswith(("nothing", "every layer")):
