@@ -131,3 +131,9 @@ def test_a_rank_with_its_own_accelerator_is_corrected_too():
     once = pipesim.load(CRASHED, mixed)
     assert not only_result(once).memory[0].fits
     assert pipesim.load(once).measured == once.measured
+
+
+def test_plan_finds_a_job_that_ran_though_its_state_was_predicted_not_to_fit():
+    alone = {"cluster.devices": 1, "parallel.pp": 1, "training.recompute": "full"}
+    ran = small_model(alone | {"model": "llama3-8b", "measured.step_time_s": 9})
+    assert pipesim.plan(ran, fill_memory=True).plans

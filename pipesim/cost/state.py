@@ -23,7 +23,7 @@ def least_bytes(training: Training) -> tuple[float, float, float]:
     moments = 2 * BYTES_OF_DTYPE[training.moment_dtype]
     if training.optimizer == "muon":
         moments = min(moments, FP32_BYTES)
-    master = 0 if training.master_dtype == "none" else 2
+    master = 2 * (training.master_dtype in (None, "fp32"))  # FSDP's 16-bit one is the weight
     return 2, 2, 0 if training.offload_optimizer else moments + master
 
 

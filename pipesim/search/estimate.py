@@ -40,7 +40,8 @@ class Estimator:
         self.probes = Probes(space)
         others = (change.accelerator for change in space.document.what_if.ranks)
         devices = filter(None, (space.cluster.accelerator, *others))
-        self._capacity_bytes = max(device.memory_gib for device in devices) * GIB
+        scale = (space.document.measured and space.document.measured.memory_scale) or 1
+        self._capacity_bytes = max(device.memory_gib for device in devices) * GIB / scale
         self._routed = space.model.spec.routed_parameters
         self._dense = space.model.parameters - self._routed
         self._least_bytes = least_bytes(space.document.training)

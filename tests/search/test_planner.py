@@ -324,3 +324,14 @@ def test_measured_layer_costs_are_balanced():
     balanced = pipesim.simulate(pipesim.load(job, {"parallel.layers_per_stage": "balanced"}))[0]
     assert list(balanced.layers_per_stage) == [4, 1]
     assert balanced.step_time_s == (16 + 1) * 12 == pipesim.plan(job)[0].result.step_time_s
+
+
+def test_the_least_state_holds_where_16_bit_shards_are_the_master_weights():
+    job = {
+        "model": {"layers": 128, "hidden": 2304, "heads": 18, "vocab": 8000},
+        "cluster": {"accelerator": {"preset": "h100", "memory_gib": 52}, "devices": 2},
+        "parallel": {"pp": 1, "tp": 1, "cp": 1, "zero": 3},
+        "training": {"framework": "torch", "seq_len": 128, "global_batch": 2, "recompute": "full"},
+    }
+    halved = {"training.master_dtype": "bf16", "training.gradient_dtype": "bf16"}
+    assert pipesim.plan(job, halved, fill_memory=True).plans
