@@ -81,7 +81,8 @@ def _descendants(kind: type[Section]) -> list[type[Section]]:
 def _field(key: str, forms: list[Schema], description: str) -> Field:
     first = forms[0]
     if first.get("type") == "boolean":
-        return Field(key, "select", ("true", "false"), description)
+        named = (form["const"] for form in forms if "const" in form)
+        return Field(key, "select", ("true", "false", *named), description)
     if names := first.get("items", {}).get("enum"):
         return Field(key, "checks", tuple(names), description)
     is_closed = "enum" in first and (len(forms) == 1 or key in FIRST)

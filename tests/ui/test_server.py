@@ -127,3 +127,8 @@ def test_leaving_a_plan_ends_its_process(address):
 def test_the_form_has_a_field_for_the_keys_of_every_section():
     keys = {field.key for field in fields()}
     assert {"model.hidden", "training.lora.rank", "parallel.etp", "costs.forward"} <= keys
+
+
+def test_the_form_offers_every_kind_of_loss():
+    (loss,) = (field for field in fields() if field.key == "training.fused_loss")
+    assert loss.choices == ("true", "false", "native")
