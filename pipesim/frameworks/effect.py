@@ -53,7 +53,9 @@ def in_effect(work: Workload) -> Workload:
         "cuda_graphs": tuple(sorted(_graphed(work) & present)),
         "cp_kind": work.cp_kind if work.cp > 1 else "ring",
         "fp8_recipe": work.fp8_recipe if work.dtype == "fp8" else "delayed",
-        "master_dtype": None if work.offload_optimizer else work.master_dtype,
+        "master_dtype": None
+        if work.offload_optimizer or work.dtype == "fp32"
+        else work.master_dtype,
         "tp_overlap": work.tp_overlap and work.tp > 1,
     }
     return replace(work, **changes | idle)

@@ -297,3 +297,8 @@ def test_a_script_keeps_the_loss_that_no_export_writes(cli, tmp_path):
     assert "no setting for training.fused_loss" in cli(*words).err
     edits = cli(*words, "--changes", "job.txt")
     assert not edits.out.strip() and "no setting" not in edits.err
+
+
+def test_fp32_without_master_weights_is_not_written_as_bf16():
+    job = {"training__dtype": "fp32", "training__master_dtype": "none"}
+    assert "bfloat16" not in exported("torchtitan", training__framework="torch", **job).text
