@@ -34,12 +34,13 @@ def _as_it_crashed(scenario: Scenario) -> Scenario:
     """What the run left open keeps the counts that it has without the correction."""
     run, (job, *others) = scenario.measured, scenario.jobs
     is_crash = run and run.out_of_memory and not run.changed_since
-    if not (is_crash and isinstance(job.work, Workload) and job.work.is_open):
-        return scenario
-    ran = simulate_job(scenario.changed({"measured": None}).jobs[0], "fast").workload
-    assert ran
-    work = replace(ran, unexplained_gib=job.work.unexplained_gib)
-    return replace(scenario, jobs=(replace(job, work=work), *others))
+    if is_crash and isinstance(job.work, Workload) and job.work.is_open:
+        with suppress(InputError):  # which the simulation reports
+            ran = simulate_job(scenario.changed({"measured": None}).jobs[0], "fast")
+            if ran.fits and ran.workload:
+                work = replace(ran.workload, unexplained_gib=job.work.unexplained_gib)
+                return replace(scenario, jobs=(replace(job, work=work), *others))
+    return scenario
 
 
 def read_believing(source: Source, changes: Changes | None = None) -> Draft:
