@@ -130,3 +130,12 @@ def test_the_framework_can_launch_the_recomputation_that_advice_settles_on(chang
     comparison, pieces = advice_for(scenario)
     assert pieces and not obstacles(comparison[0].job)
     assert not any(obstacles(applied(scenario, advice).job) for advice in pieces)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"cluster.accelerator": "ascend-910b"}, {"what_if.seq_lens": [[128], [256]]}]
+)
+def test_cuda_graphs_are_not_advised_where_they_cannot_run(changes):
+    job = small_model({"training.seq_len": 256, "training.framework": "megatron"})
+    _, advice = advice_for(pipesim.load(job, changes))
+    assert not any("graphs" in each.description for each in advice)
