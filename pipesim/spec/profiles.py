@@ -108,6 +108,7 @@ class Accelerator(Profile):
     bf16_tflops: Positive = Field(examples=[989], description="dense peak")
     fp8_tflops: Positive | None = Field(None, description="dense peak")
     has_bf16: Flag = Field(True, description="false: the 16-bit peak is that of fp16 alone")
+    has_graphs: Flag = Field(True, description="CUDA or HIP graphs, for advice")
     microscaling: Flag = Field(False, description="its tensor cores apply MXFP8's scales")
     memory_gib: Positive = Field(examples=[80], description="what one process can have")
     memory_gb_per_s: Positive = Field(examples=[3350])
