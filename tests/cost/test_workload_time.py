@@ -181,7 +181,7 @@ def test_every_field_of_a_workload_changes_the_prices():
         "tp_overlap": True,
         "dropout": True,
         **dict.fromkeys(("moment_dtype", "master_dtype"), "bf16"),
-        "loss_chunks": 2,
+        **dict.fromkeys(("loss_chunks", "unexplained_gib"), 2),
         "offload": 0.5,
         "fused_loss": False,
         "bucket_ends": (3,),
