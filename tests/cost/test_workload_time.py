@@ -13,6 +13,7 @@ from pipesim.accuracy.published import TABLES
 from pipesim.accuracy.runs import read_runs
 from pipesim.cost.network import Group, Network
 from pipesim.cost.price import price
+from pipesim.resolve import simulate_job
 from pipesim.spec.job import Workload
 from pipesim.spec.techniques import Lora
 from pipesim.units import GIB, MIB
@@ -45,7 +46,7 @@ def test_stage_times_and_memory_match_those_measured_per_stage(published):
             for time, column in zip(times, ("forward_ms", "backward_ms"), strict=False):
                 time_errors.append(abs(time.total_s * 1e3 / float(row[column]) - 1))
         else:
-            peak_gib = pipesim.resolve.simulate_job(job).memory[stage].peak_bytes / GIB
+            peak_gib = simulate_job(job).memory[stage].peak_bytes / GIB
             memory_errors.append(abs(peak_gib / float(row["peak_allocated_gib"]) - 1))
     assert fmean(time_errors) < 0.06
     assert max(time_errors) < 0.13
