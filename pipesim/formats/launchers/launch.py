@@ -97,6 +97,27 @@ class Launch:
             except Undecided as undecided:
                 self.given.open[name] = undecided.reason
 
+    def set_dtype(self, name: str, default: str) -> None:
+        def is_it(spellings: str) -> bool:
+            if not (dtype := self.own.word(name, default)):
+                raise Undecided(f"the file has no {name.partition('|')[0]}")
+            return bool(re.search(spellings, dtype))
+
+        self.derive(bf16=lambda: is_it("bf|^fp8"), fp16=lambda: is_it(r"fp16|\bfloat16|^16"))
+
+    def unsplit_experts(self) -> None:
+        """Megatron-Bridge's default under expert parallelism. Megatron's own is the tensor size."""
+        given = self.given
+
+        def size() -> int | None:
+            is_split = given.whole("expert_model_parallel_size") > 1
+            return (
+                1 if is_split and not given.switch("vanilla_mbridge") else None
+            )  # verl's older one
+
+        if not given.has("expert_tensor_parallel_size"):
+            self.derive(expert_tensor_parallel_size=size)
+
     def name_model(self, name: str) -> None:
         """The model is that of a checkpoint: a folder beside the file, or one with a preset."""
 
@@ -132,6 +153,10 @@ class Launch:
                 f"{shorter}: the file gives only a limit on the length, so the time is an upper "
                 "bound; what_if.seq_lens or what_if.documents states the real lengths"
             )
+
+
+def has_sections(own: Settings, *sections: str) -> bool:
+    return all(any(name.startswith(section) for name in own) for section in sections)
 
 
 def preset_for(path: str) -> str | None:

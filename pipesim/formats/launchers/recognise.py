@@ -11,7 +11,9 @@ from pathlib import Path
 from pipesim.errors import InputError
 from pipesim.formats.imported import Imported, Undecided
 from pipesim.formats.launchers.launch import Launch, Launcher, flattened
-from pipesim.formats.launchers.pretraining import ARGUMENTS, BRIDGE, NANOTRON, NEMO, NEOX
+from pipesim.formats.launchers.nanotron import NANOTRON
+from pipesim.formats.launchers.nemo import BRIDGE, NEMO
+from pipesim.formats.launchers.neox import NEOX
 from pipesim.formats.launchers.tuning import SLIME, SWIFT, VERL, swift_devices
 from pipesim.formats.megatron.arguments import Arguments
 from pipesim.formats.megatron.progress import read_progress
@@ -19,6 +21,20 @@ from pipesim.formats.scenario_yaml import Changes
 from pipesim.formats.shell import unknown
 from pipesim.formats.yaml_text import MAX_YAML_BYTES, parse_yaml
 
+_MEGATRON_KEYS = ("num_layers", "num_attention_heads", "seq_length", "model_parallel_size")
+ARGUMENTS = Launcher(
+    "Megatron",
+    lambda own: sum(name.endswith(_MEGATRON_KEYS) for name in own) > 2,
+    sections=(
+        "",
+        "args.",
+        "model_args.",
+        "language_model.",
+        "model_parallel.",
+        "model.",
+        "training.",
+    ),
+)
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.]*)=(.*)", re.DOTALL)
 _RECIPE_FLAGS = {  # of Megatron-Bridge's run_recipe.py
     "-tp": "--tensor_model_parallel_size",

@@ -27,27 +27,6 @@ _PARKED = {
 _USUAL = "use_distributed_optimizer attention_backend=flash moe_token_dispatcher_type=alltoall"
 
 
-def set_dtype(launch: Launch, name: str, default: str) -> None:
-    def is_it(spellings: str) -> bool:
-        if not (dtype := launch.own.word(name, default)):
-            raise Undecided(f"the file has no {name.partition('|')[0]}")
-        return bool(re.search(spellings, dtype))
-
-    launch.derive(bf16=lambda: is_it("bf|^fp8"), fp16=lambda: is_it(r"fp16|\bfloat16|^16"))
-
-
-def unsplit_experts(launch: Launch) -> None:
-    """Megatron-Bridge's default under expert parallelism. Megatron's own is the tensor size."""
-    given = launch.given
-
-    def size() -> int | None:
-        is_split = given.whole("expert_model_parallel_size") > 1
-        return 1 if is_split and not given.switch("vanilla_mbridge") else None  # verl's older one
-
-    if not given.has("expert_tensor_parallel_size"):
-        launch.derive(expert_tensor_parallel_size=size)
-
-
 def swift_devices(environment: Mapping[str, str]) -> int:
     sizes = {name: environment.get(name, "") for name in ("NPROC_PER_NODE", "NNODES")}
     if causes := unknown.causes(*sizes.values()):
@@ -192,14 +171,14 @@ def _verl(launch: Launch) -> None:
             imported.settle("training.fused_loss", lambda: True)
             imported.settle("training.loss_chunks", lambda: _VERL_LOSS_CHUNKS)
     launch.name_model(f"{model}path")
-    unsplit_experts(launch)
+    launch.unsplit_experts()
     with suppress(Undecided):
         if not launch.given.switch("use_precision_aware_optimizer"):
             launch.given.given |= {name: ["fp32"] for name in (*MOMENTS, "main_grads_dtype")}
     with suppress(Undecided):  # which is then said of the sharding
         for name in ("overlap_grad_reduce", "overlap_param_gather"):
             launch.default(name, launch.given.switch("use_megatron_fsdp"))
-    set_dtype(launch, f"{_ACTOR}megatron.dtype|engine.dtype", "bf16")
+    launch.set_dtype(f"{_ACTOR}megatron.dtype|engine.dtype", "bf16")
     launch.derive(seq_length=length, global_batch_size=batch, micro_batch_size=micro_batch)
     launch.given.consulted |= _PARKED
     imported.unmodelled += [_ONLY_TRAINING] * is_loop
