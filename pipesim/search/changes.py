@@ -99,8 +99,7 @@ def _for_the_host(result: Result, work: Workload) -> Iterator[Change]:
     framework = result.job.framework
     if framework.family == "torch" and not work.compile:
         yield Change("host", "compile the layers", {"training.compile": True})
-    has_graphs = framework.family == "megatron" and not framework.launch_rules
-    has_graphs &= work.accelerator.has_graphs
+    has_graphs = framework.is_current_megatron and work.accelerator.has_graphs
     has_one_shape = len({*map(sum, result.job.what_if.seq_lens)}) <= 1
     if has_graphs and has_one_shape and not work.cuda_graphs:
         graphed = in_effect(replace(work, cuda_graphs=_FIXED_SHAPES)).cuda_graphs

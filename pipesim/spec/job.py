@@ -123,8 +123,7 @@ class Workload:
         if self.master_dtype:
             return 4 if self.master_dtype == "fp32" else 2
         # 16-bit moments take Megatron's precision-aware Adam, which keeps only what bf16 cuts off.
-        is_current = framework.family == "megatron" and not framework.launch_rules
-        is_aware = is_current and self.moment_dtype != "fp32" and self.zero == 1
+        is_aware = framework.is_current_megatron and self.moment_dtype != "fp32" and self.zero == 1
         return 2 if is_aware and self.dtype == "bf16" else 4
 
     def stores_fp8_weights(self, framework: Framework) -> bool:

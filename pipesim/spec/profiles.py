@@ -275,6 +275,10 @@ class Framework(Profile):
     def stated_settings(self) -> dict[str, Any]:
         return preset(*KERNELS) | super().stated_settings()
 
+    @property
+    def is_current_megatron(self) -> bool:
+        return self.family == "megatron" and not self.launch_rules
+
 
 class Calibration(Section):
     """Constants fitted to a user's own runs, by the name of the profile that they adjust."""
